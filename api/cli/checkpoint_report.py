@@ -1,0 +1,55 @@
+"""`everstep checkpoint list` and `verify`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from everstep.api.cli.display import print_table
+from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
+from everstep.workers.storage.output import Output
+
+
+def report(folder: Path, step: int | None, read_everything: bool, as_json: bool) -> bool:
+    """True if no damage was found."""
+    output = Output(folder.absolute())
+    output.require_record()
+    checkpoints = list_checkpoints(output) if step is None else [find_checkpoint(output, step)]
+    examined = (_examine(CheckpointFiles(output, checkpoint), read_everything) for checkpoint in checkpoints)
+    items = [item for item in examined if item]
+    if as_json:
+        print(json.dumps({"items": items, "next": None}))
+    elif items:
+        sound = "verified" if read_everything else "committed"
+        rows = (
+            (item["step"], f"{item['size_bytes'] / 1e6:,.1f} MB", "damaged" if item["damage"] else sound, item["path"])
+            for item in items
+        )
+        print_table(("step", "size", "state", "path"), rows)
+    else:
+        print(f"{output.root} has no checkpoint yet.")
+    damage = [problem for item in items for problem in item["damage"]]
+    for problem in damage:
+        print(f"damaged: {problem}", file=sys.stderr)
+    return not damage
+
+
+def _examine(files: CheckpointFiles, read_everything: bool) -> dict[str, Any] | None:
+    """None for a checkpoint that a running job pruned meanwhile."""
+    damage, shards = [], []
+    try:
+        shards = files.open()
+    except DamagedStateError as error:
+        damage.append(str(error))
+    for shard in shards:
+        try:
+            shard.verify() if read_everything else shard.check_header()
+        except (DamagedStateError, OSError) as error:
+            damage.append(str(error))
+    if not files.manifest.exists():
+        return None
+    size_bytes = sum(shard.size_bytes for shard in shards)
+    facts = {"step": files.id.step, "generation": files.id.generation, "path": str(files.folder)}
+    return {**facts, "size_bytes": size_bytes, "damage": damage}

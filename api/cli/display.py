@@ -1,0 +1,123 @@
+"""Shows jobs in a terminal, or in a log file."""
+
+import contextlib
+import datetime
+import json
+import sys
+import time
+from collections.abc import Callable, Iterable, Sequence
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn
+from rich.table import Column, Table
+from rich.text import Text
+
+from everstep.api.client import Client, Json
+from everstep.service.job_state import JobState
+from everstep.workers.contract.codec import from_plain
+from everstep.workers.contract.layout import Layout
+
+POLL_SECONDS = 0.4
+_PLAIN_PROGRESS_SECONDS = 10
+_EVENT_STYLES = {
+    **dict.fromkeys(("fault", "failed"), "bold red"),
+    **dict.fromkeys(("recovered", "succeeded"), "bold green"),
+    **dict.fromkeys(("checkpoint_damaged", "checkpoint_failed", "unprotected", "waiting"), "yellow"),
+}
+
+
+def watch(client: Client, job_id: str, to_stderr: bool, each_turn: Callable[[], None] = lambda: None) -> Json:
+    """A progress bar and a line for each event, until the job is no longer active."""
+    console = Console(stderr=to_stderr, highlight=False)
+    figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
+    bar = Progress(BarColumn(20), figures, console=console, auto_refresh=False, disable=not console.is_terminal)
+    task, events = bar.add_task("", total=None), client.feed(job_id, "events")
+    printed_at, printed = 0.0, ""
+    with bar if console.is_terminal else contextlib.nullcontext():
+        while True:
+            each_turn()
+            job = client.job(job_id)
+            for event in events.read():
+                console.print(_event_line(event), soft_wrap=True)
+            line, is_active = progress_line(job), JobState(job["state"]).is_active
+            bar.update(task, description=line, completed=job["step"], total=job["total_steps"], refresh=True)
+            is_due = not is_active or time.monotonic() - printed_at >= _PLAIN_PROGRESS_SECONDS
+            if not console.is_terminal and is_due and line != printed and (job["step"] or job["reason"]):
+                console.print(line, markup=False, soft_wrap=True)
+                printed_at, printed = time.monotonic(), line
+            if not is_active:
+                return job
+            time.sleep(POLL_SECONDS)
+
+
+def progress_line(job: Json) -> str:
+    parts = [f"step {_steps(job)}"]
+    if job["loss"] is not None:
+        parts.append(f"loss {job['loss']:.4f}")
+    if job["tokens_per_second"]:
+        parts.append(f"{job['tokens_per_second']:,.0f} tokens/s")
+    if job["seconds_left"] is not None:
+        parts.append(f"{datetime.timedelta(seconds=round(job['seconds_left']))} left")
+    if job["layout"]:
+        parts.append(_layout(job))
+    if job["state"] != "running":
+        parts.append(f"{job['state']}: {job['reason']}" if job["state"] == "queued" and job["reason"] else job["state"])
+    return "  ".join(parts)
+
+
+def print_outcome(job: Json, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(job))
+    if job["state"] == "failed":
+        print(f"error: {job['reason']}", file=sys.stderr)
+
+
+def print_job(job: Json, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(job))
+        return
+    fields = {
+        "job": f"{job['id']} ({job['name']})",
+        "state": job["state"],
+        "reason": job["reason"],
+        "progress": progress_line(job | {"state": "running"}),
+        "generation": job["generation"],
+        "goodput": job["goodput"] and f"{job['goodput']:.1%}",
+        "output": job["output"],
+    }
+    for name, value in fields.items():
+        if value:
+            print(f"{name:<11}{value}")
+
+
+def print_jobs(jobs: Sequence[Json]) -> None:
+    rows = (
+        (job["id"], job["name"], job["state"], _steps(job), job["loss"] and f"{job['loss']:.4f}", _layout(job))
+        for job in jobs
+    )
+    print_table(("id", "name", "state", "step", "loss", "layout"), rows)
+
+
+def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
+    table = Table(*(header.upper() for header in headers), box=None, pad_edge=False)
+    for row in rows:
+        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
+    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+
+
+def clock(unix_seconds: float) -> str:
+    return time.strftime("%H:%M:%S", time.localtime(unix_seconds))
+
+
+def _event_line(event: Json) -> Text:
+    kind = f"{event['kind']} ({event['cause']})" if "cause" in event else event["kind"]
+    style = _EVENT_STYLES.get(event["kind"], "cyan")
+    return Text.assemble((clock(event["time"]), "dim"), "  ", (f"{kind:<14}", style), " ", event["message"])
+
+
+def _steps(job: Json) -> str:
+    return f"{job['step']}/{job['total_steps'] or '?'}"
+
+
+def _layout(job: Json) -> str:
+    return str(from_plain(Layout, job["layout"])) if job["layout"] else ""

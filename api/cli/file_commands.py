@@ -1,0 +1,112 @@
+"""Commands that need no service and no cluster."""
+
+import dataclasses
+import json
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from everstep.api.cli.options import AsJson, CheckpointStep, DevicesPerNode, Nodes, OutputFolder, Settings, SpecFile
+from everstep.workers.contract.errors import InputError
+
+app = typer.Typer()
+data = typer.Typer(help="Look at a job's data.", no_args_is_help=True)
+checkpoint = typer.Typer(help="Look at a run's checkpoints.", no_args_is_help=True)
+app.add_typer(data, name="data")
+app.add_typer(checkpoint, name="checkpoint")
+
+
+@app.command()
+def validate(
+    job: SpecFile,
+    nodes: Nodes = None,
+    devices_per_node: DevicesPerNode = None,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Check the spec, model, a sample of the data, and the layout.
+
+    With --nodes or --devices-per-node, the layout is also planned as `run` would on this machine.
+    """
+    from everstep.service.cluster.machine import divide_machine
+    from everstep.service.planner.search import plan
+    from everstep.service.spec import validation
+    from everstep.service.spec.loading import load_spec
+    from everstep.workers.storage.output import Output
+    from everstep.workers.storage.output_lock import check_not_in_use
+
+    spec = load_spec(job, settings or ())
+    local_nodes = divide_machine(nodes, devices_per_node) if nodes or devices_per_node else []
+    check_not_in_use(Output(str(spec.output)))
+    checked = validation.validate(spec, local_nodes)
+    layout = plan(checked.demand, local_nodes).layout if local_nodes else None
+    parameters = checked.demand.architecture.parameter_count()
+    if as_json:
+        facts = {"name": spec.name, "parameters": parameters, "output": spec.output, "resumes": checked.resumes}
+        print(json.dumps({"valid": True, **facts, "layout": dataclasses.asdict(layout) if layout else None}))
+        return
+    print(f"{spec.name} is valid: {parameters:,} parameters, and data in {checked.data_files:,} file(s).")
+    print(f"It {'resumes the run' if checked.resumes else 'starts a new run'} in {spec.output}.")
+    if layout:
+        print(f"Layout: {layout}, with a micro-batch of {layout.micro_batch_size}.")
+
+
+@data.command("show")
+def show_data(
+    job: SpecFile,
+    step: Annotated[int, typer.Option(min=1, help="The first step to show.")] = 1,
+    steps: Annotated[int, typer.Option(min=1, help="How many steps.")] = 1,
+    settings: Settings = None,
+    as_json: AsJson = False,
+) -> None:
+    """Show the exact global batches of some steps."""
+    from everstep.api.cli.batch_display import print_batches
+    from everstep.service.spec.loading import load_spec
+    from everstep.service.spec.resolving import resolve
+
+    resolved = resolve(load_spec(job, settings or ()), ())
+    last, total = step + steps - 1, resolved.config.train.steps
+    if last > total:
+        raise InputError(f"--step and --steps reach step {last}, but the job has {total} steps. Ask for earlier ones.")
+    print_batches(resolved, range(step, last + 1), as_json)
+
+
+@checkpoint.command("list")
+def list_checkpoints(output: OutputFolder, as_json: AsJson = False) -> None:
+    """List the checkpoints that a resume may use."""
+    from everstep.api.cli.checkpoint_report import report
+
+    report(output, step=None, read_everything=False, as_json=as_json)
+
+
+@checkpoint.command()
+def verify(output: OutputFolder, step: CheckpointStep = None, as_json: AsJson = False) -> None:
+    """Read every byte of every checkpoint. Exit 1 on damage."""
+    from everstep.api.cli.checkpoint_report import report
+
+    raise typer.Exit(0 if report(output, step, read_everything=True, as_json=as_json) else 1)
+
+
+@app.command()
+def export(
+    output: OutputFolder,
+    destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
+    step: CheckpointStep = None,
+    as_json: AsJson = False,
+) -> None:
+    """Write a checkpoint, by default the newest, as a Hugging Face folder."""
+    from everstep.workers.models.export import export_model
+    from everstep.workers.state.checkpoints import find_checkpoint
+    from everstep.workers.storage.output import Output
+
+    run, destination = Output(output.absolute()), destination.resolve()
+    config, found = run.require_record().config, find_checkpoint(run, step)
+    try:
+        if destination.exists() and any(destination.iterdir()):
+            raise InputError(f"DEST {destination} is not empty. Give a new or empty folder.")
+        export_model(config, found, destination)
+    except OSError as error:
+        raise InputError(f"DEST {destination} cannot be written: {error.strerror}. Choose another.") from None
+    done = {"step": found.step, "path": str(destination)}
+    print(json.dumps(done) if as_json else f"Step {found.step} is in {destination}.")

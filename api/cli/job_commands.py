@@ -1,0 +1,131 @@
+"""Commands that are clients of a service (EVERSTEP_URL, EVERSTEP_TOKEN)."""
+
+import json
+import time
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from everstep.api.cli.options import AsJson, JobId, Settings, SpecFile
+
+if TYPE_CHECKING:
+    from everstep.api.client import Client
+
+app = typer.Typer()
+
+
+@app.command()
+def submit(job: SpecFile, settings: Settings = None, as_json: AsJson = False) -> None:
+    """Give a job to the service, and print its id."""
+    from everstep.service.spec.loading import load_spec
+
+    submitted = _client().submit(load_spec(job, settings or ()).plain())
+    print(json.dumps(submitted) if as_json else submitted["id"])
+
+
+@app.command("list")
+def list_jobs(as_json: AsJson = False) -> None:
+    """List the service's jobs, newest first."""
+    from everstep.api.cli.display import print_jobs
+
+    jobs = _client().jobs()
+    _print_listing(jobs) if as_json else print_jobs(jobs)
+
+
+@app.command()
+def status(job_id: JobId, as_json: AsJson = False) -> None:
+    """Show where a job stands."""
+    from everstep.api.cli.display import print_job
+
+    print_job(_client().job(job_id), as_json)
+
+
+@app.command()
+def logs(
+    job_id: JobId,
+    follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Print a job's log."""
+    from everstep.api.cli.display import POLL_SECONDS, clock
+    from everstep.service.job_state import JobState
+
+    client, lines = _client(), []
+    feed = client.feed(job_id, "logs")
+    while True:
+        is_last = not (follow and JobState(client.job(job_id)["state"]).is_active)
+        for line in feed.read():
+            if as_json:
+                lines.append(line)
+            else:
+                rank = "" if line["rank"] is None else f"[rank {line['rank']}] "
+                print(f"{clock(line['time'])}  {rank}{line['text']}", flush=True)
+        if is_last:
+            break
+        time.sleep(POLL_SECONDS)
+    if as_json:
+        _print_listing(lines)
+
+
+@app.command()
+def wait(job_id: JobId, as_json: AsJson = False) -> None:
+    """Wait until a job ends or is suspended. Exit 0 if it succeeded."""
+    from everstep.api.cli.display import print_outcome, watch
+
+    job = watch(_client(), job_id, to_stderr=as_json)
+    print_outcome(job, as_json)
+    raise typer.Exit(0 if job["state"] == "succeeded" else 1)
+
+
+@app.command()
+def cancel(job_id: JobId, as_json: AsJson = False) -> None:
+    """End a job at once. Its checkpoints stay."""
+    _act(job_id, "cancel", as_json)
+
+
+@app.command()
+def suspend(job_id: JobId, as_json: AsJson = False) -> None:
+    """Finish a job's step, save it, and free its devices."""
+    _act(job_id, "suspend", as_json)
+
+
+@app.command()
+def resume(job_id: JobId, as_json: AsJson = False) -> None:
+    """Queue a suspended job again."""
+    _act(job_id, "resume", as_json)
+
+
+@app.command()
+def resize(
+    job_id: JobId,
+    devices: Annotated[str, typer.Argument(help="A number, a range such as 2-8, or auto.")],
+    as_json: AsJson = False,
+) -> None:
+    """Change a job's devices. No step is lost."""
+    fewest, dash, most = devices.partition("-")
+    _act(job_id, "resize", as_json, {"devices": {"min": fewest, "max": most} if dash else devices})
+
+
+@app.command()
+def nodes(as_json: AsJson = False) -> None:
+    """List the cluster's nodes."""
+    from everstep.api.cli.display import print_table
+
+    found = _client().nodes()
+    rows = ((node["id"], node["address"], len(node["devices"])) for node in found)
+    _print_listing(found) if as_json else print_table(("id", "address", "devices"), rows)
+
+
+def _client() -> "Client":
+    from everstep.api.client import Client
+
+    return Client()
+
+
+def _act(job_id: str, action: str, as_json: bool, body: dict[str, Any] | None = None) -> None:
+    job = _client().act(job_id, action, body)
+    print(json.dumps(job) if as_json else f"Job {job['id']} will {action}. It is now {job['state']}.")
+
+
+def _print_listing(items: list[dict[str, Any]]) -> None:
+    print(json.dumps({"items": items, "next": None}))

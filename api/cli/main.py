@@ -1,0 +1,35 @@
+"""The `everstep` command. Each command imports what it needs only when it runs, so that --help answers at once."""
+
+import json
+import sys
+
+import typer
+
+from everstep.api.cli import cluster_commands, file_commands, job_commands
+from everstep.workers.contract.errors import EverstepError, InputError
+
+app = typer.Typer(
+    help="Elastic, fault-tolerant training of language models.\n\n"
+    "Exit status: 0 success, 1 the job or the check failed, 2 bad input.",
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100},
+)
+for commands in (cluster_commands.app, job_commands.app, file_commands.app):
+    app.add_typer(commands)
+
+
+def main() -> None:
+    try:
+        app(prog_name="everstep")
+    except EverstepError as error:
+        print("error:", str(error).replace("\n", "\n       "), file=sys.stderr)
+        if "--json" in sys.argv:
+            print(json.dumps({"error": str(error)}))
+        sys.exit(2 if isinstance(error, InputError) else 1)
+
+
+if __name__ == "__main__":
+    main()

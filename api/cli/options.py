@@ -1,0 +1,18 @@
+"""Arguments that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+SpecFile = Annotated[Path, Argument(metavar="JOB", help="The job spec: YAML or JSON.", readable=False)]
+Settings = Annotated[list[str] | None, Option("--set", metavar="A.B=VALUE", help="Override a field of the spec.")]
+JobId = Annotated[str, Argument(metavar="JOB_ID")]
+OutputFolder = Annotated[Path, Argument(metavar="OUTPUT", help="The output folder of a job.")]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")]
+Nodes = Annotated[int | None, Option(min=1, help="Ray nodes to start on this machine.  [default: 1]")]
+DevicesPerNode = Annotated[
+    int | None, Option(min=1, help="Devices of each such node.  [default: an equal share of the GPUs, or of the cores]")
+]
+RayAddress = Annotated[str | None, Option(help="Use this Ray cluster, and start none.")]
+CheckpointStep = Annotated[int | None, Option("--step", help="The checkpoint's step.")]

@@ -1,0 +1,72 @@
+"""`everstep run`: checks the job, then serves it alone."""
+
+import contextlib
+import sys
+import tempfile
+from pathlib import Path
+
+from everstep.api.cli.stop_signals import StopSignals
+from everstep.service.cluster.connection import embedded, joined
+from everstep.service.cluster.machine import LOOPBACK, divide_machine
+from everstep.service.planner.search import plan
+from everstep.service.spec.resolving import resolve
+from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.validation import validate
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.output_lock import check_not_in_use
+
+
+def run_job(
+    spec: JobSpec, nodes: int | None, devices_per_node: int | None, ray_address: str | None, port: int, as_json: bool
+) -> int:
+    """Returns the exit status."""
+    signals = StopSignals()
+    local_nodes = [] if ray_address else divide_machine(nodes, devices_per_node)
+    check_not_in_use(Output(str(spec.output)))
+    demand = validate(spec, local_nodes).demand
+    if local_nodes:
+        plan(demand, local_nodes)  # no more nodes will come, so what does not fit now never will
+    print("Reading the data", file=sys.stderr)
+    resolve(spec, local_nodes)
+
+    # Slow to import, and bad input should not wait for them.
+    from everstep.api.cli.display import print_outcome, watch
+    from everstep.api.client import Client
+    from everstep.api.rest.app import create_app
+    from everstep.api.rest.server import bind, serving
+    from everstep.service.access.token import ensure_token
+    from everstep.service.jobs import Jobs, WrongStateError
+    from everstep.service.store.database import open_database
+    from everstep.service.store.store import Store
+
+    with contextlib.ExitStack() as stack:
+        listener, token = stack.enter_context(bind(LOOPBACK, port)), ensure_token()
+        scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="everstep-run-")))
+        jobs = Jobs(Store(open_database(f"sqlite:///{scratch / 'everstep.db'}")), local_nodes)
+        if ray_address:
+            node_list = stack.enter_context(joined(ray_address))
+            jobs.nodes = node_list.refresh(timeout_seconds=10)
+        job_id = jobs.submit(spec).id
+        if not ray_address:
+            print(f"Starting {len(local_nodes)} Ray node{'s' * (len(local_nodes) > 1)}", file=sys.stderr)
+            node_list = stack.enter_context(embedded(local_nodes, record=None))
+
+        from everstep.service.reconciler import Reconciler
+
+        signals.be_patient()
+        # On another's cluster, only actors that are not detached end when this process is killed.
+        stack.callback(Reconciler(jobs, node_list, detached=not ray_address).stop)
+        url = stack.enter_context(serving(create_app(jobs, token), listener))
+        print(f"Job {job_id} is at {url}/v1/jobs/{job_id}", file=sys.stderr)
+
+        def stop_if_asked() -> None:
+            if signals.received:
+                with contextlib.suppress(WrongStateError):
+                    jobs.suspend(job_id)
+
+        job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_asked)
+    print_outcome(job, as_json)
+    if job["state"] == "suspended":
+        print("Run the same command again to resume.", file=sys.stderr)
+        return 128 + signals.received if signals.received else 1
+    return 0 if job["state"] == "succeeded" else 1

@@ -1,0 +1,1 @@
+"""Deciding. Nothing here loads torch."""

@@ -1,0 +1,36 @@
+"""The admin's bearer token, and the folder where the local user's service keeps its files."""
+
+import contextlib
+import os
+import secrets
+from pathlib import Path
+
+from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.files import create_file
+
+
+def home_folder() -> Path:
+    default = Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "everstep"
+    return Path(os.environ.get("EVERSTEP_HOME") or default).absolute()
+
+
+def make_home_folder() -> Path:
+    try:
+        home_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise InputError(f"{home_folder()} cannot be made ({error.strerror}). Set EVERSTEP_HOME to a folder.") from None
+    return home_folder()
+
+
+def find_token() -> str | None:
+    stored = home_folder() / "token"
+    return os.environ.get("EVERSTEP_TOKEN", "").strip() or (stored.read_text().strip() if stored.exists() else None)
+
+
+def ensure_token() -> str:
+    if find_token() is None:
+        with contextlib.suppress(FileExistsError):
+            create_file(make_home_folder() / "token", secrets.token_urlsafe(32).encode(), mode=0o600)
+    if token := find_token():
+        return token
+    raise InputError(f"{home_folder() / 'token'} is empty. Remove it, or set EVERSTEP_TOKEN.")

@@ -1,0 +1,1 @@
+"""Ray: the embedded cluster, nodes and reservations."""

@@ -1,0 +1,158 @@
+"""A Ray cluster on this machine: a head with no devices, and real nodes beside it, all on loopback."""
+
+import contextlib
+import json
+import os
+import secrets
+import site
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+import psutil
+
+from everstep.service.cluster.machine import LOOPBACK
+from everstep.service.planner.hardware import Node
+from everstep.workers.contract.errors import EverstepError
+from everstep.workers.storage.files import create_file
+
+START_SECONDS = 180
+_STOP_SECONDS = 30
+_OBJECT_STORE_BYTES = 100 << 20  # only small messages pass through it
+
+
+class EmbeddedRay:
+    """Call `start` or `adopt` before Ray is imported: it reads some of its settings only then."""
+
+    def __init__(self, folder: Path, port: int, token: str, tied: bool) -> None:
+        self.address = f"{LOOPBACK}:{port}"
+        self.keepers: list[psutil.Process] = []  # the head's first
+        self.environment = {
+            "RAY_AUTH_MODE": "token",
+            "RAY_AUTH_TOKEN": token,
+            "RAY_USAGE_STATS_ENABLED": "0",
+            "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # makes Ray use loopback
+            "RAY_memory_monitor_refresh_ms": "0",  # it would kill an agent for holding snapshots
+            "GLOO_SOCKET_IFNAME": "lo",
+            "NCCL_SOCKET_IFNAME": "lo",
+        }
+        self._folder = folder
+        self._port = port
+        self._tied = tied
+        self._children: list[subprocess.Popen[bytes]] = []
+
+    @classmethod
+    def start(cls, nodes: Sequence[Node], tied: bool) -> "EmbeddedRay":
+        """A `tied` cluster ends with this process, however that ends."""
+        with socket.create_server((LOOPBACK, 0)) as probe:
+            port = probe.getsockname()[1]
+        # Ray keeps Unix sockets here, whose paths may not be long.
+        folder = tempfile.mkdtemp(prefix="everstep-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
+        cluster = cls(Path(folder), port, secrets.token_hex(32), tied)
+        cluster._start_head()
+        for node in nodes:
+            cluster.add_node(node)
+        return cluster
+
+    @classmethod
+    def adopt(cls, record: Path, nodes: Sequence[Node]) -> "EmbeddedRay | None":
+        """The cluster that a crashed service left, if it is whole and of this shape. Otherwise it is ended."""
+        if not record.exists():
+            return None
+        saved = json.loads(record.read_bytes())
+        cluster = cls(Path(saved["folder"]), saved["port"], saved["token"], tied=False)
+        for pid, created in saved["keepers"]:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                if abs(psutil.Process(pid).create_time() - created) < 2 and _is_alive(psutil.Process(pid)):
+                    cluster.keepers.append(psutil.Process(pid))
+        if len(cluster.keepers) == len(saved["keepers"]) and saved["devices"] == [[*node.devices] for node in nodes]:
+            return cluster
+        cluster.stop()
+        return None
+
+    def save(self, record: Path, nodes: Sequence[Node]) -> None:
+        saved = {
+            "version": 1,
+            "folder": str(self._folder),
+            "port": self._port,
+            "token": self.environment["RAY_AUTH_TOKEN"],
+            "keepers": [(keeper.pid, keeper.create_time()) for keeper in self.keepers],
+            "devices": [node.devices for node in nodes],
+        }
+        record.unlink(missing_ok=True)
+        create_file(record, json.dumps(saved).encode(), mode=0o600)
+
+    def add_node(self, node: Node) -> psutil.Process:
+        """Returns its keeper, from which all of the node's processes descend."""
+        gpus = node.devices if node.gpu_memory_bytes else ()
+        options = [f"--address={self.address}", f"--num-cpus={node.device_count}", f"--num-gpus={len(gpus)}"]
+        options.append(f"--memory={node.host_memory_bytes}")
+        return self._keep([], options, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+
+    def wait_for_head(self) -> None:
+        deadline = time.monotonic() + START_SECONDS
+        while not any(self._folder.glob("ray_current_cluster")):
+            self.check_started(deadline)
+            time.sleep(0.05)
+
+    def check_started(self, deadline: float) -> None:
+        if time.monotonic() > deadline or not all(map(_is_alive, self.keepers)):
+            raise EverstepError(f"The embedded Ray cluster did not start. It said:\n{self._last_words()}")
+
+    def stop(self) -> None:
+        # The head last: its keeper removes the folder that the others write to.
+        for keepers in (self.keepers[1:], self.keepers[:1]):
+            for keeper in keepers:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    keeper.terminate()
+            deadline = time.monotonic() + _STOP_SECONDS
+            while any(map(_is_alive, keepers)) and time.monotonic() < deadline:
+                time.sleep(0.01)
+        for child in self._children:
+            child.communicate(timeout=_STOP_SECONDS)
+
+    def _start_head(self) -> None:
+        # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
+        (self._folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
+        options = ["--head", f"--port={self._port}", f"--temp-dir={self._folder}", "--num-cpus=0", "--num-gpus=0"]
+        options += ["--include-dashboard=false", "--ray-client-server-port=0", "--no-monitor"]
+        # With HOME moved, packages of `pip install --user` must still be found.
+        environment = {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()}
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115
+        self._keep(["--remove", str(self._folder)], options, environment)
+
+    def _keep(self, keeper_options: list[str], ray_options: list[str], environment: dict[str, str]) -> psutil.Process:
+        python = [sys.executable, "-P", "-m"]
+        command = [*python, "everstep.service.cluster.keeper", *(["--tied"] if self._tied else []), *keeper_options]
+        command += ["--", *python, "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *ray_options]
+        command += [f"--node-ip-address={LOOPBACK}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
+        command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
+        command.append("--include-log-monitor=false")
+        child = subprocess.Popen(
+            command,
+            env=os.environ | self.environment | environment,
+            stdin=subprocess.PIPE,
+            stdout=self._log,
+            stderr=self._log,
+            start_new_session=True,  # Ctrl-C must reach the service alone, which then saves the jobs
+        )
+        self._children.append(child)
+        self.keepers.append(psutil.Process(child.pid))
+        return self.keepers[-1]
+
+    def _last_words(self) -> str:
+        if not self._children:
+            return "nothing"
+        self._log.seek(0)
+        return self._log.read().decode(errors="replace")[-3000:]
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    try:
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False

@@ -1,0 +1,63 @@
+"""The cluster's nodes, as the planner sees them."""
+
+import logging
+import os
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from everstep.service.cluster.actors import NAMESPACE
+from everstep.service.planner.hardware import Node, cpu_node, gpu_node
+from everstep.workers.agent.gpus import Gpu, visible_gpus
+from everstep.workers.contract.errors import InputError
+
+_log = logging.getLogger(__name__)
+_list_gpus = ray.remote(num_cpus=0)(visible_gpus)
+
+
+def connect(address: str) -> None:
+    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    try:
+        ray.init(address, namespace=NAMESPACE, log_to_driver=False, logging_level=logging.ERROR)
+    except (ConnectionError, ValueError, RuntimeError, RayError) as error:
+        raise InputError(f"--ray-address is {address}, but no Ray cluster can be joined there: {error}") from None
+
+
+class NodeList:
+    def __init__(self) -> None:
+        self._probes: dict[str, Any] = {}
+        self._gpus: dict[str, list[Gpu]] = {}
+
+    def refresh(self, timeout_seconds: float = 0) -> list[Node]:
+        """Live nodes that have devices. A device is a GPU, or one Ray CPU on a cluster that has had no GPUs."""
+        known = sorted(ray.nodes(), key=lambda node: (node["NodeManagerAddress"], node["NodeID"]))
+        has_gpus = any(node["Resources"].get("GPU") for node in known) or bool(self._gpus)
+        nodes = []
+        for node in (node for node in known if node["Alive"]):
+            node_id, address, resources = node["NodeID"], node["NodeManagerAddress"], node["Resources"]
+            count, memory_bytes = int(resources.get("GPU" if has_gpus else "CPU", 0)), int(resources.get("memory", 0))
+            if count and not has_gpus:
+                nodes.append(cpu_node(node_id, address, count, memory_bytes))
+            elif count and (gpus := self._gpus_of(node_id, timeout_seconds)[:count]):
+                nodes.append(gpu_node(node_id, address, gpus, memory_bytes))
+        return nodes
+
+    def _gpus_of(self, node_id: str, timeout_seconds: float) -> list[Gpu]:
+        """Empty until the node has answered."""
+        if node_id in self._gpus:
+            return self._gpus[node_id]
+        if node_id not in self._probes:
+            on_node = NodeAffinitySchedulingStrategy(node_id, soft=False)
+            self._probes[node_id] = _list_gpus.options(scheduling_strategy=on_node).remote()
+        if not ray.wait([self._probes[node_id]], timeout=timeout_seconds)[0]:
+            return []
+        try:
+            self._gpus[node_id] = ray.get(self._probes.pop(node_id))
+        except RayError as error:
+            _log.warning("The GPUs of node %s cannot be listed: %s", node_id, error)
+            return []
+        if not self._gpus[node_id]:
+            _log.warning("Ray counts GPUs on node %s, but NVML shows none there, so it is not used.", node_id)
+        return self._gpus[node_id]

@@ -1,0 +1,76 @@
+"""Devices are held by placement groups: one for each job and node, named for what it holds.
+
+Ray is thus the record of who has what, also between services. A group cannot shrink or name a GPU, and removing it
+kills its actors, so nothing runs inside one.
+"""
+
+import uuid
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import ray
+from ray.util.placement_group import PlacementGroup
+
+from everstep.service.planner.hardware import Node
+from everstep.service.scheduler.allocation import Devices
+
+_PREFIX = "everstep"
+_PATIENCE_SECONDS = 0.2
+
+
+@dataclass(frozen=True)
+class _Group:
+    handle: PlacementGroup
+    node_id: str
+    devices: frozenset[str]
+    is_created: bool
+
+
+class Reservations:
+    """What Ray holds at one moment."""
+
+    def __init__(self, detached: bool) -> None:
+        self._detached = detached
+        self._groups: dict[str, list[_Group]] = defaultdict(list)
+        for group_id, group in ray.util.placement_group_table().items():
+            parts = group["name"].split("/")
+            if len(parts) == 5 and parts[0] == _PREFIX and group["state"] != "REMOVED":
+                _, job_id, node_id, devices, _ = parts
+                handle = PlacementGroup(ray.PlacementGroupID.from_hex(group_id))  # type: ignore[attr-defined]
+                is_created = group["state"] == "CREATED"
+                self._groups[job_id].append(_Group(handle, node_id, frozenset(devices.split(",")), is_created))
+
+    @property
+    def holdings(self) -> dict[str, Devices]:
+        return {
+            job_id: frozenset((group.node_id, device) for group in groups for device in group.devices)
+            for job_id, groups in self._groups.items()
+        }
+
+    def hold(self, job_id: str, devices: Devices, nodes: Sequence[Node]) -> set[str]:
+        """Holds just `devices` for the job, as far as they are on `nodes`. Returns the nodes where Ray has them."""
+        wanted = {node.id: frozenset(name for name in node.devices if (node.id, name) in devices) for node in nodes}
+        groups = {}
+        for group in self._groups[job_id]:
+            if wanted.get(group.node_id) == group.devices and group.node_id not in groups:
+                groups[group.node_id] = group
+            else:
+                ray.util.remove_placement_group(group.handle)
+        new = [node for node in nodes if wanted[node.id] and node.id not in groups]
+        handles = {node.id: self._create(job_id, node, wanted[node.id]) for node in new}
+        # A node that only changes its share stays granted while Ray swaps the groups.
+        swapped = {group.node_id for group in self._groups[job_id] if group.is_created}
+        for node_id, handle in handles.items():
+            is_created = handle.wait(_PATIENCE_SECONDS) or node_id in swapped
+            groups[node_id] = _Group(handle, node_id, wanted[node_id], is_created)
+        self._groups[job_id] = list(groups.values())
+        return {node_id for node_id, group in groups.items() if group.is_created}
+
+    def _create(self, job_id: str, node: Node, devices: frozenset[str]) -> PlacementGroup:
+        return ray.util.placement_group(
+            [{"GPU" if node.gpu_memory_bytes else "CPU": len(devices)}],
+            name="/".join([_PREFIX, job_id, node.id, ",".join(sorted(devices)), uuid.uuid4().hex[:6]]),
+            lifetime="detached" if self._detached else None,
+            bundle_label_selector=[{"ray.io/node-id": node.id}],
+        )

@@ -1,0 +1,1 @@
+"""One controller for each job: its state machine, Ray actor and journal."""

@@ -1,0 +1,83 @@
+"""The controller as a Ray actor, and the service's handle on it."""
+
+import threading
+import time
+from typing import Any
+
+import ray
+from ray.exceptions import RayError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from everstep.service.cluster import actors
+from everstep.service.controller.controller import Controller
+from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
+from everstep.service.scheduler.allocation import Devices, devices_of
+
+_SILENCE_SECONDS = 15.0
+_START_SECONDS = 120.0
+_PATIENCE_SECONDS = 0.05
+
+
+class ControllerLostError(Exception):
+    pass
+
+
+@ray.remote
+class ControllerActor:
+    def __init__(self, settings: ControllerSettings, orders: Orders) -> None:
+        self._controller = Controller(settings, orders)
+        threading.Thread(target=self._controller.run, name="controller", daemon=True).start()
+
+    def brief(self, orders: Orders, cursor: int) -> Briefing:
+        return self._controller.brief(orders, cursor)
+
+
+class ControllerHandle:
+    def __init__(self, actor: Any) -> None:
+        self._actor = actor
+        self._answer: Any = None
+        self._asked_at = 0.0
+        self._asked: Orders | None = None
+        self.last: Briefing | None = None
+        self._obeys: Orders | None = None
+
+    @classmethod
+    def start(cls, settings: ControllerSettings, orders: Orders) -> "ControllerHandle":
+        # Beside the service if it can be, where losing a training node does not take it along.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        options = ControllerActor.options(  # type: ignore[attr-defined]
+            name=actors.controller_name(settings.job_id, settings.epoch),
+            namespace=actors.NAMESPACE,
+            lifetime="detached" if settings.outlives_service else None,
+            num_cpus=0,
+            scheduling_strategy=here,
+        )
+        return cls(options.remote(settings, orders))
+
+    @classmethod
+    def adopt(cls, job_id: str, epoch: int) -> "ControllerHandle":
+        try:
+            return cls(ray.get_actor(actors.controller_name(job_id, epoch), actors.NAMESPACE))
+        except ValueError:
+            raise ControllerLostError("it was gone when the service came back") from None
+
+    def exchange(self, orders: Orders, cursor: int) -> Briefing | None:
+        """None while the answer is still on its way, so that one slow controller holds up no other job."""
+        if self._answer is None:
+            self._answer = self._actor.brief.remote(orders, cursor)
+            self._asked, self._asked_at = orders, time.monotonic()
+        if not ray.wait([self._answer], timeout=_PATIENCE_SECONDS)[0]:
+            if time.monotonic() - self._asked_at > (_SILENCE_SECONDS if self.last else _START_SECONDS):
+                raise ControllerLostError("it stopped answering")
+            return None
+        answer, self._answer = self._answer, None
+        try:
+            self.last, self._obeys = ray.get(answer), self._asked
+        except RayError as error:
+            raise ControllerLostError(str(error).strip().splitlines()[-1]) from None
+        return self.last
+
+    def devices_it_may_use(self) -> Devices:
+        """Those in use, and those in any orders that it may still act on."""
+        granted = (devices_of(orders.nodes) for orders in (self._obeys, self._asked) if orders)
+        return (self.last.in_use if self.last else frozenset()).union(*granted)

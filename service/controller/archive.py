@@ -1,0 +1,117 @@
+"""The controller's dealings with checkpoints: it commits, prunes and exports them, off its own loop."""
+
+import contextlib
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from everstep.service.controller.journal import Journal
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.models.export import export_model
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
+from everstep.workers.storage.generations import Generations, SupersededError
+from everstep.workers.storage.output import Output
+
+
+class Archive:
+    def __init__(self, config: RunConfig, keep: int, generations: Generations, journal: Journal) -> None:
+        self._config = config
+        self._output = Output(config.output)
+        self._keep = keep
+        self._generations = generations
+        self._journal = journal
+        self._committed = list_checkpoints(self._output, generations)
+        self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
+        self._thread = ThreadPoolExecutor(1, "archive")
+        self._lock = threading.RLock()
+        self.failures: dict[CheckpointId, str] = {}
+        self.damage: list[str] = []
+        self.save_seconds = 0.0
+
+    @property
+    def newest(self) -> CheckpointId | None:
+        usable = self._usable()
+        return usable[-1] if usable else None
+
+    @property
+    def newest_step(self) -> int:
+        return newest.step if (newest := self.newest) else 0
+
+    def add_part(self, part: CheckpointPart) -> None:
+        if part.checkpoint in self.failures:
+            self._thread.submit(self._remove_uncommitted, part.checkpoint)
+            return
+        parts = self._parts.setdefault(part.checkpoint, [])
+        parts.append(part)
+        if sum(len(part.ranks) for part in parts) == part.total_ranks:
+            self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+
+    def add_failure(self, failure: CheckpointFailure) -> None:
+        checkpoint = failure.checkpoint
+        with self._lock:
+            if checkpoint in self.failures or checkpoint.step <= self.newest_step:
+                return
+            self.failures[checkpoint] = failure.reason
+        message = f"The checkpoint of step {checkpoint.step} was not written: {failure.reason}."
+        self._journal.event("checkpoint_failed", checkpoint.step, message)
+        # On a full disk, the next attempt needs this one's space.
+        self._thread.submit(self._remove_uncommitted, checkpoint)
+
+    def mark_damaged(self, checkpoint: CheckpointId, problem: str) -> None:
+        with self._lock:
+            self._committed = [other for other in self._committed if other != checkpoint]
+        self.damage.append(problem)
+        message = f"The checkpoint of step {checkpoint.step} is damaged and is skipped: {problem}."
+        self._journal.event("checkpoint_damaged", checkpoint.step, message)
+
+    def export(self, checkpoint: CheckpointId) -> Future[None]:
+        return self._thread.submit(self._export, checkpoint)
+
+    def close(self) -> None:
+        """Waits for what is under way."""
+        self._thread.submit(lambda: None).result()
+
+    def _usable(self) -> list[CheckpointId]:
+        return [found for found in self._committed if self._generations.counts(found.generation, found.step)]
+
+    def _commit(self, checkpoint: CheckpointId, parts: list[CheckpointPart]) -> None:
+        if checkpoint.step <= self.newest_step or not self._generations.counts(checkpoint.generation, checkpoint.step):
+            return
+        files = CheckpointFiles(self._output, checkpoint)
+        try:
+            self._journal.flush(sync_steps=True)  # or a resume from here would leave a gap in the log
+            self._generations.check_current()
+            files.commit([part.index for part in sorted(parts, key=lambda part: part.ranks)])
+        except SupersededError:
+            return
+        except OSError as error:
+            self.add_failure(CheckpointFailure(checkpoint, str(error)))
+            return
+        self.save_seconds = max(part.seconds for part in parts)
+        with self._lock:
+            self._committed = [*self._usable(), checkpoint][-self._keep :]
+            self.failures = {failed: why for failed, why in self.failures.items() if failed.step > checkpoint.step}
+        message = f"Step {checkpoint.step} is saved in {files.folder}."
+        self._journal.event("checkpoint", checkpoint.step, message, path=str(files.folder), seconds=self.save_seconds)
+        self._prune()
+
+    def _prune(self) -> None:
+        # What cannot be removed now is found again after the next commit.
+        with contextlib.suppress(OSError, SupersededError):
+            # A generation may have begun from an earlier step while this checkpoint was being committed.
+            if kept := self._usable():
+                surplus = surplus_files(self._output, kept, self._generations.newest)
+                self._generations.check_current()
+                remove_files(surplus)
+
+    def _remove_uncommitted(self, checkpoint: CheckpointId) -> None:
+        files = CheckpointFiles(self._output, checkpoint)
+        with contextlib.suppress(OSError):
+            if not files.manifest.exists():
+                remove_files(files.paths())
+
+    def _export(self, checkpoint: CheckpointId) -> None:
+        self._generations.check_current()
+        export_model(self._config, checkpoint, self._output.model)

@@ -1,0 +1,144 @@
+"""Keeps a job's status, and words what happens to it as events."""
+
+import dataclasses
+import statistics
+import time
+from typing import Any
+
+from everstep.service.controller.generation import Generation
+from everstep.service.controller.journal import Journal
+from everstep.service.health.diagnosis import Diagnosis
+from everstep.service.job_state import JobState, JobStatus
+from everstep.service.recovery.sources import Tier
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.launch import Protection
+from everstep.workers.contract.layout import Layout
+from everstep.workers.contract.reports import LogLine, StepRecord
+from everstep.workers.data.batches import rows_per_epoch
+from everstep.workers.storage.json_lines import read_last_line
+from everstep.workers.storage.output import Output
+
+_STEP_LOG_SECONDS = 10
+_TIERS = {Tier.MEMORY: "memory", Tier.PEER: "a peer's copy", Tier.STORAGE: "storage"}
+
+
+class Chronicle:
+    def __init__(self, config: RunConfig, status: JobStatus, journal: Journal, stored_step: int) -> None:
+        self._config = config
+        self._journal = journal
+        last = read_last_line(Output(config.output).steps) or {"generation": 0, "step": 0, "loss": None}
+        self._last_logged = (last["generation"], last["step"])
+        self.furthest_step: int = max(last["step"], stored_step)
+        self._status = dataclasses.replace(
+            status, state=JobState.STARTING, reason=None, workers=(), step=self.furthest_step, loss=last["loss"]
+        )
+        self._clock_began: float | None = None
+        self._trained_layout: Layout | None = None
+        self._protection: Protection | None = None
+        self._fault_at: float | None = None
+        self._step_logged_at = 0.0
+        self.faults = 0
+
+    @property
+    def status(self) -> JobStatus:
+        if self._clock_began is None:
+            return self._status
+        return dataclasses.replace(self._status, elapsed_seconds=time.time() - self._clock_began)
+
+    def update(self, **changes: Any) -> None:
+        self._status = dataclasses.replace(self._status, **changes)
+
+    def step(self, record: StepRecord, generation: Generation | None) -> bool:
+        """True if the job has never been this far."""
+        if (record.generation, record.step) <= self._last_logged:  # told again to a new controller
+            return False
+        self._last_logged = (record.generation, record.step)
+        self._journal.step(record)
+        is_new = record.step > self.furthest_step
+        self.furthest_step = max(self.furthest_step, record.step)
+        seconds = (
+            statistics.median(generation.step_seconds) if generation and generation.step_seconds else record.seconds
+        )
+        self.update(
+            step=record.step,
+            loss=record.loss,
+            step_seconds=seconds,
+            tokens_per_second=record.tokens / seconds,
+            useful_seconds=self._status.useful_seconds + record.seconds * is_new,
+        )
+        if record.time - self._step_logged_at >= _STEP_LOG_SECONDS or record.step == self._config.train.steps:
+            self._step_logged_at = record.time
+            text = (
+                f"step {record.step}: loss {record.loss:.4f}, gradient norm {record.grad_norm:.3f}, lr {record.lr:.3g}"
+            )
+            self._journal.log(LogLine(record.time, None, text))
+        return is_new
+
+    def launched(self, generation: Generation, protection: Protection) -> None:
+        state = JobState.RECOVERING if self._fault_at else JobState.STARTING
+        state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
+        self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
+        lacks_copies = len(generation.plan.nodes) > 1 and not protection.peer_copies
+        if protection != self._protection and (lacks_copies or not protection.snapshots):
+            what, when = (
+                ("copies of peers' snapshots", "a lost node") if protection.snapshots else ("snapshots", "a fault")
+            )
+            self._event("unprotected", f"Host memory cannot hold {what}, so {when} will be recovered from storage.")
+        self._protection = protection
+
+    def training(self, generation: Generation, since: float) -> None:
+        layout, source = generation.plan.layout, generation.source
+        details = {"layout": dataclasses.asdict(layout), "devices": layout.devices, "generation": generation.number}
+        where = f"{layout} on {_count(len(generation.plan.nodes), 'node')}"
+        steps_lost = self._status.step - source.step
+        self.update(state=JobState.RUNNING, reason=None, step=source.step)
+        self._clock_began = self._clock_began or since - self._status.elapsed_seconds
+        if self._trained_layout is None:
+            beginning = f"Resuming after step {source.step}" if source.step else "Starting"
+            self._event("started", f"{beginning} with {where}: {self._scope()}.", **details)
+        elif layout != self._trained_layout:
+            self._event("resized", f"Going on with {where}, after {self._trained_layout}.", **details)
+        if self._fault_at is not None:
+            seconds = max(0.0, since - self._fault_at)
+            origin = _TIERS[source.tier] if source.step else "the first weights"
+            message = (
+                f"Training again from {origin} after {seconds:.2f} s, with {_count(steps_lost, 'step')} to repeat."
+            )
+            self._event("recovered", message, source=source.tier, seconds=seconds, steps_lost=steps_lost, **details)
+        self._trained_layout, self._fault_at = layout, None
+
+    def fault(self, diagnosis: Diagnosis, noticed_at: float, device: str | None = None) -> None:
+        self.faults += 1
+        self._fault_at = self._fault_at or noticed_at - diagnosis.unnoticed_seconds
+        message = f"{diagnosis.summary[0].upper()}{diagnosis.summary[1:]}."
+        self.update(state=JobState.RECOVERING, reason=message)
+        culprit = {"rank": diagnosis.rank, "node_id": diagnosis.node_id, "device": device}
+        self._event("fault", message, cause=diagnosis.cause, **culprit, evidence=dict(diagnosis.evidence))
+
+    def waiting(self, reason: str) -> None:
+        if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
+            self.update(state=JobState.QUEUED, reason=reason)
+            self._event("waiting", reason)
+
+    def ended(self, state: JobState, reason: str | None, message: str) -> None:
+        self._event(state.value, message)
+        self._journal.close()
+        self._status, self._clock_began = dataclasses.replace(self.status, state=state, reason=reason, workers=()), None
+
+    def _event(self, kind: str, message: str, **details: Any) -> None:
+        self._journal.event(kind, self._status.step, message, **details)
+
+    def _scope(self) -> str:
+        data, train = self._config.data, self._config.train
+        epochs = (data.row_limit or train.steps * train.global_batch_size) / rows_per_epoch(
+            data.token_count, data.seq_len
+        )
+        return (
+            f"{_count(train.steps, 'step')} of {train.global_batch_size} x {data.seq_len} tokens, "
+            f"{epochs:.3g} epochs of {data.token_count:,} tokens, "
+            f"{self._config.model.architecture.parameter_count():,} parameters in {train.precision}"
+        )
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

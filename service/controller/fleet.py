@@ -1,0 +1,176 @@
+"""A job's agents, as Ray actors: starts them, hears them, and notices when one is gone."""
+
+import time
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import RayError, RayTaskError
+from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+from everstep.service.cluster import actors
+from everstep.service.controller.orders import ControllerSettings
+from everstep.service.planner.hardware import Node
+from everstep.workers.agent.agent import Agent, AgentSettings
+from everstep.workers.contract.reports import AgentReport, Inventory, Message, RankProgress
+from everstep.workers.storage.generations import SupersededError
+
+SILENCE_SECONDS = 8.0  # agents answer every second
+_START_SECONDS = 120.0
+_CALL_SECONDS = 90.0
+_LONGEST_RETRY_SECONDS = 300.0
+_FORGIVEN_SECONDS = 600.0
+
+_AgentActor = ray.remote(Agent)
+
+
+@dataclass
+class _Member:
+    actor: Any
+    heard_at: float
+    poll: Any = None
+    cursor: int = 0
+    report: AgentReport | None = None
+
+
+@dataclass
+class News:
+    messages: list[Message] = field(default_factory=list)
+    lost: dict[str, str] = field(default_factory=dict)  # how, by node
+
+
+class Fleet:
+    def __init__(self, settings: ControllerSettings) -> None:
+        self._settings = settings
+        self._members: dict[str, _Member] = {}
+        self._losses: dict[str, tuple[int, float]] = {}  # how many, and when last
+        self._news = News()
+        self._listened_at = time.monotonic()
+
+    @property
+    def reports(self) -> dict[str, AgentReport]:
+        """The latest of each agent that has answered."""
+        return {node_id: member.report for node_id, member in self._members.items() if member.report}
+
+    @property
+    def unreachable(self) -> frozenset[str]:
+        """Nodes that were lost, and have not answered since."""
+        recent = {node for node, (_, at) in self._losses.items() if time.monotonic() - at < _FORGIVEN_SECONDS}
+        return frozenset(recent - self.reports.keys())
+
+    def progress(self, generation: int) -> list[RankProgress]:
+        return [rank for report in self.reports.values() for rank in report.progress if rank.generation == generation]
+
+    def heard_since(self, node_ids: Collection[str], moment: float) -> bool:
+        return all(node_id in self._members and self._members[node_id].heard_at > moment for node_id in node_ids)
+
+    def keep(self, granted: Sequence[Node], also: Collection[str]) -> None:
+        """Has an agent on each granted node, and ends those that are on neither list."""
+        for node_id in self._members.keys() - {node.id for node in granted} - set(also):
+            ray.kill(self._members.pop(node_id).actor)
+        for node in granted:
+            losses, lost_at = self._losses.get(node.id, (0, 0.0))
+            # A node that comes and goes is given longer each time, so that the job does not thrash.
+            is_due = losses == 0 or time.monotonic() - lost_at >= min(_LONGEST_RETRY_SECONDS, 2.0 ** (losses - 1))
+            if node.id not in self._members and is_due:
+                self._start(node)
+
+    def dismiss_strangers(self, granted: Sequence[Node]) -> None:
+        """Ends an earlier controller's agents on nodes that the job no longer has."""
+        job_id = self._settings.job_id
+        actors.end_actors(actors.agent_names(job_id) - {actors.agent_name(job_id, node.id) for node in granted})
+
+    def listen(self, timeout_seconds: float) -> News:
+        self._wait([], 0 if self._news.messages or self._news.lost else timeout_seconds)
+        news, self._news = self._news, News()
+        return news
+
+    def call(self, method: str, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
+        """Calls agents at once. One that fails or falls silent is lost, and has no result."""
+        pending = {
+            getattr(self._members[node_id].actor, method).remote(self._settings.epoch, *values): node_id
+            for node_id, values in arguments.items()
+            if node_id in self._members
+        }
+        results, deadline = {}, time.monotonic() + _CALL_SECONDS
+        while pending:
+            for answer in self._wait(list(pending), 0.1):
+                node_id = pending.pop(answer)
+                results[node_id] = self._result(node_id, answer)
+            for node_id in pending.values() if time.monotonic() > deadline else ():
+                self._lose(node_id, f"its agent did not finish `{method}` in {_CALL_SECONDS:g} s")
+            pending = {answer: node_id for answer, node_id in pending.items() if node_id in self._members}
+        return {node_id: result for node_id, result in results.items() if node_id in self._members}
+
+    def halt(self) -> dict[str, Inventory]:
+        """Ends all trainers. What they had still to say comes with the next `listen`."""
+        answers = self.call("halt", {node_id: [self._members[node_id].cursor] for node_id in self.reports})
+        for node_id, (report, _) in answers.items():
+            self._absorb(self._members[node_id], report)
+        return {node_id: inventory for node_id, (_, inventory) in answers.items()}
+
+    def _start(self, node: Node) -> None:
+        settings = self._settings
+        actor = _AgentActor.options(  # type: ignore[attr-defined]
+            name=actors.agent_name(settings.job_id, node.id),
+            namespace=actors.NAMESPACE,
+            get_if_exists=True,
+            lifetime="detached" if settings.outlives_service else None,
+            num_cpus=0,
+            max_concurrency=8,
+            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
+        ).remote(AgentSettings(settings.config, node.address, settings.secret, settings.environment))
+        self._members[node.id] = _Member(actor, time.monotonic())
+
+    def _wait(self, others: list[Any], timeout_seconds: float) -> list[Any]:
+        """Keeps a poll open to every agent. Returns those of `others` that are done."""
+        for member in self._members.values():
+            if member.poll is None:
+                member.poll = member.actor.poll.remote(self._settings.epoch, member.cursor)
+        polls = {member.poll: node_id for node_id, member in self._members.items()}
+        if not polls:
+            time.sleep(timeout_seconds)
+            return []
+        everything = [*polls, *others]
+        ray.wait(everything, timeout=timeout_seconds)
+        done, _ = ray.wait(everything, num_returns=len(everything), timeout=0)
+        for answer in done:
+            if answer in polls and (report := self._result(polls[answer], answer)):
+                self._members[polls[answer]].poll = None
+                self._absorb(self._members[polls[answer]], report)
+        self._drop_the_silent()
+        return [answer for answer in done if answer not in polls]
+
+    def _result(self, node_id: str, answer: Any) -> Any:
+        try:
+            return ray.get(answer)
+        except RayTaskError as error:
+            if isinstance(error.cause, SupersededError):
+                raise SupersededError from None
+            self._lose(node_id, f"its agent failed with {error.cause!r}")
+        except RayError:
+            self._lose(node_id, "its agent is gone")
+
+    def _absorb(self, member: _Member, report: AgentReport) -> None:
+        # A poll and a halt can both carry a message.
+        unheard = min(len(report.messages), max(0, report.cursor - member.cursor))
+        self._news.messages += report.messages[len(report.messages) - unheard :]
+        member.cursor, member.report, member.heard_at = max(member.cursor, report.cursor), report, time.monotonic()
+
+    def _drop_the_silent(self) -> None:
+        now = time.monotonic()
+        own_pause, self._listened_at = now - self._listened_at, now
+        for node_id, member in list(self._members.items()):
+            if own_pause > 1:  # the controller was not listening, which is no fault of the agent's
+                member.heard_at = min(now, member.heard_at + own_pause)
+            if now - member.heard_at > (SILENCE_SECONDS if member.report else _START_SECONDS):
+                self._lose(node_id, f"its agent was silent for {now - member.heard_at:.0f} s")
+
+    def _lose(self, node_id: str, how: str) -> None:
+        if member := self._members.pop(node_id, None):
+            ray.kill(member.actor)
+            losses, lost_at = self._losses.get(node_id, (0, 0.0))
+            now = time.monotonic()
+            self._losses[node_id] = (losses + 1 if now - lost_at < _FORGIVEN_SECONDS else 1), now
+            self._news.lost[node_id] = how

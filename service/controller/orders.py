@@ -1,0 +1,56 @@
+"""What the service and a controller exchange."""
+
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any
+
+from everstep.service.job_state import JobStatus, Wish
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.scheduler.allocation import Devices
+from everstep.workers.contract.config import RunConfig
+
+
+@dataclass(frozen=True)
+class ControllerSettings:
+    job_id: str
+    epoch: int  # counts the job's controllers
+    config: RunConfig
+    secret: str
+    status: JobStatus = field(default_factory=JobStatus)  # as the service last knew it
+    replaces_lost_controller: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+    checkpoint_every_steps: int | None = None
+    checkpoints_kept: int = 3
+    hang_timeout_seconds: float | None = None
+    outlives_service: bool = True
+
+
+@dataclass(frozen=True)
+class Orders:
+    wish: Wish
+    demand: Demand
+    nodes: tuple[Node, ...]  # reserved for the job
+
+
+class EntryKind(StrEnum):
+    STEP = "step"
+    EVENT = "event"
+    LOG = "log"
+
+
+@dataclass(frozen=True)
+class Entry:
+    number: int
+    kind: EntryKind
+    record: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Briefing:
+    """A status that has ended comes only with the journal's last entries."""
+
+    status: JobStatus
+    entries: tuple[Entry, ...]
+    in_use: Devices  # must stay reserved, whatever the orders say
+    unreachable: frozenset[str]

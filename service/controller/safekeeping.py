@@ -1,0 +1,58 @@
+"""Takes a job whose trainers have stopped to safety: its state to storage and, at its end, its model."""
+
+import time
+import uuid
+from concurrent.futures import Future
+
+from everstep.service.controller.archive import Archive
+from everstep.service.controller.fleet import Fleet
+from everstep.service.recovery.sources import Source
+from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
+
+_RETRY_SECONDS = 5.0
+
+
+class Safekeeping:
+    """Neither method waits. Call it again until it returns True; `problem` says what holds it up."""
+
+    def __init__(self, fleet: Fleet, archive: Archive) -> None:
+        self._fleet = fleet
+        self._archive = archive
+        self._saving: tuple[CheckpointId, Source] | None = None
+        self._exporting: Future[None] | None = None
+        self._retry_at = 0.0
+        self.problem: str | None = None
+
+    def save(self, source: Source) -> bool:
+        if not isinstance(source.state, SnapshotSource) or source.step <= self._archive.newest_step:
+            self._saving = None
+            return True
+        if self._saving and (failure := self._archive.failures.get(self._saving[0])):
+            self._saving = None
+            self._put_off(f"step {source.step} cannot be saved: {failure}")
+        # The source is another once a node that held some of it is lost.
+        is_under_way = self._saving and self._saving[1].shards_by_node == source.shards_by_node
+        if not is_under_way and time.monotonic() >= self._retry_at:
+            checkpoint = CheckpointId(source.step, source.state.snapshot.generation, uuid.uuid4().hex[:6])
+            self._saving = checkpoint, source
+            self._fleet.call("save", {node: [checkpoint, shards] for node, shards in source.shards_by_node.items()})
+        return False
+
+    def export(self, checkpoint: CheckpointId) -> bool:
+        if self._exporting is None and time.monotonic() >= self._retry_at:
+            self._exporting = self._archive.export(checkpoint)
+        if self._exporting is None or not self._exporting.done():
+            return False
+        finished, self._exporting = self._exporting, None
+        try:
+            finished.result()
+            return True
+        except DamagedStateError as error:
+            self._archive.mark_damaged(checkpoint, str(error))
+        except OSError as error:
+            self._put_off(f"the model cannot be written: {error}")
+        return False
+
+    def _put_off(self, problem: str) -> None:
+        self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS

@@ -1,0 +1,1 @@
+"""Turning signals into a diagnosis. Pure functions."""

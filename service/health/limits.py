@@ -1,0 +1,32 @@
+"""How long all ranks may go without progress before that is a hang."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+_SHORTEST_SECONDS = 10.0
+_STEP_MULTIPLE = 5
+_UNKNOWN_SECONDS = 1800.0
+_SHORTEST_START_SECONDS = 60.0
+_STOPPED_SECONDS = 5.0
+
+
+@dataclass(frozen=True)
+class HangLimits:
+    first_step: int
+    start_seconds: float  # for loading and for the first step, which compiles and connects
+    step_seconds: float
+    stopped_seconds: float  # for a process that the kernel shows as stopped
+
+    def of_step(self, step: int) -> float:
+        return self.start_seconds if step <= self.first_step else self.step_seconds
+
+
+def learn_limits(
+    hang_timeout: float | None, first_step: int, step_seconds: Sequence[float], start_seconds: float | None
+) -> HangLimits:
+    """`step_seconds` are this generation's recent steps; `start_seconds` is the slowest start so far."""
+    start = _UNKNOWN_SECONDS if start_seconds is None else max(_SHORTEST_START_SECONDS, _STEP_MULTIPLE * start_seconds)
+    if hang_timeout is not None:
+        return HangLimits(first_step, max(start, hang_timeout), hang_timeout, hang_timeout)
+    step = max(_SHORTEST_SECONDS, _STEP_MULTIPLE * max(step_seconds)) if step_seconds else start
+    return HangLimits(first_step, start, step, _STOPPED_SECONDS)

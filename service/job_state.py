@@ -1,0 +1,59 @@
+"""What users want of a job, and where it stands."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from everstep.workers.contract.layout import Layout
+
+
+class JobState(StrEnum):
+    QUEUED = "queued"
+    STARTING = "starting"
+    RUNNING = "running"
+    RECOVERING = "recovering"
+    SUSPENDED = "suspended"
+    SUCCEEDED = "succeeded"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+    @property
+    def is_active(self) -> bool:
+        return self in (JobState.QUEUED, JobState.STARTING, JobState.RUNNING, JobState.RECOVERING)
+
+
+class Wish(StrEnum):
+    RUN = "run"
+    SUSPEND = "suspend"
+    PAUSE = "pause"  # suspended by a service that is stopping, and resumed by the next
+    CANCEL = "cancel"
+
+
+@dataclass(frozen=True)
+class Worker:
+    rank: int
+    node_id: str
+    device: str
+    pid: int
+    dp: int
+    tp: int
+    pp: int
+    cp: int
+
+
+@dataclass(frozen=True)
+class JobStatus:
+    state: JobState = JobState.QUEUED
+    reason: str | None = None
+    step: int = 0
+    generation: int = 0
+    layout: Layout | None = None
+    workers: tuple[Worker, ...] = ()
+    loss: float | None = None
+    tokens_per_second: float | None = None
+    step_seconds: float | None = None
+    useful_seconds: float = 0  # spent on steps that were not made before
+    elapsed_seconds: float = 0  # since training first began, without suspensions
+
+    @property
+    def goodput(self) -> float | None:
+        return min(1.0, self.useful_seconds / self.elapsed_seconds) if self.elapsed_seconds else None

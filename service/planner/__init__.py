@@ -1,0 +1,1 @@
+"""Choosing a layout. Pure functions."""

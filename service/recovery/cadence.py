@@ -1,0 +1,44 @@
+"""Which safeguards a plan can afford, and how often to checkpoint."""
+
+import math
+
+from everstep.service.planner.memory import state_bytes
+from everstep.service.planner.search import Plan
+from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.launch import Protection
+
+# Meta saw 419 faults in 54 days on 16,384 GPUs while it trained Llama 3.
+_DEVICE_SECONDS_BETWEEN_FAULTS = 54 * 86400 * 16384 / 419
+_LONGEST_ASSUMED_CALM_SECONDS = 3 * 3600
+SHORTEST_INTERVAL_SECONDS = 30.0
+LONGEST_INTERVAL_SECONDS = 1800.0
+
+
+def peer_of(plan: Plan) -> dict[str, str]:
+    """Where each node sends its copies: to the next, in a ring."""
+    ids = [node.id for node in plan.nodes]
+    return dict(zip(ids, ids[1:] + ids[:1], strict=True)) if len(ids) > 1 else {}
+
+
+def afford_protection(shape: Architecture, plan: Plan, checkpoint_every_steps: int | None) -> Protection:
+    """Snapshots need a complete slot and one to write. Copies need a third while one is sent, and two to receive."""
+    layout = plan.layout
+    stage_bytes = [state_bytes(shape, layout, stage) for stage in range(layout.pp)]
+    own = {
+        node_id: sum(stage_bytes[layout.coordinates(seat.rank).pp] for seat in seats)
+        for node_id, seats in plan.seats().items()
+    }
+    incoming = {peer: own[node_id] for node_id, peer in peer_of(plan).items()}
+    return Protection(
+        snapshots=all(2 * own[node.id] <= node.snapshot_memory_bytes for node in plan.nodes),
+        peer_copies=bool(incoming)
+        and all(3 * own[node.id] + 2 * incoming[node.id] <= node.snapshot_memory_bytes for node in plan.nodes),
+        checkpoint_every_steps=checkpoint_every_steps,
+    )
+
+
+def checkpoint_interval_seconds(save_seconds: float, devices: int, seconds_run: float, faults: int) -> float:
+    """Young and Daly's rule. The assumed time between faults counts as one observation."""
+    assumed = min(_LONGEST_ASSUMED_CALM_SECONDS, _DEVICE_SECONDS_BETWEEN_FAULTS / devices)
+    between_faults = (assumed + seconds_run) / (1 + faults)
+    return min(LONGEST_INTERVAL_SECONDS, max(SHORTEST_INTERVAL_SECONDS, math.sqrt(2 * save_seconds * between_faults)))

@@ -1,0 +1,1 @@
+"""Giving devices to jobs. Pure functions."""

@@ -1,0 +1,1 @@
+"""The job spec: schema, loading, validation and resolving auto."""

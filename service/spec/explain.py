@@ -1,0 +1,116 @@
+"""Says what is wrong with a spec in its own terms: the field, the cause and the fix."""
+
+import difflib
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from pydantic import ValidationError
+from pydantic_core import ErrorDetails
+
+from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.unbuilt import shown
+
+Schema = dict[str, Any]
+
+_OTHER_TRAINERS_NAMES = {
+    "learning_rate": "train.lr",
+    "batch_size": "train.global_batch_size",
+    "max_steps": "train.steps",
+    "num_epochs": "train.epochs",
+    "max_length": "data.seq_len",
+    "output_dir": "output",
+    "dataset": "data.train",
+    "dp": "resources.devices",
+}
+_UNKNOWN_FIELD = ("extra_forbidden", "invalid_key")
+_TYPES = {
+    "integer": "a whole number",
+    "number": "a number",
+    "boolean": "true or false",
+    "string": "text",
+    "array": "a list",
+    "object": "a mapping",
+    "null": "null",
+}
+_BOUNDS = {"minimum": "of at least", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
+
+
+def explain(failure: ValidationError) -> str:
+    errors = [(*_locate(error), error) for error in failure.errors()]
+    # A mapping with one bad entry also fails as a number and as `auto`. Only the deepest error is of use.
+    parents = {path.rpartition(".")[0] for path, _, _ in errors}
+    sentences = {path: _sentence(path, schema, error) for path, schema, error in errors[::-1] if path not in parents}
+    return "\n".join(list(sentences.values())[::-1][:10])
+
+
+def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
+    if error["type"] in _UNKNOWN_FIELD:
+        return f"{path} is not a field of the spec. {_suggestion(path)}"
+    advice = schema.get("description") or ""
+    if error["type"] == "missing" and isinstance(error["loc"][-1], str):
+        return f"{path} is missing. Add it. {advice}".strip()
+    if error["type"] == "string_pattern_mismatch":
+        return f"{path} is {error['input']!r}, which has a character that is not allowed. {advice}".strip()
+    return f"{path} cannot be {shown(error['input'])}. Make it {_describe(schema)}."
+
+
+def _locate(error: ErrorDetails) -> tuple[str, Schema]:
+    """The dotted field and its schema. Pydantic's names for the members of a union are passed over."""
+    path, schema = [], _schema()
+    for part in map(str, error["loc"]):
+        if part in _fields(schema):
+            path.append(part)
+            schema = _fields(schema)[part]
+    if error["type"] in _UNKNOWN_FIELD:
+        path.append(str(error["loc"][-1]))
+    return ".".join(path), schema
+
+
+def _suggestion(unknown: str) -> str:
+    section, _, name = unknown.rpartition(".")
+    name = name.strip().lower().replace("-", "_")
+    known = list(_all_paths(_schema(), ""))
+    siblings = {path.rpartition(".")[2]: path for path in known if path.rpartition(".")[0] == section}
+    elsewhere = {path.rpartition(".")[2]: path for path in known} | _OTHER_TRAINERS_NAMES | siblings
+    for names, cutoff in ((elsewhere, 1.0), (siblings, 0.5), (elsewhere, 0.75)):
+        if near := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
+            return f"Did you mean {names[near[0]]}?"
+    return f"Remove it, or use one of {', '.join(siblings)}."
+
+
+def _describe(schema: Schema) -> str:
+    return " or ".join(dict.fromkeys(_describe_one(option) for option in _options(schema)))
+
+
+def _describe_one(schema: Schema) -> str:
+    if "const" in schema or "enum" in schema:
+        return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
+    if "properties" in schema:
+        return f"a mapping with {', '.join(schema['properties'])}"
+    if "prefixItems" in schema:
+        return f"a list of {len(schema['prefixItems'])}, each {_describe(schema['prefixItems'][0])}"
+    if isinstance(schema.get("additionalProperties"), dict):
+        return f"a mapping of names to {_describe(schema['additionalProperties'])}"
+    bounds = [f"{words} {schema[key]:g}" for key, words in _BOUNDS.items() if key in schema and schema[key] < 2**53]
+    return f"{_TYPES.get(schema.get('type', ''), 'valid')} {' and '.join(bounds)}".strip()
+
+
+def _options(schema: Schema) -> list[Schema]:
+    options = schema.get("anyOf", [schema])
+    return [_schema()["$defs"][option["$ref"].split("/")[-1]] if "$ref" in option else option for option in options]
+
+
+def _fields(schema: Schema) -> dict[str, Schema]:
+    return {name: field for option in _options(schema) for name, field in option.get("properties", {}).items()}
+
+
+def _all_paths(schema: Schema, prefix: str) -> Iterator[str]:
+    for name, field in _fields(schema).items():
+        yield prefix + name
+        yield from _all_paths(field, f"{prefix}{name}.")
+
+
+@functools.cache
+def _schema() -> Schema:
+    return JobSpec.model_json_schema()

@@ -1,0 +1,100 @@
+"""From a file or a request's body to a spec whose paths are absolute."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from everstep.service.spec.documents import MAX_BYTES, parse_document
+from everstep.service.spec.explain import explain
+from everstep.service.spec.schema import DeviceRange, JobSpec
+from everstep.service.spec.unbuilt import refuse_own_code, refuse_unbuilt
+from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.hub import is_hub_id
+
+_BARE_FIELDS = {"model": "from", "data": "train"}
+
+
+def load_spec(path: Path, settings: Sequence[str] = ()) -> JobSpec:
+    """`settings` are the `a.b=value` of `--set`."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"the spec {path} cannot be read: {error.strerror}. Give a YAML or JSON file.") from None
+    document = _as_mapping(parse_document(content, str(path)), str(path))
+    for setting in settings:
+        _apply_setting(document, setting)
+    return parse_spec(document, path.absolute().parent)
+
+
+def parse_spec(document: Any, folder: Path) -> JobSpec:
+    """Relative paths start at `folder`."""
+    document = _as_mapping(document, "the spec")
+    refuse_own_code(document)
+    # `train:` with nothing under it is an empty section.
+    sections = ("env", "train", "parallel", "resources", "checkpoint", "health")
+    document = {key: value for key, value in document.items() if value is not None or key not in sections}
+    try:
+        spec = JobSpec.model_validate(document)
+    except ValidationError as failure:
+        raise InputError(explain(failure)) from None
+    refuse_unbuilt(spec)
+    _check_across_fields(spec)
+    return _with_absolute_paths(spec, folder)
+
+
+def _as_mapping(document: Any, origin: str) -> dict[str, Any]:
+    if not isinstance(document, dict):
+        problem = "is empty" if document is None else "is not a mapping of fields"
+        raise InputError(f"{origin} {problem}. A spec needs at least name, model and data.")
+    return document
+
+
+def _apply_setting(document: dict[str, Any], setting: str) -> None:
+    field, equals, text = setting.partition("=")
+    if not (equals and field):
+        raise InputError(f"--set {setting} has no field and value. Write it as --set train.lr=3e-4.")
+    *sections, name = field.split(".")
+    for section in sections:
+        present = document.get(section)
+        if not isinstance(present, dict):
+            document[section] = {_BARE_FIELDS[section]: present} if present and section in _BARE_FIELDS else {}
+        document = document[section]
+    document[name] = parse_document(text, f"--set {field}")
+
+
+def _check_across_fields(spec: JobSpec) -> None:
+    train, devices = spec.train, spec.resources.devices
+    if train.steps and train.epochs:
+        raise InputError("train.steps and train.epochs are both set, and each gives the length. Remove one.")
+    if train.micro_batch_size != "auto" and train.micro_batch_size > train.global_batch_size:
+        raise InputError(
+            f"train.micro_batch_size is {train.micro_batch_size}, more than train.global_batch_size of "
+            f"{train.global_batch_size}. Lower it, or leave it at auto."
+        )
+    if isinstance(devices, DeviceRange) and devices.max is not None and devices.min > devices.max:
+        raise InputError(f"resources.devices has min {devices.min} above max {devices.max}. Lower min, or raise max.")
+    for name, value in spec.env.items():
+        if not name or "=" in name or "\0" in name + value:
+            raise InputError(f"env has {name!r}, which no environment can hold. Remove any = or NUL from it.")
+
+
+def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
+    def absolute(path: str) -> str:
+        return os.path.abspath(os.path.join(folder, os.path.expanduser(path)))
+
+    def folder_or_hub_id(location: str) -> str:
+        return location if is_hub_id(location) and not os.path.exists(absolute(location)) else absolute(location)
+
+    plain = spec.plain()
+    model, data = plain["model"], plain["data"]
+    plain["output"] = absolute(spec.output or f"runs/{spec.name}")
+    model["from"] = folder_or_hub_id(model["from"])
+    if model["tokenizer"] not in (None, "bytes"):
+        model["tokenizer"] = folder_or_hub_id(model["tokenizer"])
+    if not data["train"].startswith("sample:"):
+        data["train"] = absolute(data["train"])
+    return JobSpec.model_validate(plain)

@@ -1,0 +1,155 @@
+"""The job spec. `unbuilt.py` lists the values here that are refused for now."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from everstep.workers.contract.config import Schedule
+
+
+def _not_a_truth_value(value: object) -> object:
+    if isinstance(value, bool):
+        raise ValueError("a number is needed")
+    return value
+
+
+_Number = BeforeValidator(_not_a_truth_value)
+Auto = Literal["auto"]
+Count = Annotated[int, Field(ge=1, lt=2**53), _Number]
+CountOrZero = Annotated[int, Field(ge=0, lt=2**63), _Number]
+Positive = Annotated[float, Field(gt=0), _Number]
+PositiveOrZero = Annotated[float, Field(ge=0), _Number]
+Fraction = Annotated[float, Field(ge=0, lt=1), _Number]
+Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        allow_inf_nan=False,
+        coerce_numbers_to_str=True,
+        serialize_by_alias=True,
+        use_attribute_docstrings=True,
+    )
+
+
+class ModelSpec(Section):
+    source: Text = Field(alias="from")
+    """A hub id, or a folder with config.json (and weights)."""
+    revision: Text = "main"
+    """Of a hub model. It is pinned to a commit at the first start."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """With random, the config alone is used."""
+    overrides: dict[str, Any] = {}
+    """Replaces values of config.json."""
+    tokenizer: Text | None = None
+    """A hub id, a folder, or bytes. By default the model's own."""
+    lora: dict[str, Any] | None = None
+
+
+class DataSpec(Section):
+    train: Text | list[Any]
+    """A file, a folder, a glob, or sample:python-stdlib."""
+    eval: Any = None
+    format: Literal["auto", "text", "chat", "tokens"] = "auto"
+    chat_template: str | None = None
+    seq_len: Count = 1024
+    """Tokens in a row."""
+    pack: bool = True
+    too_long: Literal["cut", "drop", "fail"] = "cut"
+    skip: list[Any] = []
+
+
+class TrainSpec(Section):
+    steps: Count | None = None
+    """Or epochs; with neither, one epoch."""
+    epochs: Positive | None = None
+    global_batch_size: Count = 32
+    """Rows in a step. It never depends on the layout."""
+    micro_batch_size: Count | Auto = "auto"
+    precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    seed: CountOrZero = 0
+    lr: PositiveOrZero | Auto = "auto"
+    schedule: Schedule = Schedule.COSINE
+    warmup_steps: CountOrZero | Auto = "auto"
+    decay_steps: CountOrZero | Auto = "auto"
+    min_lr: PositiveOrZero | Auto = "auto"
+    betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    eps: Positive = 1e-8
+    weight_decay: PositiveOrZero = 0.1
+    """On matrices; none on norms."""
+    clip_grad_norm: PositiveOrZero | None = 1.0
+    """0 or null turns clipping off."""
+    eval_every_steps: Count | Auto = "auto"
+    deterministic: bool = False
+    """Deterministic GPU kernels: slower, and bit for bit after a fault."""
+
+
+class ParallelSpec(Section):
+    tp: Count | Auto = "auto"
+    pp: Count | Auto = "auto"
+    cp: Count | Auto = "auto"
+    ep: Count | Auto = "auto"
+    zero: Annotated[int, Field(ge=0, le=3), _Number] | Auto = "auto"
+    schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipe"] = "auto"
+    recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    offload: Literal["none", "cpu", "disk"] = "none"
+
+
+class DeviceRange(Section):
+    min: Count = 1
+    max: Count | None = None
+
+
+class ResourcesSpec(Section):
+    devices: Count | DeviceRange | Auto = "auto"
+    """A number, or a range for an elastic job. With auto, elastic over what is idle."""
+    gpu: str | None = None
+    labels: dict[str, str] = {}
+    spot: Literal["allow", "only", "never"] = "allow"
+    spares: CountOrZero = 0
+
+
+class CheckpointSpec(Section):
+    every_steps: Count | Auto = "auto"
+    """With auto, it follows the cost of a save and the rate of faults."""
+    keep: Count = 3
+    keep_every_steps: Count | None = None
+
+
+class HealthSpec(Section):
+    hang_timeout: Positive | Auto = "auto"
+    """Seconds without progress on any rank."""
+    verify_every_steps: CountOrZero | Auto = "auto"
+    on_spike: Literal["alert", "skip", "suspend"] = "alert"
+    on_non_finite: Literal["fail", "skip"] = "fail"
+
+
+def _bare(field: str, section: type[Section]) -> BeforeValidator:
+    return BeforeValidator(
+        lambda value: {field: value} if isinstance(value, str | list) else value, json_schema_input_type=section | str
+    )
+
+
+class JobSpec(Section):
+    name: Annotated[str, Field(pattern=r"^\w[\w.+ -]{0,99}$")]
+    """Up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
+    output: Text | None = None
+    """A folder that all nodes reach. By default runs/<name>."""
+    priority: Annotated[int, _Number] = 0
+    env: dict[str, str] = {}
+    """Environment variables of the trainers."""
+    secrets: list[str] = []
+    fork_from: dict[str, Any] | None = None
+    model: Annotated[ModelSpec, _bare("from", ModelSpec)]
+    data: Annotated[DataSpec, _bare("train", DataSpec)]
+    train: TrainSpec = TrainSpec()
+    changes: list[Any] = []
+    parallel: ParallelSpec = ParallelSpec()
+    resources: ResourcesSpec = ResourcesSpec()
+    checkpoint: CheckpointSpec = CheckpointSpec()
+    health: HealthSpec = HealthSpec()
+
+    def plain(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")

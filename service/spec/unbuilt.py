@@ -1,0 +1,64 @@
+"""Parts of the spec that this version does not have. They are refused, never ignored."""
+
+import functools
+import json
+from typing import Any
+
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.errors import InputError
+
+OWN_CODE_FIELDS = ("command", "ray_train", "workdir")
+ONLY_VALUES: dict[str, list[Any]] = {
+    "priority": [0],
+    "secrets": [[]],
+    "fork_from": [None],
+    "changes": [[]],
+    "model.lora": [None],
+    "data.eval": [None],
+    "data.format": ["auto", "text"],
+    "data.chat_template": [None],
+    "data.pack": [True],
+    "data.too_long": ["cut"],
+    "data.skip": [[]],
+    "train.precision": ["auto", "fp32", "bf16"],
+    "train.eval_every_steps": ["auto"],
+    "parallel.cp": ["auto", 1],
+    "parallel.ep": ["auto", 1],
+    "parallel.zero": ["auto", 3],
+    "parallel.schedule": ["auto", "1f1b"],
+    "parallel.recompute": ["auto", "none"],
+    "parallel.offload": ["none"],
+    "resources.gpu": [None],
+    "resources.labels": [{}],
+    "resources.spot": ["allow"],
+    "resources.spares": [0],
+    "checkpoint.keep_every_steps": [None],
+    "health.verify_every_steps": ["auto", 0],
+    "health.on_spike": ["alert"],
+    "health.on_non_finite": ["fail"],
+}
+
+
+def refuse_own_code(document: dict[str, Any]) -> None:
+    for field in OWN_CODE_FIELDS:
+        if field in document:
+            raise InputError(f"{field} is not supported yet: a job cannot bring its own code. Give model and data.")
+
+
+def refuse_unbuilt(spec: JobSpec) -> None:
+    for field, allowed in ONLY_VALUES.items():
+        value = functools.reduce(getattr, field.split("."), spec)
+        if value not in allowed:
+            choices = " or ".join(map(shown, allowed))
+            raise InputError(f"{field} is {shown(value)}, which is not supported yet. Leave it out, or use {choices}.")
+    if isinstance(spec.data.train, list):
+        raise InputError("data.train is a list, and mixtures are not supported yet. Give one file, folder or glob.")
+    for field, path in (("output", spec.output), ("data.train", spec.data.train), ("model.from", spec.model.source)):
+        if path and "://" in path:
+            raise InputError(f"{field} is {path}, and URLs are not supported yet. Use a path that all nodes reach.")
+
+
+def shown(value: object) -> str:
+    """As it would be written in a spec."""
+    text = value if isinstance(value, str) and value.strip() else json.dumps(value, default=str)
+    return text if len(text) <= 200 else f"{text[:197]}..."

@@ -1,0 +1,34 @@
+"""All checks that can be made in seconds, with no cluster started."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.spec.demand import check_demand, demand_of
+from everstep.service.spec.inputs import open_inputs, sample_data
+from everstep.service.spec.resolving import choose_precision, resolve_train
+from everstep.service.spec.resuming import run_to_resume
+from everstep.service.spec.schema import JobSpec
+
+
+@dataclass(frozen=True)
+class Validated:
+    demand: Demand
+    data_files: int
+    resumes: bool
+
+
+def validate(spec: JobSpec, nodes: Sequence[Node]) -> Validated:
+    record = run_to_resume(spec)
+    if record:
+        files, architecture = sample_data(spec), record.config.model.architecture
+    else:
+        inputs = open_inputs(spec)
+        files, architecture = inputs.files, inputs.model.architecture
+    precision = record.config.train.precision if record else choose_precision(spec, nodes)
+    resolve_train(spec.train, spec.train.steps or 1, spec.model.init == "pretrained", precision)
+    demand = demand_of(spec, architecture, precision)
+    check_demand(demand, Path(spec.model.source).name, nodes)
+    return Validated(demand, len(files), record is not None)

@@ -1,0 +1,1 @@
+"""Doing. Nothing here knows the control plane."""

@@ -1,0 +1,189 @@
+"""The agent of one job on one node. It outlives the trainers, and so do the snapshots that it holds."""
+
+import socket
+import threading
+import time
+import traceback
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from everstep.workers.agent.checkpoint_writer import CheckpointWriter
+from everstep.workers.agent.node_setup import prepare_node, trainer_environment
+from everstep.workers.agent.outbox import Outbox
+from everstep.workers.agent.slot_desk import SlotDesk
+from everstep.workers.agent.trainer_process import TrainerProcess
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.errors import EverstepError
+from everstep.workers.contract.launch import Launch, Seat
+from everstep.workers.contract.link import Signal
+from everstep.workers.contract.reports import (
+    AgentReport,
+    CheckpointFailure,
+    ErrorKind,
+    Inventory,
+    Message,
+    TrainerError,
+)
+from everstep.workers.contract.snapshots import Address, CheckpointId, Retention, ShardId, SnapshotId, SnapshotSource
+from everstep.workers.processes.warm_parent import WarmParent
+from everstep.workers.state.slots import SlotPool
+from everstep.workers.state.transfer import TransferClient, TransferServer
+from everstep.workers.storage.generations import SupersededError
+
+_EXIT_DEADLINE_SECONDS = 60  # a process that is stuck in a driver survives SIGKILL
+_STACK_DEADLINE_SECONDS = 1
+
+
+@dataclass(frozen=True)
+class AgentSettings:
+    config: RunConfig
+    host: str
+    secret: str
+    environment: dict[str, str] = field(default_factory=dict)
+    lease_seconds: float = 60
+    trainer_module: str = "everstep.workers.trainer.forked"
+
+
+class Agent:
+    """Each call names the controller's epoch, and is refused once a later controller has called."""
+
+    def __init__(self, settings: AgentSettings) -> None:
+        self._settings = settings
+        self._outbox = Outbox()
+        self._pool = SlotPool(budget_bytes=0)
+        self._writer = CheckpointWriter(settings.config, self._pool, self._outbox)
+        self._transfers = TransferServer(settings.host, settings.secret, self._pool)
+        self._parent = self._start_parent()
+        self._trainers: list[TrainerProcess] = []
+        self._desk: SlotDesk | None = None
+        self._rendezvous: socket.socket | None = None
+        self._prepared = False
+        self._problem: str | None = None
+        self._epoch = 0
+        self._heard_at = time.monotonic()
+        self._lock = threading.RLock()
+        self._closed = threading.Event()
+        threading.Thread(target=self._prepare, name="prepare", daemon=True).start()
+        threading.Thread(target=self._keep_watch, name="lease", daemon=True).start()
+
+    def poll(self, epoch: int, cursor: int) -> AgentReport:
+        """Answers at once on a fault, and otherwise within a second."""
+        self._admit(epoch)
+        cursor, messages = self._outbox.take(cursor)
+        return self._report(cursor, messages)
+
+    def launch(
+        self, epoch: int, launch: Launch, seats: Sequence[Seat], peer: Address | None, snapshot_budget_bytes: int
+    ) -> dict[int, int]:
+        """Forks a trainer for each seat, and gives their pids. Follows a `halt`."""
+        with self._lock:
+            self._admit(epoch)
+            resumed = launch.source.snapshot if isinstance(launch.source, SnapshotSource) else None
+            keep = tuple(filter(None, (resumed, launch.last_copied)))
+            self._pool.budget_bytes = snapshot_budget_bytes
+            self._pool.retain(Retention(SnapshotId(launch.generation, 0), keep))
+            secret, devices = self._settings.secret, tuple(seat.device for seat in seats)
+            local_shards = {slot.shard: slot.shared.path for slot in self._pool.retained()}
+            client = TransferClient(peer, secret) if peer else None
+            self._desk = SlotDesk(self._pool, self._writer, self._outbox, client, [seat.rank for seat in seats])
+            for seat in seats:
+                listener = self._rendezvous if seat.rank == 0 else None
+                trainer = TrainerProcess(self._parent, launch, seat, listener, self._outbox)
+                trainer.begin(devices, secret, local_shards, self._desk.serve)
+                self._trainers = [*self._trainers, trainer]
+            return {trainer.seat.rank: trainer.child.pid for trainer in self._trainers}
+
+    def signal(self, epoch: int, signal: Signal) -> None:
+        self._admit(epoch)
+        for trainer in self._trainers:
+            trainer.send(signal)
+
+    def stacks(self, epoch: int) -> dict[int, str]:
+        self._admit(epoch)
+        trainers = self._trainers
+        for trainer in trainers:
+            trainer.request_stack()
+        deadline = time.monotonic() + _STACK_DEADLINE_SECONDS
+        while time.monotonic() < deadline and not all("<module>" in trainer.stack() for trainer in trainers):
+            time.sleep(0.01)
+        return {trainer.seat.rank: trainer.stack() for trainer in trainers}
+
+    def halt(self, epoch: int, cursor: int) -> tuple[AgentReport, Inventory]:
+        """Ends the generation. The report has everything that its trainers said."""
+        with self._lock:
+            self._admit(epoch)
+            self._end_trainers()
+            self._rendezvous = socket.create_server((self._settings.host, 0), backlog=socket.SOMAXCONN)
+            rendezvous = Address(self._settings.host, self._rendezvous.getsockname()[1])
+            slots = self._pool.retained()
+            own, copies = (tuple(slot.shard for slot in slots if slot.is_copy is wanted) for wanted in (False, True))
+            inventory = Inventory(own, copies, self._transfers.address, rendezvous)
+            return self._report(*self._outbox.peek(cursor)), inventory
+
+    def save(self, epoch: int, checkpoint: CheckpointId, shards: Sequence[ShardId]) -> None:
+        """Writes shards that this node holds, its own or a peer's, as its part of a checkpoint."""
+        self._admit(epoch)
+        for shard in shards:
+            if slot := self._pool.lease(shard):
+                self._writer.enqueue(checkpoint, slot, [shard.rank for shard in shards])
+            else:
+                self._outbox.put(CheckpointFailure(checkpoint, "the snapshot is no longer in memory", shard.snapshot))
+
+    def close(self) -> None:
+        with self._lock:
+            self._closed.set()
+            self._end_trainers()
+            self._parent.close()
+
+    def _admit(self, epoch: int) -> None:
+        if epoch < self._epoch:
+            raise SupersededError
+        self._epoch, self._heard_at = epoch, time.monotonic()
+
+    def _report(self, cursor: int, messages: tuple[Message, ...]) -> AgentReport:
+        progress = tuple(trainer.progress() for trainer in self._trainers)
+        return AgentReport(cursor, messages, progress, self._prepared and self._parent.ready, self._problem)
+
+    def _end_trainers(self) -> None:
+        trainers, self._trainers = self._trainers, []
+        for trainer in trainers:
+            trainer.kill()
+        deadline = time.monotonic() + _EXIT_DEADLINE_SECONDS
+        for trainer in trainers:
+            if not trainer.wait(deadline - time.monotonic()):
+                raise TimeoutError(f"the trainer on {trainer.seat.device} does not end, even by SIGKILL")
+        for finished in (self._desk, self._rendezvous):
+            if finished:
+                finished.close()
+        self._desk = self._rendezvous = None
+
+    def _start_parent(self) -> WarmParent:
+        environment = trainer_environment(self._settings.environment)
+        return WarmParent(self._settings.trainer_module, environment, self._outbox.wake)
+
+    def _prepare(self) -> None:
+        try:
+            prepare_node(self._settings.config)
+            self._prepared = True
+        except Exception as error:
+            self._problem = str(error) if isinstance(error, EverstepError) else traceback.format_exc()
+        self._outbox.wake()
+
+    def _keep_watch(self) -> None:
+        while not self._closed.wait(0.2):
+            with self._lock:
+                if self._parent.import_error:
+                    self._problem = f"the trainer cannot be imported:\n{self._parent.import_error}"
+                elif self._parent.ended and not self._closed.is_set():
+                    self._parent = self._start_parent()
+                if self._trainers and time.monotonic() - self._heard_at > self._settings.lease_seconds:
+                    self._give_up_lease()
+
+    def _give_up_lease(self) -> None:
+        """Without a controller, steps would be made that nobody logs or commits."""
+        last = self._trainers[0].progress()
+        self._end_trainers()
+        summary = f"its agent heard nothing from the controller for {self._settings.lease_seconds:g} s"
+        self._outbox.put(
+            TrainerError(last.generation, last.rank, time.time(), last.step, ErrorKind.COMMUNICATION, summary)
+        )

@@ -1,0 +1,119 @@
+"""One trainer, as its agent sees it."""
+
+import contextlib
+import mmap
+import os
+import signal
+import socket
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import Connection
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from everstep.workers.agent.outbox import Outbox
+from everstep.workers.contract.launch import Launch, Seat
+from everstep.workers.contract.link import Assignment, Signal, SlotFilled, SlotGrant, SlotRequest
+from everstep.workers.contract.reports import LogLine, RankProgress, TrainerExit
+from everstep.workers.contract.snapshots import ShardId
+from everstep.workers.processes import progress
+from everstep.workers.processes.warm_parent import WarmParent
+from everstep.workers.state.slots import SharedMemory
+
+SlotTraffic = Callable[["TrainerProcess", SlotRequest | SlotFilled | None], None]  # None: the trainer has gone
+
+_MAX_LINE_BYTES = 4096
+
+
+class TrainerProcess:
+    def __init__(
+        self, parent: WarmParent, launch: Launch, seat: Seat, listener: socket.socket | None, outbox: Outbox
+    ) -> None:
+        self.launch = launch
+        self.seat = seat
+        self._outbox = outbox
+        self._progress = SharedMemory("progress", progress.SIZE_BYTES)
+        self._stacks = SharedMemory("stacks", mmap.PAGESIZE)
+        progress.Progress(self._progress.memory)  # the time until the trainer takes over counts as starting
+        self._sending = threading.Lock()
+        self._dismissed = False
+        ours, theirs = socket.socketpair()
+        printed, printing = os.pipe()
+        self._connection, self._printed = Connection(ours.detach()), open(printed, "rb")  # noqa: SIM115
+        with theirs, open(printing, "wb"):
+            self.child = parent.fork(printing, [theirs.fileno(), *([listener.fileno()] if listener else [])])
+
+    def begin(
+        self, node_devices: tuple[str, ...], secret: str, local_shards: dict[ShardId, str], on_slot: SlotTraffic
+    ) -> None:
+        self._listener = threading.Thread(target=self._listen, args=[on_slot], name="trainer link", daemon=True)
+        self._listener.start()
+        threading.Thread(target=self._relay_output, name="trainer output", daemon=True).start()
+        paths = self._progress.path, self._stacks.path
+        self.send(Assignment(self.launch, self.seat, node_devices, *paths, secret, local_shards))
+
+    def send(self, message: Assignment | Signal | SlotGrant) -> None:
+        with self._sending, contextlib.suppress(OSError):  # its exit is reported by the listener
+            self._connection.send(message)
+
+    def kill(self) -> None:
+        self._dismissed = True
+        self.child.send_signal(signal.SIGKILL)
+
+    def wait(self, timeout_seconds: float) -> bool:
+        """True once the process is gone and all that it said has been heard."""
+        self._listener.join(max(0, timeout_seconds))
+        return not self._listener.is_alive()
+
+    def progress(self) -> RankProgress:
+        reading = progress.read_progress(self._progress.memory)
+        return RankProgress(
+            generation=self.launch.generation,
+            rank=self.seat.rank,
+            step=reading.step,
+            phase=reading.phase,
+            waiting_for=reading.waiting_for,
+            idle_seconds=time.monotonic() - reading.changed_at,
+            stopped=self._is_stopped(),
+            compute_seconds=reading.compute_seconds,
+        )
+
+    def request_stack(self) -> None:
+        self.child.send_signal(signal.SIGUSR1)
+        self.child.send_signal(signal.SIGCONT)  # a stopped process cannot answer
+
+    def stack(self) -> str:
+        return Path(self._stacks.path).read_bytes().lstrip(b"\0").decode(errors="replace")
+
+    def _is_stopped(self) -> bool:
+        try:
+            return psutil.Process(self.child.pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+        except psutil.NoSuchProcess:
+            return False
+
+    def _listen(self, on_slot: SlotTraffic) -> None:
+        while (message := self._receive()) is not None:
+            if isinstance(message, SlotRequest | SlotFilled):
+                on_slot(self, message)
+            else:
+                self._outbox.put(message)
+        on_slot(self, None)
+        with self._sending:
+            self._connection.close()
+        status = self.child.status.result()
+        if not self._dismissed:
+            self._outbox.put(TrainerExit(self.launch.generation, self.seat.rank, time.time(), status))
+
+    def _receive(self) -> Any:
+        try:
+            return self._connection.recv()
+        except (EOFError, OSError):
+            return None
+
+    def _relay_output(self) -> None:
+        with self._printed:
+            while line := self._printed.readline(_MAX_LINE_BYTES):
+                self._outbox.put(LogLine(time.time(), self.seat.rank, line.decode(errors="replace").rstrip()))

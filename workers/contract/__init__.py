@@ -1,0 +1,1 @@
+"""Values that cross rooms. Standard library only."""

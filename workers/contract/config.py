@@ -1,0 +1,76 @@
+"""A run's resolved configuration: everything that its results depend on, with no `auto` left."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any
+
+from everstep.workers.contract.architecture import Architecture
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    BF16 = "bf16"
+
+
+class Schedule(StrEnum):
+    COSINE = "cosine"
+    CONSTANT = "constant"
+    LINEAR = "linear"
+    WSD = "wsd"
+
+
+@dataclass(frozen=True)
+class ModelSource:
+    """A folder, or a hub id with a commit."""
+
+    location: str
+    revision: str | None = None
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    source: ModelSource
+    pretrained: bool
+    settings: dict[str, Any]  # config.json with the overrides applied
+    architecture: Architecture
+
+
+@dataclass(frozen=True)
+class DataFile:
+    path: str
+    sha256: str
+
+
+@dataclass(frozen=True)
+class DataConfig:
+    files: tuple[DataFile, ...]
+    seq_len: int
+    token_count: int
+    row_limit: int | None  # where the last epoch ends, for a run that is measured in epochs
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int
+    global_batch_size: int
+    precision: Precision
+    seed: int
+    lr: float
+    schedule: Schedule
+    warmup_steps: int
+    decay_steps: int
+    min_lr: float
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    clip_grad_norm: float | None
+    deterministic: bool
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    run_id: str
+    output: str
+    model: ModelConfig
+    data: DataConfig
+    train: TrainConfig

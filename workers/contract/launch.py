@@ -1,0 +1,47 @@
+"""What a generation's trainers are started with."""
+
+from dataclasses import dataclass
+
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.layout import Layout
+from everstep.workers.contract.snapshots import Address, CheckpointId, SnapshotId, SnapshotSource
+
+
+@dataclass(frozen=True)
+class Protection:
+    """How the state is kept safe while the job trains."""
+
+    snapshots: bool = False
+    peer_copies: bool = False
+    checkpoint_every_steps: int | None = None  # None: when the controller asks
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The same for every rank."""
+
+    config: RunConfig
+    generation: int
+    layout: Layout
+    rendezvous: Address
+    source: SnapshotSource | CheckpointId | None = None  # None: the first weights
+    protection: Protection = Protection()
+    last_copied: SnapshotId | None = None  # the newest snapshot that would survive the loss of a node
+
+    @property
+    def resume_step(self) -> int:
+        if isinstance(self.source, SnapshotSource):
+            return self.source.snapshot.step
+        return self.source.step if self.source else 0
+
+
+@dataclass(frozen=True)
+class Seat:
+    """A rank and the device that it trains on: `cpu:N`, or a GPU's UUID."""
+
+    rank: int
+    device: str
+
+    @property
+    def on_gpu(self) -> bool:
+        return not self.device.startswith("cpu:")

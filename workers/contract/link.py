@@ -1,0 +1,52 @@
+"""What a trainer and its agent say to each other."""
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+from everstep.workers.contract.launch import Launch, Seat
+from everstep.workers.contract.snapshots import Retention, ShardId
+
+
+class Signal(Enum):
+    """From the agent. The ranks act on it together, after the step's all-reduce."""
+
+    STOP = auto()
+    CHECKPOINT = auto()
+    COPY_LANDED = auto()
+    COPY_FAILED = auto()
+
+
+@dataclass(frozen=True)
+class SlotRequest:
+    shard: ShardId
+    size_bytes: int
+    retention: Retention
+    for_checkpoint: bool
+    for_peer: bool
+    final: bool  # the generation's last state, which is never skipped
+
+
+@dataclass(frozen=True)
+class SlotGrant:
+    """`path` is None when no slot is free. `number` tells slots apart, as paths are used again."""
+
+    number: int
+    path: str | None
+
+
+@dataclass(frozen=True)
+class SlotFilled:
+    pass
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """The first message to a new trainer."""
+
+    launch: Launch
+    seat: Seat
+    node_devices: tuple[str, ...]  # all that the job has on this node, in order
+    progress_path: str
+    stacks_path: str
+    transfer_secret: str
+    local_shards: dict[ShardId, str]  # paths of the slots on this node

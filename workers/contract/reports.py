@@ -1,0 +1,151 @@
+"""What trainers and agents tell the controller."""
+
+from dataclasses import dataclass
+from enum import IntEnum, StrEnum
+
+from everstep.workers.contract.snapshots import Address, CheckpointId, ShardId, SnapshotId
+
+
+class Phase(IntEnum):
+    STARTING = 0
+    LOADING = 1
+    COMPUTING = 2
+    UPDATING = 3
+    SNAPSHOTTING = 4
+    FINISHED = 5
+
+
+class Group(IntEnum):
+    """The ranks that a collective, a send or a receive waits for."""
+
+    WORLD = 1
+    DP = 2
+    TP = 3
+    PP = 4
+
+
+class ErrorKind(StrEnum):
+    COMMUNICATION = "communication"
+    DAMAGED_STATE = "damaged_state"
+    DEVICE = "device"
+    NON_FINITE = "non_finite"
+    OUT_OF_MEMORY = "out_of_memory"
+    EXCEPTION = "exception"
+
+
+@dataclass(frozen=True)
+class StepRecord:
+    step: int
+    batch: int
+    time: float
+    loss: float
+    grad_norm: float
+    lr: float
+    tokens: int
+    generation: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class LogLine:
+    time: float
+    rank: int | None
+    text: str
+
+
+@dataclass(frozen=True)
+class TrainersReady:
+    """Every rank has its state, and the first step begins."""
+
+    generation: int
+    time: float
+
+
+@dataclass(frozen=True)
+class TrainerFinished:
+    """The rank has made its last step, and its state is in a snapshot."""
+
+    generation: int
+    rank: int
+
+
+@dataclass(frozen=True)
+class TrainerError:
+    generation: int
+    rank: int
+    time: float
+    step: int
+    kind: ErrorKind
+    summary: str
+    traceback: str = ""
+
+
+@dataclass(frozen=True)
+class TrainerExit:
+    generation: int
+    rank: int
+    time: float
+    status: int  # negative: the signal that ended it
+
+
+@dataclass(frozen=True)
+class FileChecksum:
+    name: str
+    crc32: int
+
+
+@dataclass(frozen=True)
+class CheckpointPart:
+    """One node's files of a checkpoint are on storage."""
+
+    checkpoint: CheckpointId
+    index: FileChecksum
+    ranks: tuple[int, ...]
+    total_ranks: int
+    seconds: float
+
+
+@dataclass(frozen=True)
+class CheckpointFailure:
+    checkpoint: CheckpointId
+    reason: str
+    damaged: SnapshotId | None = None  # set if the snapshot itself is at fault
+
+
+TrainerMessage = StepRecord | TrainersReady | TrainerFinished | TrainerError | TrainerExit
+Message = TrainerMessage | LogLine | CheckpointPart | CheckpointFailure
+
+
+@dataclass(frozen=True)
+class RankProgress:
+    """Read from shared memory and the kernel, without the trainer's help."""
+
+    generation: int
+    rank: int
+    step: int
+    phase: Phase
+    waiting_for: Group | None
+    idle_seconds: float
+    stopped: bool  # by a signal or a debugger
+    compute_seconds: float  # of the last whole step, without its waits
+
+
+@dataclass(frozen=True)
+class AgentReport:
+    """`messages` are all that the controller has not acknowledged; `cursor` acknowledges them."""
+
+    cursor: int
+    messages: tuple[Message, ...]
+    progress: tuple[RankProgress, ...]
+    ready: bool  # trainers can be forked at once
+    problem: str | None  # why this node can never train the job
+
+
+@dataclass(frozen=True)
+class Inventory:
+    """What an agent holds once its trainers have ended."""
+
+    own: tuple[ShardId, ...]
+    copies: tuple[ShardId, ...]
+    transfer: Address
+    rendezvous: Address  # listening, for the next generation

@@ -1,0 +1,19 @@
+"""A shuffle that gives any one of its positions at once, so that no order is ever stored or replayed."""
+
+import hashlib
+
+_ROUNDS = 6
+
+
+def shuffled(position: int, size: int, seed: int, epoch: int) -> int:
+    """The item at `position` of a permutation of range(size): a Feistel network, repeated until it lands in range."""
+    half_bits = max(2, ((size - 1).bit_length() + 1) // 2)
+    mask = (1 << half_bits) - 1
+    while True:
+        left, right = position >> half_bits, position & mask
+        for round_number in range(_ROUNDS):
+            digest = hashlib.blake2b(f"{seed} {epoch} {round_number} {right}".encode(), digest_size=8).digest()
+            left, right = right, left ^ (int.from_bytes(digest) & mask)
+        position = left << half_bits | right
+        if position < size:
+            return position

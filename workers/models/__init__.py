@@ -1,0 +1,1 @@
+"""The decoder, its first weights and its export."""

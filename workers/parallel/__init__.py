@@ -1,0 +1,1 @@
+"""Each kind of parallelism, applied to the model from outside."""

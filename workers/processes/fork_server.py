@@ -1,0 +1,89 @@
+"""The warm parent's own process: imports a trainer module once, then forks it on request.
+
+Usage: python -m everstep.workers.processes.fork_server MODULE DESCRIPTOR. The module has `warm_up()`,
+`works_in_fork()` and `main(descriptors)`. Nothing here may start a thread or touch CUDA.
+"""
+
+import gc
+import importlib
+import json
+import os
+import select
+import signal
+import socket
+import sys
+import traceback
+from collections.abc import Callable
+from types import ModuleType
+from typing import NoReturn
+
+from everstep.workers.processes import linux
+
+
+def serve(module: ModuleType, channel: socket.socket) -> None:
+    """Returns when the agent has gone; the children then die with this process."""
+    module.warm_up()
+    gc.freeze()  # or the first collection in each child would copy every page
+    can_fork = _succeeds_in_fork(module.works_in_fork)
+    children: dict[int, int] = {}  # pid, by pidfd
+    _tell(channel, ready=True)
+    while True:
+        readable, _, _ = select.select([channel.fileno(), *children], [], [])
+        for pidfd in set(readable) & set(children):
+            pid, status = os.waitpid(children.pop(pidfd), 0)
+            os.close(pidfd)
+            _tell(channel, exited=pid, status=os.waitstatus_to_exitcode(status))
+        if channel.fileno() in readable:
+            request, descriptors, _, _ = socket.recv_fds(channel, 16, 8)
+            if not request:
+                return
+            pid = os.fork()
+            if pid == 0:
+                _become_child(module, descriptors, [channel.detach(), *children], can_fork)
+            for descriptor in descriptors:
+                os.close(descriptor)
+            children[os.pidfd_open(pid)] = pid
+            _tell(channel, started=pid)
+
+
+def _become_child(module: ModuleType, descriptors: list[int], parents_own: list[int], can_fork: bool) -> NoReturn:
+    try:
+        linux.die_with_parent()
+        linux.volunteer_for_oom_kill()
+        output, *descriptors = descriptors
+        os.dup2(output, 1)
+        os.dup2(output, 2)
+        for descriptor in (output, *parents_own):
+            os.close(descriptor)
+        if not can_fork:
+            for descriptor in descriptors:
+                os.set_inheritable(descriptor, True)
+            program = f"import {module.__name__} as trainer; trainer.main({descriptors})"
+            os.execv(sys.executable, [sys.executable, "-P", "-u", "-c", program])
+        module.main(descriptors)
+    except BaseException:
+        traceback.print_exc()
+    os._exit(1)
+
+
+def _succeeds_in_fork(check: Callable[[], bool]) -> bool:
+    pid = os.fork()
+    if pid == 0:
+        try:
+            os._exit(0 if check() else 1)
+        finally:
+            os._exit(1)
+    return os.waitpid(pid, 0)[1] == 0
+
+
+def _tell(channel: socket.socket, **news: int) -> None:
+    channel.send(json.dumps(news).encode())
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGINT, signal.SIG_DFL)
+    try:
+        serve(importlib.import_module(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
+    except ConnectionError:
+        pass
+    os._exit(0)

@@ -1,0 +1,85 @@
+"""The agent's handle on its warm parent."""
+
+import contextlib
+import json
+import os
+import queue
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+
+_FORK_TIMEOUT_SECONDS = 30
+
+
+@dataclass(frozen=True)
+class Child:
+    pid: int
+    status: Future[int] = field(default_factory=Future)  # negative: the signal that ended it
+
+    def send_signal(self, number: int) -> None:
+        if not self.status.done():
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+
+class WarmParent:
+    def __init__(self, module: str, environment: Mapping[str, str], on_change: Callable[[], None]) -> None:
+        self.ready = False
+        self.ended = False
+        self.import_error: str | None = None
+        self._on_change = on_change
+        self._started: queue.SimpleQueue[Child] = queue.SimpleQueue()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115
+        self._channel, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        with theirs:
+            server = "everstep.workers.processes.fork_server"
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-u", "-m", server, module, str(theirs.fileno())],
+                env=environment,
+                pass_fds=[theirs.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=self._output,
+                stderr=self._output,
+            )
+        threading.Thread(target=self._listen, name="warm parent", daemon=True).start()
+
+    def fork(self, output: int, descriptors: Sequence[int]) -> Child:
+        """A new process that prints to `output` and calls the module's `main` with copies of `descriptors`."""
+        socket.send_fds(self._channel, [b"fork"], [output, *descriptors])
+        try:
+            return self._started.get(timeout=_FORK_TIMEOUT_SECONDS)
+        except queue.Empty:
+            self.close()
+            raise TimeoutError("the warm parent did not fork") from None
+
+    def close(self) -> None:
+        self.process.kill()
+        self.process.wait()
+
+    def _listen(self) -> None:
+        children: dict[int, Child] = {}
+        with contextlib.suppress(ConnectionError), self._channel:
+            while packet := self._channel.recv(256):
+                news = json.loads(packet)
+                if "started" in news:
+                    children[news["started"]] = Child(news["started"])
+                    self._started.put(children[news["started"]])
+                elif "exited" in news:
+                    children.pop(news["exited"]).status.set_result(news["status"])
+                else:
+                    self.ready = True
+                    self._on_change()
+        with self._output:
+            if self.process.wait() > 0 and not self.ready:
+                self._output.seek(0)
+                self.import_error = self._output.read().decode(errors="replace").strip()
+        self.ready, self.ended = False, True
+        for child in children.values():
+            child.status.set_result(-signal.SIGKILL)
+        self._on_change()

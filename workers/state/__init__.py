@@ -1,0 +1,1 @@
+"""Training state as pieces: snapshots, checkpoints and their one reader. No torch."""

@@ -1,0 +1,56 @@
+"""The checkpoints of a run: which of them count, and which may go."""
+
+import contextlib
+from collections.abc import Collection
+from pathlib import Path
+
+from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.state.checkpoint_files import MANIFEST, checkpoint_of
+from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.output import Output
+
+
+def list_checkpoints(output: Output, generations: Generations | None = None) -> list[CheckpointId]:
+    """The committed checkpoints that no later generation has set aside: one for each step, oldest first."""
+    generations = generations or Generations(output)
+    committed = filter(None, map(checkpoint_of, output.checkpoints.glob(f"step-*/*-{MANIFEST}")))
+    by_step = {found.step: found for found in sorted(committed) if generations.counts(found.generation, found.step)}
+    return list(by_step.values())
+
+
+def find_checkpoint(output: Output, step: int | None) -> CheckpointId:
+    """The checkpoint of `step`; by default the newest."""
+    checkpoints = list_checkpoints(output)
+    if not checkpoints:
+        raise InputError(f"{output.root} has no checkpoint yet. Let the job train until it writes one.")
+    matching = [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]
+    if not matching:
+        steps = ", ".join(str(checkpoint.step) for checkpoint in checkpoints)
+        raise InputError(f"--step is {step}, but {output.root} has no checkpoint of that step. Use one of {steps}.")
+    return matching[-1]
+
+
+def surplus_files(output: Output, kept: Collection[CheckpointId], generation: int) -> list[Path]:
+    """Files of old, abandoned and half-written checkpoints, up to the newest kept step. Manifests come first.
+
+    Files of later generations are never named, so the list is safe to act on however late.
+    """
+    newest_step = max(checkpoint.step for checkpoint in kept)
+    surplus = [
+        path
+        for path in output.checkpoints.glob("step-*/*")
+        if (owner := checkpoint_of(path))
+        and owner not in kept
+        and owner.step <= newest_step
+        and owner.generation <= generation
+    ]
+    return sorted(surplus, key=lambda path: not path.name.endswith(MANIFEST))
+
+
+def remove_files(paths: Collection[Path]) -> None:
+    for path in paths:
+        path.unlink(missing_ok=True)
+    for folder in {path.parent for path in paths}:
+        with contextlib.suppress(OSError):  # not empty
+            folder.rmdir()

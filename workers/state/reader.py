@@ -1,0 +1,56 @@
+"""The one reader: assembles any layout's pieces from snapshots, checkpoints or a model's own weights."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.state.pieces import Piece
+
+Values = NDArray[np.float32]
+
+
+class Shard(Protocol):
+    """Pieces that are stored together. Two pieces of one source are either the same or do not overlap."""
+
+    @property
+    def pieces(self) -> Sequence[Piece]: ...
+
+    def read(self, stored: Piece, part: Piece) -> Values:
+        """The values of `part`, which lies in `stored`. Raises DamagedStateError."""
+
+
+def read_parts(wanted: Sequence[Piece], shards: Iterable[Shard], origin: str) -> Iterator[tuple[Piece, Values]]:
+    """Parts that together make up the wanted pieces, each from the first shard that has it.
+
+    Shards are opened only until nothing is missing, so the cheapest should come first.
+    """
+    wanted_by_name = {piece.name: piece for piece in wanted}
+    missing = {piece.name: piece.size for piece in wanted}
+    seen: set[Piece] = set()
+    for shard in shards:
+        for stored in shard.pieces:
+            if stored.name not in missing or stored in seen:
+                continue
+            piece = wanted_by_name[stored.name]
+            if stored.global_shape != piece.global_shape:
+                raise DamagedStateError(origin, f"has {piece.name} as {stored.global_shape}, not {piece.global_shape}")
+            if part := piece.overlap(stored):
+                seen.add(stored)
+                yield part, shard.read(stored, part)
+                missing[part.name] -= part.size
+                if missing[part.name] == 0:
+                    del missing[part.name]
+        if not missing:
+            return
+    if missing:
+        raise DamagedStateError(origin, f"lacks {next(iter(missing))}")
+
+
+def read_piece(piece: Piece, shards: Iterable[Shard], origin: str) -> Values:
+    values = np.empty(piece.shape, np.float32)
+    for part, part_values in read_parts([piece], shards, origin):
+        values[part.within(piece)] = part_values
+    return values

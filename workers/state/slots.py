@@ -1,0 +1,106 @@
+"""An agent's snapshot memory. Slots are memfds, so the kernel frees them when their holders end."""
+
+import itertools
+import mmap
+import os
+import threading
+from dataclasses import dataclass
+
+from everstep.workers.contract.snapshots import Retention, ShardId, SnapshotId
+
+
+class SharedMemory:
+    def __init__(self, name: str, size_bytes: int) -> None:
+        self.descriptor = os.memfd_create(f"everstep-{name}")
+        os.ftruncate(self.descriptor, size_bytes)
+        self.memory = mmap.mmap(self.descriptor, size_bytes)
+        self.path = f"/proc/{os.getpid()}/fd/{self.descriptor}"
+
+    def __del__(self) -> None:
+        os.close(self.descriptor)
+
+
+def map_shared(path: str) -> mmap.mmap:
+    with open(path, "r+b") as file:
+        return mmap.mmap(file.fileno(), 0, flags=mmap.MAP_SHARED | mmap.MAP_POPULATE)
+
+
+@dataclass(eq=False)
+class Slot:
+    number: int
+    shared: SharedMemory
+    shard: ShardId
+    is_copy: bool = False  # of another node's shard
+    sealed: bool = False
+    leases: int = 0
+
+    @property
+    def size_bytes(self) -> int:
+        return len(self.shared.memory)
+
+
+class SlotPool:
+    """A slot is invalidated, written, then sealed. It is used again once nobody leases it and no tier needs it."""
+
+    def __init__(self, budget_bytes: int) -> None:
+        self.budget_bytes = budget_bytes
+        self._slots: list[Slot] = []
+        self._numbers = itertools.count(1)
+        self._retention = Retention(SnapshotId(0, 0))
+        self._lock = threading.Lock()
+
+    def retain(self, retention: Retention) -> None:
+        with self._lock:
+            if retention.horizon > self._retention.horizon:
+                self._retention = retention
+
+    def acquire(self, shard: ShardId, size_bytes: int, force: bool = False, is_copy: bool = False) -> Slot | None:
+        """A leased, unsealed slot, or None. With `force`, one is made even beyond the budget."""
+        with self._lock:
+            slot = self._find_room(shard, size_bytes)
+            if slot is None and force:
+                slot = self._allocate(shard, size_bytes)
+            if slot:
+                slot.shard, slot.is_copy, slot.sealed, slot.leases = shard, is_copy, False, 1
+            return slot
+
+    def seal(self, slot: Slot) -> None:
+        with self._lock:
+            slot.sealed = True
+
+    def lease(self, shard: ShardId) -> Slot | None:
+        with self._lock:
+            slot = next((slot for slot in self._slots if slot.sealed and slot.shard == shard), None)
+            if slot:
+                slot.leases += 1
+            return slot
+
+    def release(self, slot: Slot) -> None:
+        with self._lock:
+            slot.leases -= 1
+
+    def retained(self) -> list[Slot]:
+        """The sealed slots that will stay as they are until the retention moves on."""
+        with self._lock:
+            return [slot for slot in self._slots if slot.sealed and self._retention.needs(slot.shard.snapshot)]
+
+    @property
+    def size_bytes(self) -> int:
+        return sum(slot.size_bytes for slot in self._slots)
+
+    def _find_room(self, shard: ShardId, size_bytes: int) -> Slot | None:
+        free = [slot for slot in self._slots if self._is_free(slot)]
+        # The same rank's slot is already mapped, and pinned, in its trainer.
+        fitting = [slot for slot in free if (slot.shard.rank, slot.size_bytes) == (shard.rank, size_bytes)]
+        outdated = [slot for slot in free if slot.shard.layout != shard.layout and slot not in fitting]
+        self._slots = [slot for slot in self._slots if slot not in outdated]
+        if fitting:
+            return fitting[0]
+        return self._allocate(shard, size_bytes) if self.size_bytes + size_bytes <= self.budget_bytes else None
+
+    def _is_free(self, slot: Slot) -> bool:
+        return slot.leases == 0 and not (slot.sealed and self._retention.needs(slot.shard.snapshot))
+
+    def _allocate(self, shard: ShardId, size_bytes: int) -> Slot:
+        self._slots.append(Slot(next(self._numbers), SharedMemory("snapshot", size_bytes), shard))
+        return self._slots[-1]

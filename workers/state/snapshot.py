@@ -1,0 +1,57 @@
+"""What a slot holds: a checksum for each of a rank's pieces, then the pieces."""
+
+import itertools
+import mmap
+from collections.abc import Callable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.snapshots import ShardId
+from everstep.workers.state.pieces import Piece
+from everstep.workers.state.reader import Values
+from everstep.workers.state.sharding import Holding, state_of
+
+ReadBytes = Callable[[int, int], NDArray[np.uint8]]  # (start, length)
+
+_CHECKSUM_BYTES = 4
+
+
+class SlotMap:
+    def __init__(self, holdings: list[Holding]) -> None:
+        self.pieces = [holding.piece for holding in holdings]
+        self.checksum_bytes = len(holdings) * _CHECKSUM_BYTES
+        first_start = (self.checksum_bytes // mmap.PAGESIZE + 1) * mmap.PAGESIZE
+        sizes = (piece.size_bytes for piece in self.pieces)
+        *self.starts, self.size_bytes = itertools.accumulate(sizes, initial=first_start)
+
+
+def word_sum(values: NDArray[np.generic]) -> int:
+    """Any one flipped bit changes it, and a device computes it at the speed of its memory."""
+    return int(np.add.reduce(values.reshape(-1).view(np.uint32), dtype=np.uint32))
+
+
+class SnapshotShard:
+    def __init__(self, architecture: Architecture, shard: ShardId, read_bytes: ReadBytes) -> None:
+        self.holdings = state_of(architecture, shard.layout, shard.rank)
+        self._map = SlotMap(self.holdings)
+        self.pieces = self._map.pieces
+        self._numbers = {piece.name: number for number, piece in enumerate(self.pieces)}
+        self._name = f"rank {shard.rank}'s snapshot of step {shard.snapshot.step}"
+        self._read_bytes = read_bytes
+        self._checksums: NDArray[np.uint32] | None = None
+
+    def read(self, stored: Piece, part: Piece) -> Values:
+        if self._checksums is None:
+            self._checksums = self._read_bytes(0, self._map.checksum_bytes).view(np.uint32)
+        number = self._numbers[stored.name]
+        raw = self._read_bytes(self._map.starts[number], stored.size_bytes)
+        if word_sum(raw) != self._checksums[number]:
+            raise DamagedStateError(self._name, f"fails its checksum at {stored.name}")
+        return raw.view(np.float32).reshape(stored.shape)[part.within(stored)]
+
+
+def bytes_of(memory: mmap.mmap) -> ReadBytes:
+    return lambda start, length: np.frombuffer(memory, np.uint8, length, start)

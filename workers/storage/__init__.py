@@ -1,0 +1,1 @@
+"""Files, the hub and the output folder."""

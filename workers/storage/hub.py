@@ -1,0 +1,75 @@
+"""A model's files, from a folder or the Hugging Face hub.
+
+Files are fetched by name, because many mirrors do not answer requests for a listing.
+"""
+
+import json
+import logging
+import re
+from pathlib import Path
+from typing import Any
+
+from everstep.workers.contract.config import ModelSource
+from everstep.workers.contract.errors import InputError
+
+
+def pin(location: str, revision: str, file_name: str) -> ModelSource | None:
+    """The source with its revision as a commit, or None if it has no such file."""
+    if Path(location).is_absolute():
+        return ModelSource(location) if Path(location, file_name).is_file() else None
+    path = find_file(ModelSource(location, revision), file_name)
+    # The hub's cache keeps files under snapshots/<commit>/.
+    return ModelSource(location, path.parent.name) if path else None
+
+
+def find_file(source: ModelSource, name: str) -> Path | None:
+    if source.revision is None:
+        path = Path(source.location, name)
+        return path if path.is_file() else None
+
+    from huggingface_hub import errors, hf_hub_download  # slow to import, and folders do not need it
+
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+    try:
+        return Path(hf_hub_download(source.location, name, revision=source.revision))
+    except errors.GatedRepoError:
+        raise InputError(
+            f"{source.location} is a gated model. Accept its terms on the hub, and set HF_TOKEN on every node."
+        ) from None
+    except (errors.EntryNotFoundError, errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
+        return None
+    except (errors.HfHubHTTPError, errors.HFValidationError) as error:
+        raise InputError(f"the hub did not give {name} of {source.location}: {error}") from None
+
+
+def require_file(source: ModelSource, name: str) -> Path:
+    path = find_file(source, name)
+    if path is None:
+        raise InputError(f"model.from: {source.location} lacks {name}. Restore the file.")
+    return path
+
+
+def is_hub_id(location: str) -> bool:
+    return re.fullmatch(r"\w[\w.-]*/\w[\w.-]*", location) is not None and ".." not in location
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise InputError(f"{path} is not valid JSON: {error}. Repair the file.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} must hold a JSON object, such as {{...}}. Repair the file.")
+    return content
+
+
+def weight_files(source: ModelSource) -> list[Path]:
+    if single := find_file(source, "model.safetensors"):
+        return [single]
+    index = find_file(source, "model.safetensors.index.json")
+    if index is None:
+        raise InputError(
+            f"model.from: {source.location} has no model.safetensors. "
+            "Add weights in that format, or set model.init to random."
+        )
+    return [require_file(source, name) for name in sorted(set(read_json_object(index).get("weight_map", {}).values()))]

@@ -1,0 +1,74 @@
+"""The trainer as its agent runs it: the module that the warm parent imports and forks."""
+
+import faulthandler
+import importlib
+import os
+import signal
+import time
+import traceback
+from collections.abc import Sequence
+from multiprocessing.connection import Connection
+
+import torch
+import torch.distributed as dist
+
+from everstep.workers.contract.link import Assignment
+from everstep.workers.contract.reports import Group, TrainerError
+from everstep.workers.parallel.mesh import TIMEOUT, join_mesh
+from everstep.workers.processes.progress import Progress
+from everstep.workers.state.slots import map_shared
+from everstep.workers.trainer.agent_link import AgentLink
+from everstep.workers.trainer.device import choose_kernels, claim_device
+from everstep.workers.trainer.errors import classify
+from everstep.workers.trainer.loop import Trainer
+
+# PyTorch imports these at their first use, which would be in every new trainer.
+_LATE_IMPORTS = ("torch._dynamo",)
+
+
+def warm_up() -> None:
+    for module in _LATE_IMPORTS:
+        importlib.import_module(module)
+
+
+def works_in_fork() -> bool:
+    """Runs in a throwaway fork. It raises if an import has already initialised CUDA."""
+    if torch.cuda.is_available():
+        torch.cuda.init()
+    return True
+
+
+def main(descriptors: Sequence[int]) -> None:
+    """Takes the line to the agent and, on rank 0, the listening socket of the rendezvous."""
+    connection = Connection(descriptors[0])
+    assignment: Assignment = connection.recv()
+    link, progress = AgentLink(connection), Progress(map_shared(assignment.progress_path))
+    faulthandler.enable()
+    faulthandler.register(signal.SIGUSR1, os.open(assignment.stacks_path, os.O_WRONLY | os.O_APPEND))
+    try:
+        _train(assignment, descriptors[1] if descriptors[1:] else None, link, progress)
+    except Exception as error:
+        kind, summary = classify(error, while_waiting=progress.waiting_for is not None)
+        generation, rank = assignment.launch.generation, assignment.seat.rank
+        link.send(TrainerError(generation, rank, time.time(), progress.step, kind, summary, traceback.format_exc()))
+        link.wait_for_the_end()
+
+
+def _train(assignment: Assignment, listener: int | None, link: AgentLink, progress: Progress) -> None:
+    launch, seat = assignment.launch, assignment.seat
+    choose_kernels(launch.config.train.deterministic)
+    device = claim_device(seat, assignment.node_devices)
+    with progress.waiting(Group.WORLD):
+        store = dist.TCPStore(
+            launch.rendezvous.host,
+            launch.rendezvous.port,
+            is_master=listener is not None,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+    trainer = Trainer(launch, join_mesh(launch.layout, seat.rank, device, store, progress), link)
+    trainer.load(assignment.local_shards, assignment.transfer_secret)
+    print(f"{launch.layout.coordinates(seat.rank)} trains on {seat.device} from step {launch.resume_step + 1}")
+    trainer.train()
+    link.wait_for_the_end()

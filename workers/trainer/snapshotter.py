@@ -1,0 +1,109 @@
+"""Takes snapshots, and works out with the other ranks which ones the agents must keep.
+
+The votes in each step's all-reduce tell every rank which snapshot is complete on all nodes, and which has reached
+all peers. So no controller is on the path of a step.
+"""
+
+import collections
+import mmap
+import time
+from collections.abc import Sequence
+
+from torch import Tensor
+
+from everstep.workers.contract.launch import Launch
+from everstep.workers.contract.link import Signal, SlotFilled, SlotRequest
+from everstep.workers.contract.snapshots import Retention, ShardId, SnapshotId, SnapshotSource
+from everstep.workers.state.sharding import state_of
+from everstep.workers.state.slots import map_shared
+from everstep.workers.state.snapshot import SlotMap
+from everstep.workers.trainer.agent_link import Link
+from everstep.workers.trainer.agreement import Votes
+from everstep.workers.trainer.copiers import Copier
+
+# Snapshots may take this share of the time, counting a shorter step as one second.
+OVERHEAD_BUDGET = 0.025
+_COST_SAMPLES = 5
+
+
+class Snapshotter:
+    def __init__(self, launch: Launch, rank: int, link: Link, copier: Copier) -> None:
+        self._launch = launch
+        self._rank = rank
+        self._link = link
+        self._copier = copier
+        self._map = SlotMap(state_of(launch.config.model.architecture, launch.layout, rank))
+        self._slots: dict[int, mmap.mmap] = {}
+        self._complete = launch.source.snapshot if isinstance(launch.source, SnapshotSource) else None
+        self._copied = launch.last_copied
+        self._latest: SnapshotId | None = None
+        self._copying: SnapshotId | None = None
+        self._filling = self._latest_missing = self._copy_pending = self._copy_failed = False
+        self._costs: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
+        self._taken_at = time.monotonic()
+
+    def settle(self) -> None:
+        """Seals the slot that is being filled. The state may change only after this."""
+        if self._filling:
+            began = time.monotonic()
+            self._copier.wait()
+            self._link.send(SlotFilled())
+            self._filling = False
+            self._costs[-1] += time.monotonic() - began
+
+    def vote(self) -> Votes:
+        self.settle()
+        if self._link.take_signal(Signal.COPY_FAILED):
+            self._copy_pending, self._copy_failed = False, True
+        if self._link.take_signal(Signal.COPY_LANDED):
+            self._copy_pending = False
+        allowance = OVERHEAD_BUDGET * max(1.0, time.monotonic() - self._taken_at)
+        return Votes(
+            stop=self._link.take_signal(Signal.STOP),
+            checkpoint=self._link.take_signal(Signal.CHECKPOINT),
+            snapshot_missing=self._latest_missing,
+            # The least of several: the first use of a slot pays for its pages.
+            snapshot_too_soon=len(self._costs) == _COST_SAMPLES and min(self._costs) > allowance,
+            copy_pending=self._copy_pending,
+            copy_failed=self._copy_failed,
+        )
+
+    def after_step(self, step: int, state: Sequence[Tensor], votes: Votes, final: bool) -> None:
+        self._count(votes)
+        protection = self._launch.protection
+        every = protection.checkpoint_every_steps
+        # The controller saves a generation's final state itself.
+        for_checkpoint = not final and (votes.checkpoint or (every is not None and step % every == 0))
+        if final or for_checkpoint or (protection.snapshots and not votes.snapshot_too_soon):
+            self._take(SnapshotId(self._launch.generation, step), state, for_checkpoint, final)
+        if final:
+            self.settle()
+
+    def _count(self, votes: Votes) -> None:
+        if self._latest and not votes.snapshot_missing:
+            self._complete = self._latest if self._launch.protection.snapshots else None
+        if self._copying and not votes.copy_pending:
+            self._copied = self._copied if votes.copy_failed else self._copying
+            self._copying = None
+        self._latest = None
+
+    def _take(self, snapshot: SnapshotId, state: Sequence[Tensor], for_checkpoint: bool, final: bool) -> None:
+        for_peer = self._launch.protection.peer_copies and self._copying is None and not final
+        retention = Retention(snapshot, tuple(filter(None, (self._complete, self._copied, self._copying))))
+        shard = ShardId(snapshot, self._launch.layout, self._rank)
+        grant = self._link.request_slot(
+            SlotRequest(shard, self._map.size_bytes, retention, for_checkpoint, for_peer, final)
+        )
+        self._latest, self._latest_missing = snapshot, grant.path is None
+        if for_peer:
+            self._copying, self._copy_pending, self._copy_failed = snapshot, grant.path is not None, grant.path is None
+        if grant.path is None:
+            return
+        began = time.monotonic()
+        if grant.number not in self._slots:
+            self._slots[grant.number] = map_shared(grant.path)
+        is_whole = self._copier.start(state, self._slots[grant.number], self._map)
+        self._filling, self._taken_at = True, time.monotonic()
+        self._costs.append(self._taken_at - began)
+        if is_whole:
+            self.settle()
