@@ -71,7 +71,7 @@ class JobDriver:
             except ControllerLostError as error:
                 self._replace_controller(job, orders, str(error))
         elif grant.shortage or orders.nodes != grant.nodes:
-            self._wait(job, grant.shortage or "It waits for Ray to free devices that other work is using.")
+            self._wait(job, grant.shortage or "It waits for Ray to reserve its devices.")
         else:
             self._start_controller(job, orders, replaces_lost=False)
 

@@ -21,7 +21,7 @@ def job_of(name: str) -> str:
 
 
 def all_names() -> set[str]:
-    listed: list[dict[str, str]] = ray.util.list_named_actors(all_namespaces=True)  # type: ignore[assignment]
+    listed: list[dict[str, str]] = ray.util.list_named_actors(all_namespaces=True)
     return {actor["name"] for actor in listed if actor["namespace"] == NAMESPACE}
 
 

@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -20,9 +21,11 @@ from everstep.service.planner.hardware import Node
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.storage.files import create_file
 
+HEAD_READY = "head-ready"
 START_SECONDS = 180
 _STOP_SECONDS = 30
 _OBJECT_STORE_BYTES = 100 << 20  # only small messages pass through it
+_PORTS_TO_CHOOSE_FREELY = ("min_worker_port", "max_worker_port", "node_manager_port", "dashboard_agent_listen_port")
 
 
 class EmbeddedRay:
@@ -89,13 +92,12 @@ class EmbeddedRay:
     def add_node(self, node: Node) -> psutil.Process:
         """Returns its keeper, from which all of the node's processes descend."""
         gpus = node.devices if node.gpu_memory_bytes else ()
-        options = [f"--address={self.address}", f"--num-cpus={node.device_count}", f"--num-gpus={len(gpus)}"]
-        options.append(f"--memory={node.host_memory_bytes}")
-        return self._keep([], options, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+        options = {"num_cpus": node.device_count, "num_gpus": len(gpus), "memory": node.host_memory_bytes}
+        return self._keep([], {"gcs_address": self.address, **options}, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
     def wait_for_head(self) -> None:
         deadline = time.monotonic() + START_SECONDS
-        while not any(self._folder.glob("ray_current_cluster")):
+        while not (self._folder / HEAD_READY).exists():
             self.check_started(deadline)
             time.sleep(0.05)
 
@@ -118,20 +120,19 @@ class EmbeddedRay:
     def _start_head(self) -> None:
         # Without this file in its HOME, a Ray head asks cloud metadata addresses where it runs.
         (self._folder / "ray_bootstrap_config.yaml").write_text("provider:\n  type: local\n")
-        options = ["--head", f"--port={self._port}", f"--temp-dir={self._folder}", "--num-cpus=0", "--num-gpus=0"]
-        options += ["--include-dashboard=false", "--ray-client-server-port=0", "--no-monitor"]
+        options = {"gcs_server_port": self._port, "num_cpus": 0, "num_gpus": 0, "no_monitor": True}
         # With HOME moved, packages of `pip install --user` must still be found.
         environment = {"HOME": str(self._folder), "PYTHONUSERBASE": site.getuserbase()}
         self._log = tempfile.TemporaryFile()  # noqa: SIM115
-        self._keep(["--remove", str(self._folder)], options, environment)
+        self._keep(["--remove", str(self._folder)], {**options, "include_dashboard": False}, environment)
 
-    def _keep(self, keeper_options: list[str], ray_options: list[str], environment: dict[str, str]) -> psutil.Process:
+    def _keep(self, keeper_options: list[str], options: dict[str, Any], environment: dict[str, str]) -> psutil.Process:
+        options |= dict.fromkeys(_PORTS_TO_CHOOSE_FREELY, 0)
+        options |= {"node_ip_address": LOOPBACK, "temp_dir": str(self._folder), "include_log_monitor": False}
+        options |= {"object_store_memory": _OBJECT_STORE_BYTES}
         python = [sys.executable, "-P", "-m"]
         command = [*python, "everstep.service.cluster.keeper", *(["--tied"] if self._tied else []), *keeper_options]
-        command += ["--", *python, "ray.scripts.scripts", "start", "--block", "--disable-usage-stats", *ray_options]
-        command += [f"--node-ip-address={LOOPBACK}", f"--object-store-memory={_OBJECT_STORE_BYTES}"]
-        command += ["--min-worker-port=0", "--max-worker-port=0", "--dashboard-agent-listen-port=0"]
-        command.append("--include-log-monitor=false")
+        command += ["--", *python, "everstep.service.cluster.local_node", json.dumps(options)]
         child = subprocess.Popen(
             command,
             env=os.environ | self.environment | environment,

@@ -37,7 +37,7 @@ class Reservations:
             parts = group["name"].split("/")
             if len(parts) == 5 and parts[0] == _PREFIX and group["state"] != "REMOVED":
                 _, job_id, node_id, devices, _ = parts
-                handle = PlacementGroup(ray.PlacementGroupID.from_hex(group_id))  # type: ignore[attr-defined]
+                handle = PlacementGroup(ray.PlacementGroupID.from_hex(group_id))
                 is_created = group["state"] == "CREATED"
                 self._groups[job_id].append(_Group(handle, node_id, frozenset(devices.split(",")), is_created))
 
@@ -68,9 +68,10 @@ class Reservations:
         return {node_id for node_id, group in groups.items() if group.is_created}
 
     def _create(self, job_id: str, node: Node, devices: frozenset[str]) -> PlacementGroup:
-        return ray.util.placement_group(
+        group: PlacementGroup = ray.util.placement_group(
             [{"GPU" if node.gpu_memory_bytes else "CPU": len(devices)}],
             name="/".join([_PREFIX, job_id, node.id, ",".join(sorted(devices)), uuid.uuid4().hex[:6]]),
             lifetime="detached" if self._detached else None,
             bundle_label_selector=[{"ray.io/node-id": node.id}],
         )
+        return group

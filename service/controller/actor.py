@@ -72,10 +72,11 @@ class ControllerHandle:
             return None
         answer, self._answer = self._answer, None
         try:
-            self.last, self._obeys = ray.get(answer), self._asked
+            briefing: Briefing = ray.get(answer)
         except RayError as error:
             raise ControllerLostError(str(error).strip().splitlines()[-1]) from None
-        return self.last
+        self.last, self._obeys = briefing, self._asked
+        return briefing
 
     def devices_it_may_use(self) -> Devices:
         """Those in use, and those in any orders that it may still act on."""

@@ -112,7 +112,7 @@ class Fleet:
 
     def _start(self, node: Node) -> None:
         settings = self._settings
-        actor = _AgentActor.options(  # type: ignore[attr-defined]
+        actor = _AgentActor.options(
             name=actors.agent_name(settings.job_id, node.id),
             namespace=actors.NAMESPACE,
             get_if_exists=True,

@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def pinned(value: T | Auto) -> T | None:
-    return None if value == "auto" else value  # type: ignore[return-value]
+    return None if value == "auto" else value
 
 
 def demand_of(spec: JobSpec, architecture: Architecture, precision: Precision) -> Demand:

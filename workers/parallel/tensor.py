@@ -3,6 +3,7 @@
 The parts are plain tensors with explicit all-reduces, so every wait is seen by the health monitor.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -29,9 +30,9 @@ def apply_tensor_parallel(model: Decoder, mesh: Mesh) -> None:
     model.tie_embeddings()
     for module in model.modules():
         if isinstance(module, Attention | Mlp) or module is model.lm_head:
-            module.register_forward_pre_hook(lambda _, inputs: (_SumGradients.apply(inputs[0], mesh), *inputs[1:]))
+            module.register_forward_pre_hook(lambda _, inputs: (_sum_gradients(inputs[0], mesh), *inputs[1:]))
         if isinstance(module, Attention | Mlp | _EmbeddingPart):
-            module.register_forward_hook(lambda _, __, output: _SumParts.apply(output, mesh))
+            module.register_forward_hook(lambda _, __, output: _sum_parts(output, mesh))
 
 
 def split_cross_entropy(logits: Tensor, labels: Tensor, vocab_size: int, mesh: Mesh) -> Tensor:
@@ -42,7 +43,7 @@ def split_cross_entropy(logits: Tensor, labels: Tensor, vocab_size: int, mesh: M
     shifted = logits - peak[:, None]
     is_own = (labels >= tokens.start) & (labels < tokens.stop)
     own_target = shifted.gather(-1, ((labels - tokens.start) * is_own)[:, None]).squeeze(-1) * is_own
-    total, target = _SumParts.apply(torch.stack([shifted.exp().sum(dim=-1), own_target]), mesh)
+    total, target = _sum_parts(torch.stack([shifted.exp().sum(dim=-1), own_target]), mesh)
     loss: Tensor = ((total.log() - target) * (labels != UNTRAINED)).sum()
     return loss
 
@@ -94,3 +95,7 @@ class _SumGradients(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
         return _summed(gradient, ctx.mesh), None
+
+
+_sum_parts: Callable[[Tensor, Mesh], Tensor] = _SumParts.apply
+_sum_gradients: Callable[[Tensor, Mesh], Tensor] = _SumGradients.apply

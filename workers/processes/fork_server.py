@@ -4,6 +4,7 @@ Usage: python -m everstep.workers.processes.fork_server MODULE DESCRIPTOR. The m
 `works_in_fork()` and `main(descriptors)`. Nothing here may start a thread or touch CUDA.
 """
 
+import contextlib
 import gc
 import importlib
 import json
@@ -82,8 +83,6 @@ def _tell(channel: socket.socket, **news: int) -> None:
 
 if __name__ == "__main__":
     signal.signal(signal.SIGINT, signal.SIG_DFL)
-    try:
+    with contextlib.suppress(ConnectionError):
         serve(importlib.import_module(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])))
-    except ConnectionError:
-        pass
     os._exit(0)

@@ -1,0 +1,15 @@
+"""Every private name of Ray that Everstep uses."""
+
+from typing import Any
+
+from ray._private.node import Node
+from ray._private.parameter import RayParams
+
+
+def start_node(is_head: bool, **options: Any) -> list[int]:
+    """Gives the pids without which the node is dead. Its processes die with this one.
+
+    `ray start` adds no second node to a cluster that is kept to loopback, so this does as ray.cluster_utils does.
+    """
+    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=True, spawn_reaper=True)
+    return [info.process.pid for name in ("gcs_server", "raylet") for info in node.all_processes.get(name, [])]

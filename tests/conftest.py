@@ -1,0 +1,28 @@
+import os
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+pytest.register_assert_rewrite("tests.support")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_folders(tmp_path_factory):
+    """Keeps the tests out of the user's own cache and service, and on CPUs and loopback."""
+    for name in ("EVERSTEP_URL", "EVERSTEP_TOKEN", "RAY_ADDRESS"):
+        os.environ.pop(name, None)
+    os.environ["EVERSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+    os.environ["EVERSTEP_HOME"] = str(tmp_path_factory.mktemp("home"))
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+@pytest.fixture(scope="session")
+def warm_parent(own_folders):
+    from tests.support.local_training import start_warm_parent
+
+    parent = start_warm_parent()
+    yield parent
+    parent.close()

@@ -1,0 +1,126 @@
+"""Real agents and forked trainers, with the test in the controller's place. No Ray."""
+
+import dataclasses
+
+from everstep.service.recovery.sources import choose_source
+from everstep.workers.agent.agent import Agent, AgentSettings
+from everstep.workers.agent.node_setup import trainer_environment
+from everstep.workers.contract.launch import Launch, Protection, Seat
+from everstep.workers.contract.reports import (
+    CheckpointFailure,
+    CheckpointPart,
+    StepRecord,
+    TrainerError,
+    TrainerExit,
+    TrainerFinished,
+)
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.processes.warm_parent import WarmParent
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.output import Output
+from tests.support.specs import wait_for
+
+EPOCH = 1
+
+
+def start_warm_parent(module="everstep.workers.trainer.forked", environment=None):
+    parent = WarmParent(module, trainer_environment(environment or {}), lambda: None)
+    wait_for(lambda: parent.ready or parent.ended, "the warm parent")
+    assert parent.ready, parent.import_error
+    return parent
+
+
+class LocalJob:
+    def __init__(self, config, parent, nodes=1, budget_bytes=1 << 33, **settings):
+        class SharingAgent(Agent):  # one warm parent for all tests saves each of them importing torch
+            def _start_parent(self):
+                return parent
+
+        self.config = config
+        self.output = Output(config.output)
+        self.budget_bytes = budget_bytes
+        agent_settings = AgentSettings(config, "127.0.0.1", "secret", **settings)
+        self.agents = {f"node-{number}": SharingAgent(agent_settings) for number in range(nodes)}
+        self.cursors = dict.fromkeys(self.agents, 0)
+        self.messages = []
+        self.pids = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.halt()
+
+    def launch(self, layout, source=None, **protection):
+        inventories, names = self.halt(), list(self.agents)
+        launch = Launch(self.config, 0, layout, inventories[names[0]].rendezvous, source, Protection(**protection))
+        self.generation = Generations(self.output).claim(launch.resume_step)
+        self.layout, launch = layout, dataclasses.replace(launch, generation=self.generation)
+        each = layout.devices // len(names)
+        for number, name in enumerate(names):
+            seats = [Seat(number * each + index, f"cpu:{index}") for index in range(each)]
+            peer = inventories[names[(number + 1) % len(names)]].transfer
+            self.pids |= self.agents[name].launch(EPOCH, launch, seats, peer, self.budget_bytes)
+        return self
+
+    def heard(self, kind):
+        return [message for message in self.messages if isinstance(message, kind)]
+
+    def of_generation(self, kind):
+        return [message for message in self.heard(kind) if message.generation == self.generation]
+
+    def listen_until(self, condition, what, faults_expected=False):
+        def listen():
+            for name, agent in self.agents.items():
+                self._absorb(name, agent.poll(EPOCH, self.cursors[name]))
+            assert faults_expected or not self.of_generation(TrainerError | TrainerExit), self.messages[-12:]
+            return condition()
+
+        return wait_for(lambda: condition() or listen(), what)
+
+    def reach(self, step):
+        self.listen_until(lambda: any(record.step >= step for record in self.of_generation(StepRecord)), f"step {step}")
+
+    def finish(self):
+        self.listen_until(lambda: len(self.of_generation(TrainerFinished)) == self.layout.devices, "the last step")
+        return self.steps()
+
+    def steps(self):
+        return list({record.step: dataclasses.asdict(record) for record in self.heard(StepRecord)}.values())
+
+    def halt(self):
+        inventories = {}
+        for name, agent in self.agents.items():
+            report, inventories[name] = agent.halt(EPOCH, self.cursors[name])
+            self._absorb(name, report)
+        return inventories
+
+    def source(self):
+        return choose_source(self.halt(), None, lambda _: True)
+
+    def save(self):
+        source = self.source()
+        checkpoint = CheckpointId(source.step, source.state.snapshot.generation, "saved")
+        for name, shards in source.shards_by_node.items():
+            self.agents[name].save(EPOCH, checkpoint, shards)
+        return self.commit(checkpoint)
+
+    def commit(self, checkpoint):
+        def parts():
+            assert not [failure for failure in self.heard(CheckpointFailure) if failure.checkpoint == checkpoint]
+            found = [part for part in self.heard(CheckpointPart) if part.checkpoint == checkpoint]
+            return found if found and sum(len(part.ranks) for part in found) == found[0].total_ranks else None
+
+        written = self.listen_until(parts, "the checkpoint", faults_expected=True)
+        CheckpointFiles(self.output, checkpoint).commit([part.index for part in written])
+        return checkpoint
+
+    def _absorb(self, name, report):
+        self.cursors[name] = report.cursor
+        self.messages += report.messages
+
+
+def train(config, parent, layout, source=None, **protection):
+    with LocalJob(config, parent) as job:
+        return job.launch(layout, source, **protection).finish()
