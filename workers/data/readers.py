@@ -70,7 +70,7 @@ def _text_field(line: str, where: str) -> str:
     if line.startswith("["):
         raise InputError(f"{where} starts a JSON array, which is not supported yet. {_CONVERT}")
     try:
-        record = json.loads(line)
+        record = json.loads(line, strict=False)  # a raw tab in a string can mean only itself
     except (ValueError, RecursionError) as error:
         problem = f"{error.msg}, column {error.colno}" if isinstance(error, json.JSONDecodeError) else str(error)
         raise InputError(f"{where} is not valid JSON ({problem}). Write one whole object on each line.") from None

@@ -51,7 +51,12 @@ class Tokenizer:
     @classmethod
     def load(cls, source: ModelSource) -> "Tokenizer":
         paths = {name: hub.find_file(source, name) for name in _FILES}
-        return cls({name: path.read_bytes() for name, path in paths.items() if path}, source.location)
+        try:
+            return cls({name: path.read_bytes() for name, path in paths.items() if path}, source.location)
+        except OSError as error:
+            raise InputError(
+                f"model.tokenizer: {error.filename} cannot be read ({error.strerror}). Check its permissions."
+            ) from None
 
     def save(self, folder: Path) -> None:
         folder.mkdir(exist_ok=True)
@@ -77,7 +82,7 @@ class Tokenizer:
     def _special_id(self, role: str) -> int | None:
         token = self._settings.get(role)
         content = token.get("content") if isinstance(token, dict) else token
-        return self._backend.token_to_id(content) if content else None
+        return self._backend.token_to_id(content) if isinstance(content, str) else None
 
 
 def _byte_files() -> dict[str, bytes]:

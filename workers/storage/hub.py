@@ -5,6 +5,7 @@ Files are fetched by name, because many mirrors do not answer requests for a lis
 
 import json
 import logging
+import os
 import re
 from pathlib import Path
 from typing import Any
@@ -16,7 +17,7 @@ from everstep.workers.contract.errors import InputError
 def pin(location: str, revision: str, file_name: str) -> ModelSource | None:
     """The source with its revision as a commit, or None if it has no such file."""
     if Path(location).is_absolute():
-        return ModelSource(location) if Path(location, file_name).is_file() else None
+        return ModelSource(location) if os.path.isfile(Path(location, file_name)) else None
     path = find_file(ModelSource(location, revision), file_name)
     # The hub's cache keeps files under snapshots/<commit>/.
     return ModelSource(location, path.parent.name) if path else None
@@ -25,7 +26,7 @@ def pin(location: str, revision: str, file_name: str) -> ModelSource | None:
 def find_file(source: ModelSource, name: str) -> Path | None:
     if source.revision is None:
         path = Path(source.location, name)
-        return path if path.is_file() else None
+        return path if os.path.isfile(path) else None
 
     from huggingface_hub import errors, hf_hub_download  # slow to import, and folders do not need it
 
@@ -56,7 +57,9 @@ def is_hub_id(location: str) -> bool:
 def read_json_object(path: Path) -> dict[str, Any]:
     try:
         content = json.loads(path.read_bytes())
-    except ValueError as error:
+    except OSError as error:
+        raise InputError(f"{path} cannot be read ({error.strerror}). Check its permissions.") from None
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid JSON: {error}. Repair the file.") from None
     if not isinstance(content, dict):
         raise InputError(f"{path} must hold a JSON object, such as {{...}}. Repair the file.")
@@ -72,4 +75,7 @@ def weight_files(source: ModelSource) -> list[Path]:
             f"model.from: {source.location} has no model.safetensors. "
             "Add weights in that format, or set model.init to random."
         )
-    return [require_file(source, name) for name in sorted(set(read_json_object(index).get("weight_map", {}).values()))]
+    places = read_json_object(index).get("weight_map")
+    if not (isinstance(places, dict) and all(isinstance(name, str) for name in places.values())):
+        raise InputError(f"model.from: {index} has no weight_map of tensors to file names. Restore the file.")
+    return [require_file(source, name) for name in sorted(set(places.values()))]
