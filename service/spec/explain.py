@@ -23,6 +23,7 @@ _OTHER_TRAINERS_NAMES = {
     "dataset": "data.train",
     "dp": "resources.devices",
 }
+_MAX_SENTENCES = 10
 _UNKNOWN_FIELD = ("extra_forbidden", "invalid_key")
 _TYPES = {
     "integer": "a whole number",
@@ -40,19 +41,29 @@ def explain(failure: ValidationError) -> str:
     errors = [(*_locate(error), error) for error in failure.errors()]
     # A mapping with one bad entry also fails as a number and as `auto`. Only the deepest error is of use.
     parents = {path.rpartition(".")[0] for path, _, _ in errors}
-    sentences = {path: _sentence(path, schema, error) for path, schema, error in errors[::-1] if path not in parents}
-    return "\n".join(list(sentences.values())[::-1][:10])
+    first_errors: dict[str, tuple[Schema, ErrorDetails]] = {}
+    for path, schema, error in errors:
+        if path not in parents:
+            first_errors.setdefault(path, (schema, error))
+    return "\n".join(_sentence(path, *found) for path, found in list(first_errors.items())[:_MAX_SENTENCES])
 
 
 def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
+    if error["type"] in _UNKNOWN_FIELD and path in _all_paths(_schema(), ""):
+        section, _, name = path.rpartition(".")
+        return f"{path} is written with a dot, which only --set takes. Put {name} under {section}."
     if error["type"] in _UNKNOWN_FIELD:
         return f"{path} is not a field of the spec. {_suggestion(path)}"
     advice = schema.get("description") or ""
     if error["type"] == "missing" and isinstance(error["loc"][-1], str):
         return f"{path} is missing. Add it. {advice}".strip()
+    if error["type"] == "string_too_long":
+        return f"{path} is longer than {error['ctx']['max_length']:,} characters. Shorten it."
     if error["type"] == "string_pattern_mismatch":
-        return f"{path} is {error['input']!r}, which has a character that is not allowed. {advice}".strip()
-    return f"{path} cannot be {shown(error['input'])}. Make it {_describe(schema)}."
+        fix = advice if path == "name" else "Remove its NUL character."
+        return f"{path} cannot be {shown(error['input'])}. {fix}"
+    default = ", or leave it out" if error["input"] is None and "default" in schema else ""
+    return f"{path} cannot be {shown(error['input'])}. Make it {_describe(schema)}{default}."
 
 
 def _locate(error: ErrorDetails) -> tuple[str, Schema]:
@@ -62,6 +73,9 @@ def _locate(error: ErrorDetails) -> tuple[str, Schema]:
         if part in _fields(schema):
             path.append(part)
             schema = _fields(schema)[part]
+        elif isinstance(schema.get("additionalProperties"), dict):
+            path.append(part)
+            schema = schema["additionalProperties"]
     if error["type"] in _UNKNOWN_FIELD:
         path.append(str(error["loc"][-1]))
     return ".".join(path), schema
@@ -88,6 +102,8 @@ def _describe_one(schema: Schema) -> str:
         return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
     if "properties" in schema:
         return f"a mapping with {', '.join(schema['properties'])}"
+    if schema.get("minLength"):
+        return "text that is not empty"
     if "prefixItems" in schema:
         return f"a list of {len(schema['prefixItems'])}, each {_describe(schema['prefixItems'][0])}"
     if isinstance(schema.get("additionalProperties"), dict):

@@ -1,6 +1,7 @@
 """Opens what a spec points to: its data, its model and its tokenizer."""
 
 import itertools
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -14,6 +15,7 @@ from everstep.workers.data.sources import list_files
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.first_weights import open_pretrained
 from everstep.workers.storage import hub
+from everstep.workers.storage.output import Output
 
 _SAMPLE_FILES = 200
 _SAMPLE_DOCUMENTS = 100
@@ -34,8 +36,12 @@ def open_inputs(spec: JobSpec) -> Inputs:
     return Inputs(files, model, _open_tokenizer(spec.model, model))
 
 
+def data_files(spec: JobSpec) -> list[Path]:
+    return list_files(str(spec.data.train), Output(str(spec.output)))
+
+
 def sample_data(spec: JobSpec) -> list[Path]:
-    files = list_files(str(spec.data.train))
+    files = data_files(spec)
     samples = [
         len(list(itertools.islice(read_documents(file, _SAMPLE_CHARACTERS), _SAMPLE_DOCUMENTS)))
         for file in files[:_SAMPLE_FILES]
@@ -78,12 +84,12 @@ def _find(field: str, location: str, revision: str, file_name: str, other_fix: s
     if not Path(location).is_absolute():
         problem = (
             f"is not a folder, and the hub gave no {file_name} for it at revision {revision} "
-            "(a private model needs HF_TOKEN)"
+            "(the hub must be reachable, and a private model needs HF_TOKEN)"
         )
-    elif Path(location).is_dir():
+    elif os.path.isdir(location):
         problem = f"has no {file_name}"
     else:
-        problem = "is not a folder" if Path(location).exists() else "does not exist"
+        problem = "is not a folder" if os.path.exists(location) else "does not exist"
     raise InputError(
         f"{field}: {location} {problem}. Give a folder that holds {file_name}, or a hub id such as Org/Name.{other_fix}"
     )

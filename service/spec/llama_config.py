@@ -61,7 +61,8 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -
     # Newer configs keep both in rope_parameters. An override under an older name must still win.
     if isinstance(newer := merged.get("rope_parameters"), dict) and overrides.keys() & {"rope_theta", "rope_scaling"}:
         del merged["rope_parameters"]
-        merged["rope_theta"] = overrides.get("rope_theta", newer.get("rope_theta", _DEFAULTS["rope_theta"]))
+        theta = newer.get("rope_theta") or settings.get("rope_theta") or _DEFAULTS["rope_theta"]
+        merged["rope_theta"] = overrides.get("rope_theta", theta)
         merged["rope_scaling"] = overrides.get("rope_scaling", {k: v for k, v in newer.items() if k != "rope_theta"})
     elif "rope_parameters" in overrides:
         merged.pop("rope_scaling", None)

@@ -7,7 +7,7 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from everstep.service.spec.documents import MAX_BYTES, parse_document
+from everstep.service.spec.documents import MAX_BYTES, parse_document, parse_value
 from everstep.service.spec.explain import explain
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.service.spec.unbuilt import refuse_own_code, refuse_unbuilt
@@ -37,13 +37,17 @@ def parse_spec(document: Any, folder: Path) -> JobSpec:
     # `train:` with nothing under it is an empty section.
     sections = ("env", "train", "parallel", "resources", "checkpoint", "health")
     document = {key: value for key, value in document.items() if value is not None or key not in sections}
-    try:
-        spec = JobSpec.model_validate(document)
-    except ValidationError as failure:
-        raise InputError(explain(failure)) from None
+    spec = _validated(document)
     refuse_unbuilt(spec)
     _check_across_fields(spec)
     return _with_absolute_paths(spec, folder)
+
+
+def _validated(document: dict[str, Any]) -> JobSpec:
+    try:
+        return JobSpec.model_validate(document)
+    except ValidationError as failure:
+        raise InputError(explain(failure)) from None
 
 
 def _as_mapping(document: Any, origin: str) -> dict[str, Any]:
@@ -57,13 +61,16 @@ def _apply_setting(document: dict[str, Any], setting: str) -> None:
     field, equals, text = setting.partition("=")
     if not (equals and field):
         raise InputError(f"--set {setting} has no field and value. Write it as --set train.lr=3e-4.")
+    value = parse_value(field, text)
+    if field in _BARE_FIELDS and isinstance(value, str):  # the rest of the section stays
+        field = f"{field}.{_BARE_FIELDS[field]}"
     *sections, name = field.split(".")
     for section in sections:
         present = document.get(section)
         if not isinstance(present, dict):
             document[section] = {_BARE_FIELDS[section]: present} if present and section in _BARE_FIELDS else {}
         document = document[section]
-    document[name] = parse_document(text, f"--set {field}")
+    document[name] = value
 
 
 def _check_across_fields(spec: JobSpec) -> None:
@@ -97,4 +104,4 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
         model["tokenizer"] = folder_or_hub_id(model["tokenizer"])
     if not data["train"].startswith("sample:"):
         data["train"] = absolute(data["train"])
-    return JobSpec.model_validate(plain)
+    return _validated(plain)

@@ -8,14 +8,14 @@ from dataclasses import dataclass
 from fractions import Fraction
 
 from everstep.service.planner.hardware import Node
-from everstep.service.spec.inputs import open_inputs
+from everstep.service.spec.inputs import data_files, open_inputs
 from everstep.service.spec.resuming import check_same_data, run_to_resume
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import DataConfig, ModelSource, Precision, RunConfig, Schedule, TrainConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.batches import rows_per_epoch
-from everstep.workers.data.sources import fingerprint, list_files
+from everstep.workers.data.sources import fingerprint
 from everstep.workers.data.token_cache import TokenCache, tokenise, tokens_of_run
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.output import Output, RunRecord
@@ -87,7 +87,7 @@ def resolve_train(train: TrainSpec, steps: int, pretrained: bool, precision: Pre
 
 def _resumed(spec: JobSpec, record: RunRecord) -> Resolved:
     """The stored configuration, with the paths at which its inputs are now."""
-    files = list_files(str(spec.data.train))
+    files = data_files(spec)
     check_same_data(record, files)
     config = record.config
     config = dataclasses.replace(

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from everstep.service.spec.inputs import data_files
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.unbuilt import shown
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.sources import fingerprint, list_files
+from everstep.workers.data.sources import fingerprint
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.output import Output, RunRecord
 
@@ -19,8 +20,14 @@ _STEERABLE = {"train.lr", "train.min_lr", "train.schedule", "train.steps", "trai
 def run_to_resume(spec: JobSpec) -> RunRecord | None:
     """None if the output holds no run, or one that never made a step."""
     output = Output(str(spec.output))
-    _check_writable(output.root)
-    record = output.read_record()
+    try:
+        _check_writable(output.root)
+        record = output.read_record()
+        last_step = read_last_line(output.steps) if record else None
+    except OSError as error:
+        raise InputError(f"output {output.root} cannot be used: {error.strerror}. Choose another output.") from None
+    except ValueError:
+        raise InputError(f"output holds {output.steps}, whose last line is not JSON. Remove that line.") from None
     if record is None:
         for taken in (output.steps, output.checkpoints, output.generations, output.model):
             if taken.exists():
@@ -29,7 +36,6 @@ def run_to_resume(spec: JobSpec) -> RunRecord | None:
                     "resumed. Choose another output."
                 )
         return None
-    last_step = read_last_line(output.steps)
     if last_step is None and not output.checkpoints.exists():
         return None
     for field, before, now in _differences(record.spec, spec.plain(), ""):
@@ -70,7 +76,7 @@ def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str) -> It
 
 def _has_only_moved(field: str, before: Any, spec: JobSpec, record: RunRecord) -> bool:
     if field == "data.train":
-        now = [fingerprint(file).sha256 for file in list_files(str(spec.data.train))]
+        now = [fingerprint(file).sha256 for file in data_files(spec)]
         return now == [file.sha256 for file in record.config.data.files]
     # The run has its own copy of the config and the tokenizer, so a folder of theirs may move with the project.
     now_path = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer}.get(field)

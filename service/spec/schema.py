@@ -1,5 +1,7 @@
 """The job spec. `unbuilt.py` lists the values here that are refused for now."""
 
+import hashlib
+import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -29,6 +31,7 @@ class Section(BaseModel):
         frozen=True,
         allow_inf_nan=False,
         coerce_numbers_to_str=True,
+        ser_json_inf_nan="constants",  # as null, an override of NaN would quietly become the default
         serialize_by_alias=True,
         use_attribute_docstrings=True,
     )
@@ -64,7 +67,7 @@ class DataSpec(Section):
 class TrainSpec(Section):
     steps: Count | None = None
     """Or epochs; with neither, one epoch."""
-    epochs: Positive | None = None
+    epochs: Annotated[float, Field(gt=0, le=1e6), _Number] | None = None
     global_batch_size: Count = 32
     """Rows in a step. It never depends on the layout."""
     micro_batch_size: Count | Auto = "auto"
@@ -134,7 +137,7 @@ def _bare(field: str, section: type[Section]) -> BeforeValidator:
 
 class JobSpec(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]{0,99}$")]
-    """Up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
+    """Use up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
     output: Text | None = None
     """A folder that all nodes reach. By default runs/<name>."""
     priority: Annotated[int, _Number] = 0
@@ -153,3 +156,6 @@ class JobSpec(Section):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
+
+    def sha256(self) -> str:
+        return hashlib.sha256(json.dumps(self.plain(), sort_keys=True).encode()).hexdigest()

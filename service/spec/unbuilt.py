@@ -2,12 +2,14 @@
 
 import functools
 import json
+import re
 from typing import Any
 
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 
 OWN_CODE_FIELDS = ("command", "ray_train", "workdir")
+_MISLEADING = re.compile(r"|\s.*|.*[\s.]|[-+.\d][-+.\deE]*|true|false|null")
 ONLY_VALUES: dict[str, list[Any]] = {
     "priority": [0],
     "secrets": [[]],
@@ -59,6 +61,7 @@ def refuse_unbuilt(spec: JobSpec) -> None:
 
 
 def shown(value: object) -> str:
-    """As it would be written in a spec."""
-    text = value if isinstance(value, str) and value.strip() else json.dumps(value, default=str)
+    """As it would be written in a spec. Quotes show text that could be taken for something else."""
+    is_plain = isinstance(value, str) and value.isprintable() and not _MISLEADING.fullmatch(value)
+    text = str(value) if is_plain else json.dumps(value, default=str, ensure_ascii=False)
     return text if len(text) <= 200 else f"{text[:197]}..."
