@@ -30,9 +30,8 @@ class Client:
             is_local = urlsplit(self.url).hostname in ("127.0.0.1", "localhost", "::1")
             if not self.url.startswith(("http://", "https://")):
                 raise ValueError("it does not start with http:// or https://")
-            headers = {"Authorization": f"Bearer {token}".encode()} if token else {}
-            self._http = httpx.Client(base_url=self.url, timeout=120, trust_env=not is_local)
-            self._http.headers.update({name.encode(): value for name, value in headers.items()})
+            headers = {"Authorization": f"Bearer {token}"} if token else {}
+            self._http = httpx.Client(base_url=self.url, headers=headers, timeout=120, trust_env=not is_local)
         except (ValueError, httpx.InvalidURL) as error:
             raise InputError(f"EVERSTEP_URL is {self.url}, but {error}. Write it as {DEFAULT_URL}.") from None
 
@@ -62,7 +61,9 @@ class Client:
     def _request(self, method: str, path: str, **options: Any) -> Json:
         try:
             response = self._http.request(method, path, **options)
-            answer: Json = response.json()
+            answer = response.json()
+            if not isinstance(answer, dict):
+                raise ValueError("the answer is not a JSON object")
         except (httpx.HTTPError, ValueError) as error:
             raise UnreachableError(
                 f"no Everstep service answers at {self.url} ({error}). Start `everstep serve`, or set EVERSTEP_URL."
@@ -90,4 +91,4 @@ class Feed:
 
 
 def _job_path(job_id: str) -> str:
-    return f"/v1/jobs/{quote(job_id, safe='') or '-'}"
+    return f"/v1/jobs/{quote(job_id, safe='').replace('.', '%2E') or '-'}"

@@ -83,7 +83,7 @@ class Jobs:
 
     def resize(self, job_id: str, devices: Any) -> Job:
         job = self.get(job_id)
-        if not job.status.state.is_active and job.status.state is not JobState.SUSPENDED:
+        if job.wish is Wish.CANCEL or not (job.status.state.is_active or job.status.state is JobState.SUSPENDED):
             raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized.")
         plain = job.spec.plain()
         plain["resources"]["devices"] = devices
@@ -105,7 +105,7 @@ class Jobs:
 
     def _submitted_before(self, spec: JobSpec, idempotency_key: str | None) -> Job | None:
         earlier = self.store.job_with_key(idempotency_key) if idempotency_key else None
-        if earlier and earlier.spec.model_copy(update={"resources": spec.resources}) != spec:
+        if earlier and earlier.submitted_sha256 != spec.sha256():
             raise InputError(f"Idempotency-Key was used for job {earlier.id}, which has another spec. Use a new key.")
         return earlier
 
@@ -124,7 +124,7 @@ class Jobs:
 
     def _wish(self, job: Job, wish: Wish, outcome: JobState) -> Job:
         if job.status.state is outcome:
-            return job
+            return self._change(job, wish=wish) if job.wish is Wish.PAUSE else job  # or the next service resumes it
         if not job.status.state.is_active or (job.wish is Wish.CANCEL and wish is not Wish.CANCEL):
             raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be {outcome}.")
         return self._change(job, wish=wish)

@@ -103,7 +103,7 @@ def resize(
 ) -> None:
     """Change a job's devices. No step is lost."""
     fewest, dash, most = devices.partition("-")
-    _act(job_id, "resize", as_json, {"devices": {"min": fewest, "max": most} if dash else devices})
+    _act(job_id, "resize", as_json, {"devices": {"min": fewest, "max": most or None} if dash else devices})
 
 
 @app.command()
@@ -124,7 +124,7 @@ def _client() -> "Client":
 
 def _act(job_id: str, action: str, as_json: bool, body: dict[str, Any] | None = None) -> None:
     job = _client().act(job_id, action, body)
-    print(json.dumps(job) if as_json else f"Job {job['id']} will {action}. It is now {job['state']}.")
+    print(json.dumps(job) if as_json else f"Job {job['id']} was asked to {action}. It is now {job['state']}.")
 
 
 def _print_listing(items: list[dict[str, Any]]) -> None:

@@ -1,5 +1,6 @@
 """The `everstep` command. Each command imports what it needs only when it runs, so that --help answers at once."""
 
+import io
 import json
 import sys
 
@@ -22,6 +23,8 @@ for commands in (cluster_commands.app, job_commands.app, file_commands.app):
 
 
 def main() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # data and logs hold any character, and a terminal may not
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="everstep")
     except EverstepError as error:

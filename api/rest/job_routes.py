@@ -11,13 +11,16 @@ from everstep.service.job_state import Worker
 from everstep.service.jobs import Jobs
 from everstep.service.spec.documents import MAX_BYTES, parse_document
 from everstep.service.spec.loading import parse_spec
+from everstep.workers.contract.errors import InputError
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**63)]
 Records = Listing[dict[str, Any]]
 
-_SPEC = {"schema": {"$ref": "#/components/schemas/JobSpec"}}
-_SPEC_BODY = {"requestBody": {"required": True, "content": {"application/json": _SPEC, "application/yaml": _SPEC}}}
+
+def _takes(schema: dict[str, Any]) -> dict[str, Any]:
+    content = {media_type: {"schema": schema} for media_type in ("application/json", "application/yaml")}
+    return {"requestBody": {"required": True, "content": content}}
 
 
 async def _body(request: Request) -> bytes:
@@ -29,6 +32,10 @@ async def _body(request: Request) -> bytes:
     return body
 
 
+# FastAPI would read a declared body whole, and before the token is checked.
+Body = Annotated[bytes, Depends(_body)]
+
+
 def job_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs", tags=["jobs"])
 
@@ -36,9 +43,9 @@ def job_routes(jobs: Jobs) -> APIRouter:
         page = jobs.store.records_page(jobs.get(job_id), kind, cursor, limit)
         return listing(page, page.items)
 
-    @router.post("", status_code=201, openapi_extra=_SPEC_BODY)
+    @router.post("", status_code=201, openapi_extra=_takes({"$ref": "#/components/schemas/JobSpec"}))
     def submit_job(
-        body: Annotated[bytes, Depends(_body)],
+        body: Body,
         response: Response,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
     ) -> JobView:
@@ -70,9 +77,12 @@ def job_routes(jobs: Jobs) -> APIRouter:
     def resume_job(job_id: str) -> JobView:
         return JobView.of(jobs.resume(job_id))
 
-    @router.post("/{job_id}/resize")
-    def resize_job(job_id: str, resize: Resize) -> JobView:
-        return JobView.of(jobs.resize(job_id, resize.devices))
+    @router.post("/{job_id}/resize", openapi_extra=_takes(Resize.model_json_schema()))
+    def resize_job(job_id: str, body: Body) -> JobView:
+        document = parse_document(body, "the body")
+        if not isinstance(document, dict) or document.keys() != Resize.model_fields.keys():
+            raise InputError('the body must have the one field devices, such as {"devices": 4}.')
+        return JobView.of(jobs.resize(job_id, document["devices"]))
 
     @router.get("/{job_id}/steps")
     def list_steps(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Records:

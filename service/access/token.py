@@ -24,7 +24,15 @@ def make_home_folder() -> Path:
 
 def find_token() -> str | None:
     stored = home_folder() / "token"
-    return os.environ.get("EVERSTEP_TOKEN", "").strip() or (stored.read_text().strip() if stored.exists() else None)
+    try:
+        token = os.environ.get("EVERSTEP_TOKEN", "").strip() or stored.read_text(errors="replace").strip()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except OSError as error:
+        raise InputError(f"{stored} cannot be read ({error.strerror}). Set EVERSTEP_TOKEN.") from None
+    if not (token.isascii() and token.isprintable()):
+        raise InputError(f"the token (EVERSTEP_TOKEN, or else {stored}) cannot go in a header. Use one line of ASCII.")
+    return token
 
 
 def ensure_token() -> str:

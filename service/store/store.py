@@ -27,6 +27,7 @@ class Job:
     id: str
     created_at: float
     spec: JobSpec
+    submitted_sha256: str
     wish: Wish
     status: JobStatus
     total_steps: int | None
@@ -53,6 +54,7 @@ class Store:
             idempotency_key=idempotency_key,
             created_at=time.time(),
             spec=spec.plain(),
+            submitted_sha256=spec.sha256(),
             wish=Wish.RUN,
             **_status_columns(JobStatus(reason="Its data is being read.")),
             epoch=0,
@@ -106,9 +108,12 @@ class Store:
             return _page([(number, record) for number, record in rows], limit)
 
     def update(self, job: Job, status: JobStatus | None = None, entries: Sequence[Entry] = (), **columns: Any) -> None:
-        """In one transaction, so that no journal entry is stored twice or skipped."""
-        columns = {"journal_cursor": entries[-1].number, **columns} if entries else columns
+        """In one transaction, so that no journal entry is stored twice or skipped. Number 0 is in no journal."""
         with self._sessions.begin() as session:
+            if entries:
+                cursor = session.scalars(sa.select(JobRow.journal_cursor).where(JobRow.number == job.number)).one()
+                entries = [entry for entry in entries if entry.number == 0 or entry.number > cursor]
+                columns = {"journal_cursor": max([cursor, *(entry.number for entry in entries)]), **columns}
             _add_entries(session, job.number, entries)
             if columns := columns | (_status_columns(status) if status else {}):
                 session.execute(sa.update(JobRow).where(JobRow.number == job.number).values(columns))
@@ -120,7 +125,9 @@ class Store:
 
 def _add_entries(session: Session, job: int, entries: Sequence[Entry]) -> None:
     if steps := {entry.record["step"]: entry.record for entry in entries if entry.kind is EntryKind.STEP}:
-        session.execute(sa.delete(StepRow).where(StepRow.job == job, StepRow.step.in_(steps)))
+        # One at a time: a backlog can hold more steps than a statement takes parameters.
+        delete = sa.delete(StepRow).where(StepRow.job == job, StepRow.step == sa.bindparam("repeated"))
+        session.connection().execute(delete, [{"repeated": step} for step in steps])
         session.execute(sa.insert(StepRow), [{"job": job, "step": step, "record": steps[step]} for step in steps])
     if notes := [entry for entry in entries if entry.kind is not EntryKind.STEP]:
         session.execute(sa.insert(NoteRow), [{"job": job, "kind": note.kind, "record": note.record} for note in notes])
@@ -141,6 +148,7 @@ def _job(row: JobRow) -> Job:
         id=row.id,
         created_at=row.created_at,
         spec=JobSpec.model_validate(row.spec),
+        submitted_sha256=row.submitted_sha256,
         wish=Wish(row.wish),
         status=from_plain(JobStatus, row.status),
         total_steps=row.total_steps,

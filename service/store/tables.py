@@ -16,6 +16,7 @@ class JobRow(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(String(32), unique=True)
     idempotency_key: Mapped[str | None] = mapped_column(String(255), unique=True)
+    submitted_sha256: Mapped[str] = mapped_column(String(64))  # of the spec as it came; a resize changes `spec`
     created_at: Mapped[float] = mapped_column(Double)
     spec: Mapped[dict[str, Any]] = mapped_column(JSON)
     wish: Mapped[str] = mapped_column(String(16))

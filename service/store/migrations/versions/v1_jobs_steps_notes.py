@@ -13,6 +13,7 @@ def upgrade() -> None:
         sa.Column("number", sa.Integer, primary_key=True),
         sa.Column("id", sa.String(32), nullable=False, unique=True),
         sa.Column("idempotency_key", sa.String(255), unique=True),
+        sa.Column("submitted_sha256", sa.String(64), nullable=False),
         sa.Column("created_at", sa.Double, nullable=False),
         sa.Column("spec", sa.JSON, nullable=False),
         sa.Column("wish", sa.String(16), nullable=False),
