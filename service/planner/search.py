@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.memory import model_bytes, peak_bytes
+from everstep.service.planner.timing import step_time
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.launch import Seat
@@ -39,34 +40,59 @@ def valid_tp_sizes(shape: Architecture) -> list[int]:
 
 
 def plan(demand: Demand, nodes: Sequence[Node]) -> Plan:
-    """Earlier nodes and devices are preferred.
+    """The fastest layout that fits in memory; of equals, that with the least model parallelism, TP before PP.
 
-    It takes the least model parallelism that fits in memory, TP before PP, and as many replicas as have a row to train.
+    Earlier nodes and devices are preferred. GPUs with less memory than others are left out if nothing fits on them.
     """
-    smallest_need = None
-    for candidate in _candidates(demand, nodes):
-        room = min(node.trainer_memory_bytes for node in candidate.nodes) * demand.memory_share
-        for size in _micro_batch_sizes(demand, candidate):
-            layout = dataclasses.replace(candidate.layout, micro_batch_size=size)
-            need = peak_bytes(demand, layout)
-            # With nothing left to choose, only the exact part of the estimate may refuse a layout.
-            is_forced = demand.is_fixed and demand.tp and demand.pp and size in (1, demand.micro_batch_size)
-            if need <= room or (is_forced and model_bytes(demand, layout, 0) <= room):
-                return Plan(layout, candidate.nodes)
-            smallest_need = min(smallest_need or (need, room), (need, room))
-    raise NoLayoutError(_why_not(demand, nodes, smallest_need))
+    pools = [
+        [node for node in nodes if (node.gpu_memory_bytes or 0) >= least]
+        for least in sorted({node.gpu_memory_bytes or 0 for node in nodes})
+    ]
+    for pool in pools:
+        fitting = (
+            next((candidate for candidate in _candidates(demand, pool, tp, pp) if _fits(demand, candidate)), None)
+            for tp, pp in _splits(demand)
+        )
+        if plans := [candidate for candidate in fitting if candidate]:
+            best = min(plans, key=lambda candidate: step_time(demand, candidate.layout))
+            # The controller plans again on what the scheduler grants, and must come to the same answer.
+            return best if best.layout.devices == sum(len(node.devices) for node in nodes) else plan(demand, best.nodes)
+    refused = [found for pool in pools for tp, pp in _splits(demand) for found in _candidates(demand, pool, tp, pp)]
+    raise NoLayoutError(_why_too_large(demand, refused) if refused else _why_too_few(demand, nodes))
 
 
-def _candidates(demand: Demand, nodes: Sequence[Node]) -> Iterator[Plan]:
+def _splits(demand: Demand) -> list[tuple[int, int]]:
     tps = [demand.tp] if demand.tp else valid_tp_sizes(demand.architecture)
     pps = [demand.pp] if demand.pp else range(1, demand.architecture.layers + 1)
-    usable = {tp: sum(len(node.devices) // tp * tp for node in nodes) for tp in tps}
-    for tp, pp in sorted(itertools.product(tps, pps), key=lambda sizes: (sizes[0] * sizes[1], sizes[1])):
-        most = min(usable[tp], demand.max_devices or usable[tp]) // (tp * pp)
-        fewest = ceil_div(demand.min_devices, tp * pp)
-        if most >= fewest:
-            layout = Layout(dp=max(fewest, min(most, demand.global_batch_size)), tp=tp, pp=pp)
-            yield Plan(layout, _place(layout, nodes))
+    return sorted(itertools.product(tps, pps), key=lambda sizes: (sizes[0] * sizes[1], sizes[1]))
+
+
+def _candidates(demand: Demand, nodes: Sequence[Node], tp: int, pp: int) -> Iterator[Plan]:
+    """Best first: as many replicas as have a row to train, and the largest micro-batch."""
+    usable = sum(len(node.devices) // tp * tp for node in nodes)
+    most = min(usable, demand.max_devices or usable) // (tp * pp)
+    fewest = ceil_div(demand.min_devices, tp * pp)
+    if most < fewest:
+        return
+    for dp in range(max(fewest, min(most, demand.global_batch_size)), fewest - 1, -1):
+        layout = Layout(dp=dp, tp=tp, pp=pp)
+        placed = _place(layout, nodes)
+        for size in _micro_batch_sizes(demand, Plan(layout, placed)):
+            yield Plan(dataclasses.replace(layout, micro_batch_size=size), placed)
+        if placed[0].gpu_memory_bytes:
+            return  # only CPU devices, which share their host's memory, have more of it when they are fewer
+
+
+def _fits(demand: Demand, candidate: Plan) -> bool:
+    layout, room = candidate.layout, _room_bytes(demand, candidate)
+    # With nothing left to choose, only the exact part of the estimate may refuse a layout.
+    if demand.is_fixed and demand.tp and demand.pp and (demand.micro_batch_size or layout.micro_batch_size == 1):
+        return model_bytes(demand, layout, 0) <= room
+    return peak_bytes(demand, layout) <= room
+
+
+def _room_bytes(demand: Demand, candidate: Plan) -> float:
+    return min(node.trainer_memory_bytes for node in candidate.nodes) * demand.memory_share
 
 
 def _place(layout: Layout, nodes: Sequence[Node]) -> tuple[Node, ...]:
@@ -92,19 +118,27 @@ def _micro_batch_sizes(demand: Demand, candidate: Plan) -> Iterator[int]:
     while size:
         size = ceil_div(rows, ceil_div(rows, size))
         yield size
-        size //= 2
+        size -= 1
 
 
-def _why_not(demand: Demand, nodes: Sequence[Node], smallest_need: tuple[int, float] | None) -> str:
+def _why_too_large(demand: Demand, refused: Sequence[Plan]) -> str:
+    sizes = ((peak_bytes(demand, candidate.layout), _room_bytes(demand, candidate)) for candidate in refused)
+    need, room = max(sizes, key=lambda size: size[1] / size[0])
+    return (
+        f"no layout fits in memory: the smallest needs {need / 1e9:.1f} GB on a device, which has "
+        f"{room / 1e9:.1f} GB. Give resources.devices more, or lower data.seq_len or train.micro_batch_size."
+    )
+
+
+def _why_too_few(demand: Demand, nodes: Sequence[Node]) -> str:
     devices = sum(len(node.devices) for node in nodes)
-    if smallest_need:
-        need, room = smallest_need
-        return (
-            f"no layout fits in memory: the smallest needs {need / 1e9:.1f} GB on a device, which has "
-            f"{room / 1e9:.1f} GB. Give resources.devices more, or lower data.seq_len or train.micro_batch_size."
-        )
     group = (demand.tp or 1) * (demand.pp or 1)
     needed = ceil_div(demand.min_devices, group) * group
+    if demand.max_devices and needed > demand.max_devices:
+        return (
+            f"resources.devices allows no multiple of {group}, which parallel.tp x parallel.pp needs. "
+            "Change one of them."
+        )
     field = "resources.devices" if demand.min_devices >= group else "parallel.tp x parallel.pp"
     grouping = f", in groups of {demand.tp} on one node" if devices >= needed else ""
     return (
