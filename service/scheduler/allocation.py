@@ -1,5 +1,6 @@
 """Shares the cluster's devices out: oldest job first, and each starts whole or not at all."""
 
+import contextlib
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -38,14 +39,30 @@ def allocate(claims: Sequence[Claim], nodes: Sequence[Node], holdings: Mapping[s
     for claim in claims:
         held = holdings.get(claim.job_id, frozenset())
         try:
-            chosen, shortage = devices_of(plan(claim.demand, _within_reach(claim, nodes, held, taken)).nodes), None
+            chosen, shortage = _choose(claim, nodes, held, taken), None
         except NoLayoutError as error:
             # What it holds stays: its state is in those nodes' memory.
             chosen, shortage = held, _shortage(claim.demand, nodes, error)
         taken |= chosen
-        shares = (node.with_devices(device for device in node.devices if (node.id, device) in chosen) for node in nodes)
-        grants[claim.job_id] = Grant(tuple(share for share in shares if share.devices), shortage)
+        grants[claim.job_id] = Grant(_shares(nodes, chosen), shortage)
     return grants
+
+
+def _choose(claim: Claim, nodes: Sequence[Node], held: Devices, taken: set[tuple[str, str]]) -> Devices:
+    """A move restarts the trainers, so a job stays where it is unless it can grow or has lost a node."""
+    best = devices_of(plan(claim.demand, _within_reach(claim, nodes, held, taken)).nodes)
+    if best != held:
+        reachable = [node for node in nodes if node.id not in claim.unreachable]
+        with contextlib.suppress(NoLayoutError):
+            staying = devices_of(plan(claim.demand, _shares(reachable, held)).nodes)
+            if len(staying) >= len(best):
+                return staying
+    return best
+
+
+def _shares(nodes: Sequence[Node], devices: Devices) -> tuple[Node, ...]:
+    shares = (node.with_devices(device for device in node.devices if (node.id, device) in devices) for node in nodes)
+    return tuple(share for share in shares if share.devices)
 
 
 def _within_reach(claim: Claim, nodes: Sequence[Node], held: Devices, taken: set[tuple[str, str]]) -> list[Node]:
