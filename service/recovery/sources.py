@@ -53,7 +53,7 @@ def choose_source(
         shards_by_node[holders[shard][0]].append(shard)
     addresses = tuple(tuple(inventories[node_id].transfer for node_id in holders[shard]) for shard in shards)
     is_own = all(shard in inventories[holders[shard][0]].own for shard in shards)
-    twice_held = (others[0].snapshot for others in complete if all(len(holders[shard]) > 1 for shard in others))
+    twice_held = (others[0].snapshot for others in complete if all(len({*holders[shard]}) > 1 for shard in others))
     state = SnapshotSource(shards[0].snapshot, shards[0].layout, addresses)
     tier = Tier.MEMORY if is_own else Tier.PEER
     return Source(tier, state.snapshot.step, state, dict(shards_by_node), next(twice_held, None))

@@ -1,0 +1,43 @@
+import pytest
+
+from everstep.service.planner.hardware import cpu_node
+from everstep.service.planner.memory import state_bytes
+from everstep.service.planner.search import Plan
+from everstep.service.recovery.cadence import afford_protection, checkpoint_interval_seconds, peer_of
+from everstep.workers.contract.launch import Protection
+from everstep.workers.contract.layout import Layout
+from tests.support.specs import architecture
+
+
+def plan_with_room(nodes, slots):
+    layout = Layout(dp=nodes)
+    memory_bytes = int(slots * state_bytes(architecture(), layout, 0) / 0.4)
+    return Plan(layout, tuple(cpu_node(name, "", 1, memory_bytes) for name in "abc"[:nodes]))
+
+
+@pytest.mark.parametrize(("nodes", "peers"), [(1, {}), (2, {"a": "b", "b": "a"}), (3, {"a": "b", "b": "c", "c": "a"})])
+def test_copies_go_round_a_ring(nodes, peers):
+    assert peer_of(plan_with_room(nodes, 1)) == peers
+
+
+@pytest.mark.parametrize(
+    ("nodes", "slots", "snapshots", "peer_copies"),
+    [(2, 1.9, False, False), (2, 2.1, True, False), (2, 4.9, True, False), (2, 5.1, True, True), (1, 9, True, False)],
+)
+def test_protection_is_what_the_hosts_memory_affords(nodes, slots, snapshots, peer_copies):
+    assert afford_protection(architecture(), plan_with_room(nodes, slots), 7) == Protection(snapshots, peer_copies, 7)
+
+
+@pytest.mark.parametrize(
+    ("save_seconds", "devices", "seconds_run", "faults", "expected"),
+    [
+        (0, 8, 0, 0, 30),
+        (6, 8, 0, 0, 360),
+        (6, 8, 0, 3, 180),
+        (6, 8, 3 * 10800, 0, 720),
+        (6, 65536, 0, 0, 182.8),
+        (600, 8, 0, 0, 1800),
+    ],
+)
+def test_checkpoint_interval_follows_save_cost_and_fault_rate(save_seconds, devices, seconds_run, faults, expected):
+    assert checkpoint_interval_seconds(save_seconds, devices, seconds_run, faults) == pytest.approx(expected, abs=0.1)
