@@ -1,10 +1,13 @@
 """A node's GPUs, through NVML. Unlike CUDA, it leaves the process free to fork."""
 
+import logging
 import os
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pynvml
 
+_log = logging.getLogger(__name__)
 _FIRST_GENERATION_WITH_BF16 = 8
 
 
@@ -22,17 +25,32 @@ def visible_gpus() -> list[Gpu]:
     except pynvml.NVMLError:
         return []
     try:
-        gpus = [_describe(pynvml.nvmlDeviceGetHandleByIndex(index)) for index in range(pynvml.nvmlDeviceGetCount())]
+        gpus = [_describe(index) for index in range(pynvml.nvmlDeviceGetCount())]
     finally:
         pynvml.nvmlShutdown()
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if allowed is None:
-        return gpus
-    names = [name.strip() for name in allowed.split(",") if name.strip()]
-    return [gpu for index, gpu in enumerate(gpus) if str(index) in names or gpu.uuid.startswith(tuple(names))]
+    indexes = range(len(gpus)) if allowed is None else _named(allowed, gpus)
+    return [gpu for index, gpu in enumerate(gpus) if gpu and index in indexes]
 
 
-def _describe(handle: object) -> Gpu:
-    generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
-    memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
-    return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory_bytes, generation >= _FIRST_GENERATION_WITH_BF16)
+def _named(allowed: str, gpus: Sequence[Gpu | None]) -> set[int]:
+    """As in CUDA, the list ends at the first entry that does not name exactly one GPU."""
+    indexes: set[int] = set()
+    for name in map(str.strip, allowed.split(",")):
+        matches = [index for index, gpu in enumerate(gpus) if name == str(index) or (gpu and gpu.uuid.startswith(name))]
+        if not name or len(matches) != 1:
+            break
+        indexes.update(matches)
+    return indexes
+
+
+def _describe(index: int) -> Gpu | None:
+    """None for one that does not answer, such as one that has fallen off the bus. The others can still train."""
+    try:
+        handle = pynvml.nvmlDeviceGetHandleByIndex(index)
+        generation, _ = pynvml.nvmlDeviceGetCudaComputeCapability(handle)
+        memory_bytes = pynvml.nvmlDeviceGetMemoryInfo(handle).total
+        return Gpu(pynvml.nvmlDeviceGetUUID(handle), memory_bytes, generation >= _FIRST_GENERATION_WITH_BF16)
+    except pynvml.NVMLError as error:
+        _log.warning("GPU %d is left out: %s.", index, error)
+        return None

@@ -1,0 +1,100 @@
+"""GPU listing, and the division of a machine into nodes, against a fake NVML."""
+
+import os
+from types import SimpleNamespace
+
+import pynvml
+import pytest
+
+from everstep.service.cluster import machine
+from everstep.service.cluster.machine import divide_machine
+from everstep.workers.agent.gpus import visible_gpus
+from everstep.workers.contract.errors import InputError
+
+UUIDS = ["GPU-aa10", "GPU-aa21", "GPU-bb32", "GPU-cc43"]
+
+
+@pytest.fixture(autouse=True)
+def cards(monkeypatch):
+    cards = [
+        SimpleNamespace(uuid=uuid, capability=capability, total=gigabytes << 30)
+        for uuid, capability, gigabytes in zip(UUIDS, [(9, 0), (8, 0), (7, 5), (10, 0)], [80, 40, 16, 180], strict=True)
+    ]
+    fakes = {
+        "nvmlInit": lambda: None,
+        "nvmlShutdown": lambda: None,
+        "nvmlDeviceGetCount": lambda: len(cards),
+        "nvmlDeviceGetHandleByIndex": lambda index: cards[index] or fail(pynvml.NVML_ERROR_GPU_IS_LOST),
+        "nvmlDeviceGetUUID": lambda card: card.uuid,
+        "nvmlDeviceGetCudaComputeCapability": lambda card: card.capability,
+        "nvmlDeviceGetMemoryInfo": lambda card: card,
+    }
+    for name, fake in fakes.items():
+        monkeypatch.setattr(pynvml, name, fake)
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    return cards
+
+
+def fail(code):
+    raise pynvml.NVMLError(code)
+
+
+def visible():
+    return [UUIDS.index(gpu.uuid) for gpu in visible_gpus()]
+
+
+@pytest.mark.parametrize(
+    ("allowed", "expected"),
+    [
+        ("", []),
+        ("-1", []),
+        ("3, 1", [1, 3]),
+        ("GPU-cc43,GPU-aa10", [0, 3]),
+        ("GPU-b,0,", [0, 2]),
+        ("0,2,-1,1", [0, 2]),
+        ("GPU-aa", []),
+    ],
+)
+def test_only_the_gpus_that_cuda_would_see_are_listed(monkeypatch, allowed, expected):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
+    assert visible() == expected
+
+
+def test_bf16_follows_the_compute_capability():
+    assert [gpu.has_bf16 for gpu in visible_gpus()] == [True, True, False, True]
+
+
+def test_lost_gpu_does_not_hide_or_renumber_the_others(cards, monkeypatch, caplog):
+    cards[1] = None
+    assert visible() == [0, 2, 3]
+    assert "GPU 1 is left out" in caplog.text
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1,2")
+    assert visible() == [2]
+
+
+def test_each_node_gets_its_own_gpus_and_is_as_weak_as_its_weakest():
+    facts = [(list(node.devices), node.gpu_memory_bytes >> 30, node.has_bf16) for node in divide_machine(2, None)]
+    assert facts == [(UUIDS[:2], 40, True), (UUIDS[2:], 16, False)]
+    assert [list(node.devices) for node in divide_machine(None, None)] == [UUIDS]
+
+
+@pytest.mark.parametrize(("nodes", "each"), [(5, None), (None, 5), (2, 3)])
+def test_more_gpus_than_the_machine_has_are_refused(nodes, each):
+    with pytest.raises(InputError, match="this machine has 4"):
+        divide_machine(nodes, each)
+
+
+@pytest.mark.parametrize(
+    ("nodes", "each", "expected"), [(None, None, [6]), (2, None, [3, 3]), (7, None, [1] * 7), (2, 8, [8, 8])]
+)
+def test_without_a_driver_the_cores_are_divided(monkeypatch, nodes, each, expected):
+    monkeypatch.setattr(pynvml, "nvmlInit", lambda: fail(pynvml.NVML_ERROR_LIBRARY_NOT_FOUND))
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(6)))
+    assert [len(node.devices) for node in divide_machine(nodes, each)] == expected
+
+
+def test_nodes_share_the_containers_memory_limit(monkeypatch, tmp_path):
+    (tmp_path / "unlimited").write_text("max\n")
+    (tmp_path / "limit").write_text("1000000\n")
+    monkeypatch.setattr(machine, "_CGROUP_LIMITS", [tmp_path / name for name in ("unlimited", "limit", "absent")])
+    assert [node.host_memory_bytes for node in divide_machine(2, None)] == [450_000, 450_000]

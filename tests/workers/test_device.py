@@ -1,0 +1,27 @@
+import os
+
+import pytest
+import torch
+
+from everstep.workers.contract.launch import Seat
+from everstep.workers.trainer.device import choose_kernels, claim_device
+
+
+@pytest.mark.parametrize("deterministic", [False, True])
+def test_deterministic_kernels_are_chosen_only_when_asked_for(monkeypatch, deterministic):
+    monkeypatch.setattr(os, "environ", {k: v for k, v in os.environ.items() if k != "CUBLAS_WORKSPACE_CONFIG"})
+    try:
+        choose_kernels(deterministic)
+        assert torch.are_deterministic_algorithms_enabled() == deterministic
+        assert not torch.is_deterministic_algorithms_warn_only_enabled()
+        assert os.environ.get("CUBLAS_WORKSPACE_CONFIG") == (":4096:8" if deterministic else None)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def test_gpu_trainer_sees_all_the_jobs_gpus_on_its_node_and_selects_its_own(monkeypatch):
+    selected = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    monkeypatch.setattr(torch.cuda, "set_device", selected.append)
+    assert [claim_device(Seat(5, "GPU-b"), ["GPU-a", "GPU-b"])] == selected == [torch.device("cuda", 1)]
+    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"
