@@ -92,11 +92,18 @@ class SlotPool:
         free = [slot for slot in self._slots if self._is_free(slot)]
         # The same rank's slot is already mapped, and pinned, in its trainer.
         fitting = [slot for slot in free if (slot.shard.rank, slot.size_bytes) == (shard.rank, size_bytes)]
-        outdated = [slot for slot in free if slot.shard.layout != shard.layout and slot not in fitting]
-        self._slots = [slot for slot in self._slots if slot not in outdated]
+        others = [slot for slot in free if slot not in fitting]
+        # Dropping a slot frees its memory only if its trainer, which keeps it mapped, has ended.
+        abandoned = [slot for slot in others if slot.shard.snapshot.generation < shard.snapshot.generation]
+        self._drop([slot for slot in abandoned if slot.shard.layout != shard.layout])
         if fitting:
             return fitting[0]
+        if self.size_bytes + size_bytes > self.budget_bytes:
+            self._drop(abandoned)  # the layout may be the same, and the node's ranks others
         return self._allocate(shard, size_bytes) if self.size_bytes + size_bytes <= self.budget_bytes else None
+
+    def _drop(self, slots: list[Slot]) -> None:
+        self._slots = [slot for slot in self._slots if slot not in slots]
 
     def _is_free(self, slot: Slot) -> bool:
         return slot.leases == 0 and not (slot.sealed and self._retention.needs(slot.shard.snapshot))

@@ -90,6 +90,7 @@ class TransferServer(socketserver.ThreadingTCPServer):
 class _Handler(socketserver.StreamRequestHandler):
     server: TransferServer
     disable_nagle_algorithm = True
+    timeout = _TIMEOUT_SECONDS  # for the first request: only a client that knows the secret may idle
 
     def handle(self) -> None:
         # A client that vanishes or talks nonsense only loses its connection.
@@ -114,6 +115,9 @@ class _Handler(socketserver.StreamRequestHandler):
             self.connection.sendall(_NO)
             return
         try:
+            if not 0 <= request.start <= request.start + request.length <= slot.size_bytes:
+                self.connection.sendall(_NO)  # or the client would wait for bytes that never come
+                return
             self.connection.sendall(_YES)
             window = memoryview(slot.shared.memory)[request.start : request.start + request.length]
             if request.retention:
