@@ -8,7 +8,7 @@ from typing import Any
 from everstep.api.cli.display import print_table
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.state.checkpoint_files import CheckpointFiles
-from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, list_uncommitted
 from everstep.workers.storage.output import Output
 
 
@@ -33,6 +33,10 @@ def report(folder: Path, step: int | None, read_everything: bool, as_json: bool)
     damage = [problem for item in items for problem in item["damage"]]
     for problem in damage:
         print(f"damaged: {problem}", file=sys.stderr)
+    if read_everything and step is None:
+        # Not damage: a save that is under way looks the same.
+        for checkpoint in list_uncommitted(output):
+            print(f"skipped: {CheckpointFiles(output, checkpoint).manifest} is not written, or gone", file=sys.stderr)
     return not damage
 
 
@@ -41,7 +45,7 @@ def _examine(files: CheckpointFiles, read_everything: bool) -> dict[str, Any] | 
     damage, shards = [], []
     try:
         shards = files.open()
-    except DamagedStateError as error:
+    except (DamagedStateError, OSError) as error:
         damage.append(str(error))
     for shard in shards:
         try:

@@ -129,8 +129,11 @@ class CheckpointShard:
         if not self._header_checked:
             self.check_header()
         where = self._stored[stored]
-        raw = np.fromfile(self.path, np.uint8, stored.size_bytes, offset=where.start)
-        if zlib.crc32(raw.data) != where.crc32:
+        try:
+            raw = np.fromfile(self.path, np.uint8, stored.size_bytes, offset=where.start)
+        except FileNotFoundError:
+            raise DamagedStateError(str(self.path), "is missing") from None
+        if len(raw) != stored.size_bytes or zlib.crc32(raw.data) != where.crc32:
             raise DamagedStateError(str(self.path), f"fails its checksum at {stored.name}")
         return raw.view(np.float32).reshape(stored.shape)[part.within(stored)]
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.state.checkpoint_files import MANIFEST, checkpoint_of
+from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles, checkpoint_of
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 
@@ -17,6 +17,12 @@ def list_checkpoints(output: Output, generations: Generations | None = None) -> 
     committed = filter(None, map(checkpoint_of, output.checkpoints.glob(f"step-*/*-{MANIFEST}")))
     by_step = {found.step: found for found in sorted(committed) if generations.counts(found.generation, found.step)}
     return list(by_step.values())
+
+
+def list_uncommitted(output: Output) -> list[CheckpointId]:
+    """Those that have files and no manifest: being written or pruned, cut short by a fault, or robbed of it."""
+    found = set(filter(None, map(checkpoint_of, output.checkpoints.glob("step-*/*"))))
+    return sorted(checkpoint for checkpoint in found if not CheckpointFiles(output, checkpoint).manifest.exists())
 
 
 def find_checkpoint(output: Output, step: int | None) -> CheckpointId:

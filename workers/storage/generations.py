@@ -3,6 +3,7 @@
 import json
 import time
 
+from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.files import create_file
 from everstep.workers.storage.output import Output, check_version
 
@@ -18,9 +19,14 @@ class Generations:
         self._folder = output.generations
         self._resume_steps: dict[int, int] = {}
         for path in self._folder.glob("[0-9]*.json"):
-            claim = json.loads(path.read_bytes())
-            check_version(path, claim["version"], FORMAT_VERSION)
-            self._resume_steps[claim["generation"]] = claim["resume_step"]
+            try:
+                claim = json.loads(path.read_bytes())
+                check_version(path, claim["version"], FORMAT_VERSION)
+                self._resume_steps[int(claim["generation"])] = int(claim["resume_step"])
+            except (ValueError, KeyError, TypeError) as error:
+                raise InputError(
+                    f"output holds {path}, which is not the record of a generation ({error!r}). Restore the file."
+                ) from None
         self.newest = max(self._resume_steps, default=0)
 
     def claim(self, resume_step: int) -> int:

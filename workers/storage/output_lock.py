@@ -29,13 +29,14 @@ class OutputLock:
 
     def _is_alone(self) -> bool:
         deadline = time.monotonic() + _PATIENCE_SECONDS
-        while time.monotonic() < deadline:
+        while True:
             try:
                 fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 return True
             except BlockingIOError:
+                if time.monotonic() >= deadline:
+                    return False
                 time.sleep(0.05)
-        return False
 
 
 def check_not_in_use(output: Output) -> None:
