@@ -17,6 +17,7 @@ from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
 
 _STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_BF16_NAN = 0x7FC0
 
 
 def header_for(pieces: Sequence[Piece], dtype: str = "F32") -> bytes:
@@ -35,7 +36,9 @@ def header_for(pieces: Sequence[Piece], dtype: str = "F32") -> bytes:
 def to_bf16_bits(values: Values) -> NDArray[np.uint16]:
     """Rounds to the nearest, and ties to even."""
     bits = values.view(np.uint32)
-    return ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+    rounded = ((bits + 0x7FFF + ((bits >> 16) & 1)) >> 16).astype(np.uint16)
+    rounded[np.isnan(values)] = _BF16_NAN  # the carry would turn some into zero or infinity
+    return rounded
 
 
 class WeightFile:
