@@ -9,7 +9,7 @@ data:
   train: sample:python-stdlib
   seq_len: 128
 train:
-  steps: 400
+  steps: 300
   global_batch_size: 16
   lr: 3e-3
 checkpoint:

@@ -104,12 +104,14 @@ class JobDriver:
 
     def _start_controller(self, job: Job, orders: Orders, replaces_lost: bool) -> None:
         assert self._config
+        state = JobState.RECOVERING if replaces_lost else JobState.STARTING
+        status = dataclasses.replace(job.status, state=state, reason=None, workers=())
         settings = ControllerSettings(
             job_id=job.id,
             epoch=job.epoch + 1,
             config=self._config,
             secret=job.transfer_secret,
-            status=job.status,
+            status=status,
             replaces_lost_controller=replaces_lost,
             environment=job.spec.env,
             checkpoint_every_steps=pinned(job.spec.checkpoint.every_steps),
@@ -117,8 +119,6 @@ class JobDriver:
             hang_timeout_seconds=pinned(job.spec.health.hang_timeout),
             outlives_service=self._detached,
         )
-        state = JobState.RECOVERING if replaces_lost else JobState.STARTING
-        status = dataclasses.replace(job.status, state=state, reason=None, workers=())
         # Stored first: a controller that the database does not know of would never be replaced or ended.
         self._jobs.store.update(job, status, epoch=settings.epoch, has_controller=True, journal_cursor=0)
         self._controller = ControllerHandle.start(settings, orders)

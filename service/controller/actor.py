@@ -43,8 +43,8 @@ class ControllerHandle:
 
     @classmethod
     def start(cls, settings: ControllerSettings, orders: Orders) -> "ControllerHandle":
-        # Beside the service if it can be, where losing a training node does not take it along.
-        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+        # Beside the service, where losing a training node does not take it along. With `soft`, Ray places it anywhere.
+        here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
         options = ControllerActor.options(  # type: ignore[attr-defined]
             name=actors.controller_name(settings.job_id, settings.epoch),
             namespace=actors.NAMESPACE,

@@ -23,6 +23,7 @@ class Archive:
         self._generations = generations
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
+        self._inherited = set(self._committed)
         self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
         self._thread = ThreadPoolExecutor(1, "archive")
         self._lock = threading.RLock()
@@ -114,4 +115,7 @@ class Archive:
 
     def _export(self, checkpoint: CheckpointId) -> None:
         self._generations.check_current()
+        if checkpoint in self._inherited:  # no trainer will read it, and the export reads only its weights
+            for shard in CheckpointFiles(self._output, checkpoint).open():
+                shard.verify()
         export_model(self._config, checkpoint, self._output.model)

@@ -12,7 +12,6 @@ from everstep.service.job_state import JobState, JobStatus
 from everstep.service.recovery.sources import Tier
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.launch import Protection
-from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import LogLine, StepRecord
 from everstep.workers.data.batches import rows_per_epoch
 from everstep.workers.storage.json_lines import read_last_line
@@ -33,7 +32,7 @@ class Chronicle:
             status, state=JobState.STARTING, reason=None, workers=(), step=self.furthest_step, loss=last["loss"]
         )
         self._clock_began: float | None = None
-        self._trained_layout: Layout | None = None
+        self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
         self._protection: Protection | None = None
         self._fault_at: float | None = None
         self._step_logged_at = 0.0

@@ -1,0 +1,249 @@
+"""Everstep as its users run it: the command, the service and Ray, each in processes of their own."""
+
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import uuid
+from pathlib import Path
+
+import psutil
+
+from everstep.api.client import Client, UnreachableError
+from everstep.service.cluster.embedded import EmbeddedRay
+from everstep.service.planner.hardware import cpu_node
+from everstep.workers.contract.layout import Layout
+from everstep.workers.storage.json_lines import read_lines
+from everstep.workers.storage.output import Output
+from tests.support.local_training import LocalJob
+from tests.support.specs import merged, tiny_document, wait_for
+
+EVERSTEP = str(Path(sys.executable).with_name("everstep"))
+MISCHIEF = str(Path(__file__).with_name("mischief"))
+ENDLESS = {"steps": 100_000, "lr": 1e-4}
+TOKEN = "a-token-for-tests"
+_PRINT_RESERVATIONS = """
+import json, sys, ray
+ray.init(sys.argv[1], logging_level="ERROR")
+groups = [group for group in ray.util.placement_group_table().values() if group["state"] == "CREATED"]
+print(json.dumps({group["bundles_to_node_id"][0]: group["bundles"][0]["CPU"] for group in groups}))
+"""
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        return probe.getsockname()[1]
+
+
+class Command:
+    """A running `everstep ...`. A mark in the environment identifies all that it starts, however detached."""
+
+    def __init__(self, folder, *arguments, program=(EVERSTEP,), environment=None, mark=None):
+        self.mark = mark or uuid.uuid4().hex
+        self.log = folder / f"{uuid.uuid4().hex[:6]}.log"
+        environment = os.environ | {"EVERSTEP_TOKEN": TOKEN, "TEST_MARK": self.mark} | (environment or {})
+        with open(self.log, "w") as log:
+            self.process = subprocess.Popen(
+                [*program, *map(str, arguments)],
+                cwd=folder,
+                env=environment,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        print(self.log.read_text())
+        for process in self.processes():
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.kill()
+        self.process.wait()
+
+    def wait(self):
+        return self.process.wait(timeout=240)
+
+    def processes(self):
+        found = psutil.process_iter(["environ"])
+        return [process for process in found if (process.info["environ"] or {}).get("TEST_MARK") == self.mark]
+
+    def wait_until_nothing_is_left(self):
+        wait_for(lambda: not self.processes(), "its processes to end", seconds=30)
+
+
+class Service(Command):
+    def __init__(self, folder, *arguments, **options):
+        port = free_port()
+        super().__init__(folder, "serve", "--port", port, "--db", f"sqlite:///{folder}/jobs.db", *arguments, **options)
+        self.client = Client(f"http://127.0.0.1:{port}", TOKEN)
+        wait_for(self._answers, "the service")
+
+    def submit(self, folder, **changes):
+        return Run(folder / "out", self.client, self.client.submit(tiny_document(folder, **changes))["id"])
+
+    def cli(self, *arguments):
+        environment = os.environ | {"EVERSTEP_URL": self.client.url, "EVERSTEP_TOKEN": TOKEN}
+        return subprocess.run([EVERSTEP, *map(str, arguments)], env=environment, capture_output=True, text=True)
+
+    def _answers(self):
+        assert self.process.poll() is None, self.log.read_text()
+        with contextlib.suppress(UnreachableError):
+            return self.client.nodes()
+
+
+class Cluster:
+    """Four nodes of two devices, which tests may kill, and a service on them."""
+
+    NODES = 4
+
+    def __init__(self, folder):
+        self._node = cpu_node("", "127.0.0.1", 2, 4 << 30)
+        self.ray = EmbeddedRay.start([self._node] * self.NODES, tied=True)
+        self.ray.wait_for_head()
+        self.service = Service(folder, "--ray-address", self.ray.address, environment=self.ray.environment)
+        self._dead = set()
+        self.restore()
+
+    def submit(self, folder, endless=True, **changes):
+        return self.service.submit(folder, **merged({"train": ENDLESS} if endless else {}, changes))
+
+    def node_processes(self, worker):
+        """All processes of the node on which that trainer runs."""
+        (keeper,) = set(psutil.Process(worker["pid"]).parents()) & set(self.ray.keepers)
+        return keeper.children(recursive=True)
+
+    def kill_node(self, worker):
+        self.retire(worker["node_id"], self.node_processes(worker))
+
+    def retire(self, node_id, processes):
+        self._dead.add(node_id)
+        signal_all(processes, signal.SIGSTOP)  # first, so that none sees another die
+        signal_all(processes, signal.SIGKILL)
+
+    def add_node(self):
+        self.ray.add_node(self._node)
+
+    def actors(self, kind):
+        found = self.ray.keepers[0].parent().children(recursive=True)
+        return [process for process in found if _title(process).startswith(f"ray::{kind}")]
+
+    def reserved_cpus(self):
+        command = [sys.executable, "-c", _PRINT_RESERVATIONS, self.ray.address]
+        printed = subprocess.check_output(command, env=os.environ | self.ray.environment)
+        return json.loads(printed.splitlines()[-1])
+
+    def restore(self):
+        client = self.service.client
+        for job in client.jobs():
+            if job["state"] not in ("succeeded", "failed", "cancelled"):
+                client.act(job["id"], "cancel")
+        wait_for(lambda: all(job["state"] in ("succeeded", "failed", "cancelled") for job in client.jobs()), "the jobs")
+        for _ in range(self.NODES + len(self._dead) - len(self.ray.keepers) + 1):
+            self.add_node()
+
+        def is_whole():
+            nodes = {node["id"] for node in client.nodes()}
+            return len(nodes) == self.NODES and not nodes & self._dead
+
+        wait_for(is_whole, "all nodes")
+
+    def close(self):
+        self.service.__exit__()
+        self.ray.stop()
+
+
+class Run:
+    """A job's output folder and, where there is a service, the job itself."""
+
+    def __init__(self, output, client=None, job_id=None):
+        self.output, self.client, self.id = Output(output), client, job_id
+
+    @property
+    def config(self):
+        return self.output.require_record().config
+
+    def lines(self):
+        return list(read_lines(self.output.steps))
+
+    def steps(self):
+        return sorted({line["step"]: line for line in self.lines()}.values(), key=lambda line: line["step"])
+
+    def events(self, *kinds):
+        return [event for event in read_lines(self.output.events) if event["kind"] in kinds]
+
+    def wait_for_event(self, kind, count=1):
+        def found():
+            assert kind == "failed" or not self.events("failed"), self.events("failed")
+            return self.events(kind)[count - 1 : count]
+
+        return wait_for(found, f"event {kind} number {count}")[0]
+
+    def advance(self, steps=3):
+        """Waits for that many steps beyond all that were made before."""
+        goal = len(self.steps()) + steps
+        wait_for(lambda: len(self.steps()) >= goal or self.events("failed"), f"step {goal}")
+        assert not self.events("failed")
+
+    def job(self):
+        return self.client.job(self.id)
+
+    def act(self, action, **body):
+        return self.client.act(self.id, action, body or None)
+
+    def wait_for_state(self, state):
+        def reached():
+            job = self.job()
+            assert job["state"] == state or job["state"] != "failed", job["reason"]
+            return job if job["state"] == state else None
+
+        return wait_for(reached, f"the job to be {state}")
+
+    def workers(self):
+        """Those of the generation that is training now."""
+
+        def current():
+            job, lines = self.job(), self.lines()
+            if job["state"] == "running" and lines and job["generation"] == lines[-1]["generation"]:
+                return list(self.client.feed(self.id, "workers").read())
+            return None
+
+        return wait_for(current, "the trainers")
+
+    def suspend(self):
+        self.act("suspend")
+        return self.wait_for_state("suspended")
+
+    def replay(self, parent):
+        """The steps of a run with no fault that makes the same changes of layout."""
+        events = self.events("started", "resized", "recovered")
+        layouts = {event["generation"]: Layout(**event["layout"]) for event in events}
+
+        def layout_of(line):
+            return layouts[max(generation for generation in layouts if generation <= line["generation"])]
+
+        config = self.config
+        with LocalJob(config, parent) as job:
+            for layout, lines in itertools.groupby(self.steps(), layout_of):
+                train = dataclasses.replace(config.train, steps=list(lines)[-1]["step"])
+                job.config = dataclasses.replace(config, train=train)
+                job.launch(layout, job.source().state).finish()
+            return job.steps()
+
+
+def signal_all(processes, number):
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+def _title(process):
+    with contextlib.suppress(psutil.Error):
+        return " ".join(process.cmdline())
+    return ""
