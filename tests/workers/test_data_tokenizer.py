@@ -1,14 +1,17 @@
 """Training sees the tokens that transformers gives to whoever loads the model."""
 
 import json
+from pathlib import Path
 
 import pytest
+import tokenizers
 from hypothesis import example, given
 from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data import tokenizer as tokenizer_module
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
 from everstep.workers.storage import hub
 
@@ -34,6 +37,28 @@ def test_tokens_equal_those_of_transformers_with_one_end_token(pair, text):
         ids = theirs(text)["input_ids"]
         assert ours.encode([text])[0].tolist() == ids + [theirs.eos_token_id] * (ids[-1:] != [theirs.eos_token_id])
         assert ours.vocab_size == len(theirs)
+
+
+LONG = Path(json.decoder.__file__).read_text() + "東京。\n" * 300 + "x" * 900 + " <|endoftext|> end\n\n"
+
+
+def test_long_document_has_the_same_tokens_in_parts_as_whole(pair, monkeypatch):
+    ours, (theirs, *_) = pair
+    monkeypatch.setattr(tokenizer_module, "_PART_CHARACTERS", 50)
+    documents = ["short", LONG, "also short"]
+    assert [row[:-1].tolist() for row in ours.encode(documents)] == theirs(documents)["input_ids"]
+
+
+def test_parts_get_no_start_token_or_leading_space_of_their_own(monkeypatch):
+    """As Llama 2's tokenizer would give them. This one also has tokens that span words."""
+    backend = tokenizers.Tokenizer(tokenizers.models.BPE())
+    backend.pre_tokenizer = tokenizers.pre_tokenizers.Metaspace(prepend_scheme="first", split=False)
+    trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False)
+    backend.train_from_iterator(LONG.splitlines(keepends=True), trainer)
+    backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
+    ours = Tokenizer({DEFINITION: backend.to_str().encode(), "tokenizer_config.json": b'{"eos_token": "</s>"}'}, "")
+    monkeypatch.setattr(tokenizer_module, "_PART_CHARACTERS", 50)
+    assert ours.encode([LONG])[0].tolist() == backend.encode(LONG).ids
 
 
 def test_decoding_gives_the_text_back(pair):

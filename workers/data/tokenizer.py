@@ -1,8 +1,10 @@
 """A tokenizer as a set of Hugging Face files, read with the `tokenizers` library alone."""
 
 import hashlib
+import itertools
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,6 +23,11 @@ _SETTINGS = "tokenizer_config.json"
 _SPECIAL_TOKENS = "special_tokens_map.json"
 _FILES = (DEFINITION, _SETTINGS, _SPECIAL_TOKENS, "chat_template.jinja")
 _END_OF_TEXT = "<|endoftext|>"
+# `tokenizers` takes over 100 bytes of memory for each character, and one core for each text.
+_PART_CHARACTERS = 1 << 16
+_PARTS_AT_ONCE = 32
+_CONTEXT_CHARACTERS = 256
+_END_OF_WORD = re.compile(r"(?<=\S)\s")
 
 
 class Tokenizer:
@@ -72,12 +79,43 @@ class Tokenizer:
         if self._is_bytes:  # a hundred times faster than the same rule in `tokenizers`
             rows = [np.frombuffer(text.replace(_END_OF_TEXT, "\0").encode(), np.uint8) for text in documents]
         else:
-            rows = [np.array(encoded.ids, np.uint32) for encoded in self._backend.encode_batch_fast(list(documents))]
+            short = iter(self._backend.encode_batch_fast([text for text in documents if len(text) <= _PART_CHARACTERS]))
+            rows = [
+                np.array(next(short).ids, np.uint32) if len(text) <= _PART_CHARACTERS else self._encode_long(text)
+                for text in documents
+            ]
         return [row if len(row) and row[-1] == self.end_id else np.append(row, np.uint32(self.end_id)) for row in rows]
 
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=False)
         return text
+
+    def _encode_long(self, text: str) -> NDArray[Any]:
+        """In parts, each after some of the text before it, so that none is taken for the start of a document."""
+        sample = self._backend.encode("a")
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None] or [0]
+        rows = [np.array(sample.ids[: own[0]], np.uint32)]
+        parts = itertools.pairwise([0, *self._cuts(text), len(text)])
+        while some := list(itertools.islice(parts, _PARTS_AT_ONCE)):
+            contexts = [text[max(0, start - _CONTEXT_CHARACTERS) : start] for start, _ in some]
+            texts = [context + text[start:end] for context, (start, end) in zip(contexts, some, strict=True)]
+            for known, ids in zip(self._bare_ids(contexts), self._bare_ids(texts), strict=True):
+                rows.append(np.array(ids[len(known) :], np.uint32))
+        return np.concatenate([*rows, np.array(sample.ids[own[-1] + 1 :], np.uint32)])
+
+    def _cuts(self, text: str) -> Iterator[int]:
+        """Ends of words at which what follows does not change the tokens before."""
+        position = _PART_CHARACTERS
+        while found := _END_OF_WORD.search(text, position):
+            cut = found.start()
+            start = max(0, cut - _CONTEXT_CHARACTERS)
+            before, across = self._bare_ids([text[start:cut], text[start : cut + _CONTEXT_CHARACTERS]])
+            if is_clean := across[: len(before)] == before:
+                yield cut
+            position = cut + (_PART_CHARACTERS if is_clean else _CONTEXT_CHARACTERS)
+
+    def _bare_ids(self, texts: list[str]) -> list[list[int]]:
+        return [encoded.ids for encoded in self._backend.encode_batch_fast(texts, add_special_tokens=False)]
 
     def _special_id(self, role: str) -> int | None:
         token = self._settings.get(role)
