@@ -11,5 +11,6 @@ def start_node(is_head: bool, **options: Any) -> list[int]:
 
     `ray start` adds no second node to a cluster that is kept to loopback, so this does as ray.cluster_utils does.
     """
-    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=True, spawn_reaper=True)
+    # Unless it is marked as a local cluster, a head tells Ray's statistics server that statistics are off.
+    node = Node(RayParams(**options), head=is_head, shutdown_at_exit=True, spawn_reaper=True, ray_init_cluster=is_head)
     return [info.process.pid for name in ("gcs_server", "raylet") for info in node.all_processes.get(name, [])]

@@ -124,3 +124,8 @@ class LocalJob:
 def train(config, parent, layout, source=None, **protection):
     with LocalJob(config, parent) as job:
         return job.launch(layout, source, **protection).finish()
+
+
+def ending_at(config, step):
+    """The same run, cut short. Its cosine schedule stays as it was."""
+    return dataclasses.replace(config, train=dataclasses.replace(config.train, steps=step))

@@ -1,7 +1,6 @@
 """Everstep as its users run it: the command, the service and Ray, each in processes of their own."""
 
 import contextlib
-import dataclasses
 import itertools
 import json
 import os
@@ -20,7 +19,7 @@ from everstep.service.planner.hardware import cpu_node
 from everstep.workers.contract.layout import Layout
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
-from tests.support.local_training import LocalJob
+from tests.support.local_training import LocalJob, ending_at
 from tests.support.specs import merged, tiny_document, wait_for
 
 EVERSTEP = str(Path(sys.executable).with_name("everstep"))
@@ -231,8 +230,7 @@ class Run:
         config = self.config
         with LocalJob(config, parent) as job:
             for layout, lines in itertools.groupby(self.steps(), layout_of):
-                train = dataclasses.replace(config.train, steps=list(lines)[-1]["step"])
-                job.config = dataclasses.replace(config, train=train)
+                job.config = ending_at(config, list(lines)[-1]["step"])
                 job.launch(layout, job.source().state).finish()
             return job.steps()
 

@@ -1,6 +1,5 @@
 """Every layout equals the plain transformers loop."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -17,7 +16,7 @@ from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import read_piece
 from everstep.workers.storage.output import Output
-from tests.support.local_training import LocalJob, train
+from tests.support.local_training import LocalJob, ending_at, train
 from tests.support.reference import assert_bit_for_bit, assert_same_run, column, first_model, plain_loop
 from tests.support.specs import start_run, tiny_spec
 
@@ -108,8 +107,7 @@ def test_checkpoint_resumes_on_other_layouts_and_bit_for_bit_on_its_own(tmp_path
 
 @pytest.mark.parametrize("layout", [Layout(micro_batch_size=4), ALL_THREE], ids=name_of)
 def test_bf16_computes_in_bf16_and_keeps_fp32_weights(tmp_path, warm_parent, expected, layout):
-    config = start_run(tiny_spec(tmp_path, train={"precision": "bf16"}))
-    config = dataclasses.replace(config, train=dataclasses.replace(config.train, steps=3))
+    config = ending_at(start_run(tiny_spec(tmp_path, train={"precision": "bf16"})), 3)
     with LocalJob(config, warm_parent) as job:
         records, checkpoint = job.launch(layout).finish(), job.save()
     error = np.abs(np.subtract(column(records, "loss"), column(expected[0][:3], "loss"))).max()

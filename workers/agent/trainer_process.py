@@ -26,6 +26,7 @@ from everstep.workers.state.slots import SharedMemory
 SlotTraffic = Callable[["TrainerProcess", SlotRequest | SlotFilled | None], None]  # None: the trainer has gone
 
 _MAX_LINE_BYTES = 4096
+_SKIPPED_LOOKUP = b"The hostname of the client socket cannot be retrieved"  # trainers skip it on purpose
 
 
 class TrainerProcess:
@@ -116,4 +117,5 @@ class TrainerProcess:
     def _relay_output(self) -> None:
         with self._printed:
             while line := self._printed.readline(_MAX_LINE_BYTES):
-                self._outbox.put(LogLine(time.time(), self.seat.rank, line.decode(errors="replace").rstrip()))
+                if _SKIPPED_LOOKUP not in line:
+                    self._outbox.put(LogLine(time.time(), self.seat.rank, line.decode(errors="replace").rstrip()))

@@ -1,5 +1,6 @@
 """Turns a checkpoint into a Hugging Face folder, one tensor at a time. No torch."""
 
+import glob
 import json
 import shutil
 import uuid
@@ -23,6 +24,8 @@ def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path)
     """Replaces `destination`, which appears only once it is whole."""
     output = Output(config.output)
     staged = destination.with_name(f".{destination.name}.{uuid.uuid4().hex[:8]}.partial")
+    for abandoned in destination.parent.glob(f".{glob.escape(destination.name)}.*.partial"):
+        shutil.rmtree(abandoned, ignore_errors=True)
     staged.mkdir(parents=True)
     try:
         tokenizer = Tokenizer.load(ModelSource(str(output.tokenizer)))

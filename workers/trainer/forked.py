@@ -15,6 +15,7 @@ import torch.distributed as dist
 from everstep.workers.contract.link import Assignment
 from everstep.workers.contract.reports import Group, TrainerError
 from everstep.workers.parallel.mesh import TIMEOUT, join_mesh
+from everstep.workers.processes import linux
 from everstep.workers.processes.progress import Progress
 from everstep.workers.state.slots import map_shared
 from everstep.workers.trainer.agent_link import AgentLink
@@ -58,7 +59,8 @@ def _train(assignment: Assignment, listener: int | None, link: AgentLink, progre
     launch, seat = assignment.launch, assignment.seat
     choose_kernels(launch.config.train.deterministic)
     device = claim_device(seat, assignment.node_devices)
-    with progress.waiting(Group.WORLD):
+    # The store looks up the name of each address for its log, and a slow name server would hold up every recovery.
+    with progress.waiting(Group.WORLD), linux.without_dns():
         store = dist.TCPStore(
             launch.rendezvous.host,
             launch.rendezvous.port,
@@ -69,6 +71,7 @@ def _train(assignment: Assignment, listener: int | None, link: AgentLink, progre
         )
     trainer = Trainer(launch, join_mesh(launch.layout, seat.rank, device, store, progress), link)
     trainer.load(assignment.local_shards, assignment.transfer_secret)
-    print(f"{launch.layout.coordinates(seat.rank)} trains on {seat.device} from step {launch.resume_step + 1}")
+    at = launch.layout.coordinates(seat.rank)
+    print(f"DP {at.dp}, PP {at.pp}, TP {at.tp} on {seat.device} trains from step {launch.resume_step + 1}")
     trainer.train()
     link.wait_for_the_end()

@@ -15,7 +15,7 @@ from everstep.workers.data.token_cache import tokens_of_run
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, agree
-from everstep.workers.trainer.copiers import Copier, CudaCopier, HostCopier
+from everstep.workers.trainer.copiers import CudaCopier, HostCopier
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.learning_rate import learning_rate
 from everstep.workers.trainer.optimizer import Optimizer
@@ -24,7 +24,7 @@ from everstep.workers.trainer.snapshotter import Snapshotter
 
 
 class Trainer:
-    def __init__(self, launch: Launch, mesh: Mesh, link: Link, copier: Copier | None = None) -> None:
+    def __init__(self, launch: Launch, mesh: Mesh, link: Link) -> None:
         mesh.progress.enter(Phase.LOADING)
         self._launch = launch
         self._train = launch.config.train
@@ -34,7 +34,7 @@ class Trainer:
         self._own_rows = launch.layout.replica_rows(self._train.global_batch_size, mesh.at.dp)
         self._engine = Engine(launch.config, mesh)
         self._optimizer = Optimizer(self._engine, self._train, mesh.device)
-        copier = copier or (CudaCopier() if mesh.device.type == "cuda" else HostCopier())
+        copier = CudaCopier() if mesh.device.type == "cuda" else HostCopier()
         self._snapshotter = Snapshotter(launch, mesh.rank, link, copier)
 
     def load(self, local_shards: Mapping[ShardId, str], transfer_secret: str) -> None:

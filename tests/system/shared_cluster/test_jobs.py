@@ -19,7 +19,9 @@ ALL_THREE = {"parallel": {"tp": 2, "pp": 2}, "resources": {"devices": 8}}
 def test_all_three_parallelisms_on_four_nodes_then_dp_3_then_one_device_is_one_run(cluster, tmp_path):
     run = cluster.submit(tmp_path, **ALL_THREE)
     workers = run.workers()
-    assert [(w["rank"], w["dp"], w["pp"], w["tp"]) for w in workers] == [(r, r // 4, r // 2 % 2, r % 2) for r in range(8)]
+    assert [(w["rank"], w["dp"], w["pp"], w["tp"]) for w in workers] == [
+        (r, r // 4, r // 2 % 2, r % 2) for r in range(8)
+    ]
     assert [worker["device"] for worker in workers] == ["cpu:0", "cpu:1"] * 4
     assert column(workers[::2], "node_id") == column(workers[1::2], "node_id")
     assert cluster.reserved_cpus() == {node["id"]: 2 for node in cluster.service.client.nodes()}
@@ -108,7 +110,9 @@ def test_resize_suspend_and_resume_lose_no_step_and_a_second_job_waits_its_turn(
 
 def test_killed_run_leaves_nothing_on_a_cluster_that_lives_on(cluster, tmp_path):
     spec = write_spec(tmp_path, train={"steps": 100_000}, resources={"devices": 1})
-    with Command(tmp_path, "run", spec, "--ray-address", cluster.ray.address, environment=cluster.ray.environment) as run:
+    with Command(
+        tmp_path, "run", spec, "--ray-address", cluster.ray.address, environment=cluster.ray.environment
+    ) as run:
         Run(tmp_path / "out").advance()
         (agent,) = cluster.actors("Agent")
         processes = [agent, *agent.children(recursive=True), *cluster.actors("Controller")]

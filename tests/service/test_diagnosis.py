@@ -1,0 +1,93 @@
+import signal
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from everstep.service.health.diagnosis import Cause, Signals, diagnose
+from everstep.service.health.limits import learn_limits
+from everstep.workers.contract.reports import ErrorKind, Group, Phase, RankProgress, TrainerError, TrainerExit
+
+NODES = ["a", "a", "b", "b", "c", "c"]
+LIMITS = learn_limits(None, first_step=1, step_seconds=[0.5], start_seconds=2)
+ranks = st.integers(0, len(NODES) - 1)
+groups = st.sampled_from(Group)
+
+
+def error(rank, kind=ErrorKind.COMMUNICATION):
+    return TrainerError(1, rank, 0, 5, kind, f"{kind} on {rank}", "its traceback")
+
+
+def progress(rank, idle_seconds, waiting_for=Group.DP, stopped=False, step=5, phase=Phase.COMPUTING):
+    return RankProgress(1, rank, step, phase, waiting_for, idle_seconds, stopped, 0.1)
+
+
+@given(culprit=ranks, victims=st.lists(ranks, unique=True), aborted=st.lists(ranks, unique=True))
+def test_killed_rank_is_named_whatever_its_victims_say_first(culprit, victims, aborted):
+    errors = [error(rank) for rank in victims if rank != culprit]
+    exits = [TrainerExit(1, rank, 0, -signal.SIGABRT) for rank in aborted if rank != culprit]
+    found = diagnose(Signals(NODES, exits=[*exits, TrainerExit(1, culprit, 0, -signal.SIGKILL)], errors=errors), LIMITS)
+    assert (found.cause, found.rank, found.node_id) == (Cause.CRASH, culprit, NODES[culprit])
+
+
+@pytest.mark.parametrize(
+    ("kind", "cause", "rank"),
+    [
+        (ErrorKind.EXCEPTION, Cause.USER_ERROR, 3),
+        (ErrorKind.DEVICE, Cause.CRASH, 3),
+        (ErrorKind.OUT_OF_MEMORY, Cause.OUT_OF_MEMORY, 3),
+        (ErrorKind.NON_FINITE, Cause.NON_FINITE, None),
+        (ErrorKind.DAMAGED_STATE, Cause.CORRUPTION, None),
+    ],
+)
+def test_own_error_comes_before_a_victims(kind, cause, rank):
+    found = diagnose(Signals(NODES, errors=[error(0), error(3, kind)]), LIMITS)
+    assert (found.cause, found.rank) == (cause, rank)
+
+
+def test_lost_node_explains_the_deaths_on_it():
+    found = diagnose(Signals(NODES, {"b": "gone"}, [TrainerExit(1, 2, 0, -9)], [error(0)]), LIMITS)
+    assert (found.cause, found.node_id, found.rank, found.evidence["ranks"]) == (Cause.NODE_LOST, "b", None, [2, 3])
+
+
+@given(victims=st.lists(ranks, unique=True, min_size=1), waited=st.floats(0, 100), all_heard=st.booleans())
+def test_victims_alone_blame_nobody_and_only_once_every_node_has_spoken(victims, waited, all_heard):
+    found = diagnose(Signals(NODES, {}, [], [error(rank) for rank in victims], [], waited, all_heard), LIMITS)
+    if all_heard and waited >= 2:
+        assert (found.cause, found.rank, found.node_id) == (Cause.NETWORK, None, None)
+    else:
+        assert found is None
+
+
+@given(culprit=ranks, waits=st.lists(groups, min_size=6, max_size=6), stopped=st.booleans())
+def test_hang_is_blamed_on_the_rank_that_is_stopped_or_waits_for_nobody(culprit, waits, stopped):
+    seen = [progress(rank, 11, wait) for rank, wait in enumerate(waits)]
+    seen[culprit] = progress(culprit, 11, waits[culprit] if stopped else None, stopped)
+    found = diagnose(Signals(NODES, progress=seen), LIMITS)
+    assert (found.cause, found.rank) == (Cause.HANG, culprit)
+
+
+@pytest.mark.parametrize(
+    ("stuck", "cause", "node_id"), [((), Cause.NETWORK, None), ((2, 3), Cause.HANG, "b"), ((0, 5), Cause.HANG, None)]
+)
+def test_no_rank_is_named_without_a_single_root(stuck, cause, node_id):
+    seen = [progress(rank, 11, None if rank in stuck else Group.TP) for rank in range(6)]
+    found = diagnose(Signals(NODES, progress=seen), LIMITS)
+    assert (found.cause, found.rank, found.node_id) == (cause, None, node_id)
+
+
+@given(idle=st.lists(st.floats(0, 1e6), min_size=5, max_size=5), moving=st.floats(0, 9.9), position=ranks)
+def test_there_is_no_hang_while_any_rank_moves(idle, moving, position):
+    idle.insert(position, moving)
+    assert diagnose(Signals(NODES, progress=[progress(*entry) for entry in enumerate(idle)]), LIMITS) is None
+
+
+def test_limits_follow_the_steps_and_spare_a_slow_start():
+    def hangs(limits, idle_seconds, step):
+        return bool(diagnose(Signals(["a"], progress=[progress(0, idle_seconds, None, step=step)]), limits))
+
+    slow, unknown = learn_limits(None, 1, [20, 30], 100), learn_limits(None, 1, [], None)
+    assert [hangs(slow, 149, 5), hangs(slow, 151, 5), hangs(slow, 499, 1), hangs(slow, 501, 1)] == [False, True] * 2
+    assert [hangs(unknown, 1700, 1), hangs(unknown, 1900, 1)] == [False, True]
+    given_limit = learn_limits(3, 1, [20], 2)
+    assert [hangs(given_limit, 4, 1), hangs(given_limit, 4, 5)] == [False, True]

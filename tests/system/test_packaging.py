@@ -1,0 +1,46 @@
+"""Everstep as it is installed, away from the checkout."""
+
+import subprocess
+import sys
+import sysconfig
+import zipfile
+
+import pytest
+
+from tests.support.specs import ROOT, write_spec
+from tests.support.system import Command, Run
+
+pytestmark = pytest.mark.slow
+
+
+def wheel(folder):
+    subprocess.run([sys.executable, "-m", "build", "--outdir", folder, ROOT], check=True, capture_output=True)
+    (built,) = folder.glob("*.whl")
+    assert {name.split("/")[0].split("-")[0] for name in zipfile.ZipFile(built).namelist()} == {"everstep"}
+    return built
+
+
+def git_url(_):
+    return f"git+{ROOT.as_uri()}"
+
+
+@pytest.mark.parametrize("source", [wheel, git_url])
+def test_installed_package_trains_a_job(tmp_path, source):
+    environment = tmp_path / "venv"
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    python = environment / "bin/python"
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source(tmp_path)]
+    subprocess.run(install, check=True, capture_output=True)
+    # The dependencies are borrowed, to save minutes. The checkout's own link is a .pth file, which this does not follow.
+    (packages,) = environment.glob("lib/*/site-packages")
+    (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
+    where = subprocess.check_output(
+        [python, "-c", "import everstep; print(*everstep.__path__)"], cwd=tmp_path, text=True
+    )
+    assert where.strip() == str(packages / "everstep")
+
+    spec = write_spec(tmp_path)
+    with Command(tmp_path, "run", spec, "--nodes", 2, program=[environment / "bin/everstep"]) as command:
+        assert command.wait() == 0
+        assert not command.processes()
+    assert (Run(tmp_path / "out").output.model / "model.safetensors").exists()
