@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
 
-.PHONY: install run test test-fast lint fmt
+.PHONY: install run test test-fast lint fmt bench strace
 
 install: $(INSTALLED)
 
@@ -17,7 +17,11 @@ $(INSTALLED): pyproject.toml constraints.txt
 run: install
 	$(BIN)/python examples/first_run.py
 
-test: lint
+# One test follows every connection that a run makes.
+strace:
+	command -v strace >/dev/null || { apt-get update -qq && apt-get install -y -qq strace; }
+
+test: lint strace
 	$(BIN)/pytest
 
 test-fast: install
@@ -28,6 +32,10 @@ lint: install
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+bench: install
+	$(BIN)/python -u -m benchmarks.recovery
+	GLOO_SOCKET_IFNAME=lo $(BIN)/torchrun --nproc-per-node=2 --master-addr=127.0.0.1 -m benchmarks.tensor_parallel
 
 fmt: install
 	$(BIN)/ruff format .

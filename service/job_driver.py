@@ -56,7 +56,9 @@ class JobDriver:
             return None
         demand = demand_of(job.spec, self._config.model.architecture, self._config.train.precision)
         briefing = self._controller.last if self._controller else None
-        return Claim(job.id, demand, briefing.unreachable if briefing else ())
+        if briefing is None:
+            return Claim(job.id, demand, is_saved=not job.has_controller)
+        return Claim(job.id, demand, briefing.unreachable, is_saved=not briefing.in_use)
 
     def drive(self, job: Job, claim: Claim, grant: Grant, reservations: Reservations, nodes: Sequence[Node]) -> None:
         if self._controller and self._controller.last:
@@ -122,9 +124,11 @@ class JobDriver:
         # Stored first: a controller that the database does not know of would never be replaced or ended.
         self._jobs.store.update(job, status, epoch=settings.epoch, has_controller=True, journal_cursor=0)
         self._controller = ControllerHandle.start(settings, orders)
+        self._jobs.changed.set()
 
     def _exchange(self, job: Job, orders: Orders) -> None:
         self._controller = self._controller or ControllerHandle.adopt(job.id, job.epoch)
+        self._controller.on_next_event(self._jobs.changed.set)
         briefing = self._controller.exchange(orders, job.journal_cursor)
         if briefing is None:
             return

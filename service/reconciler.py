@@ -6,13 +6,16 @@ import time
 
 from everstep.service.cluster import actors
 from everstep.service.cluster.nodes import NodeList
+from everstep.service.cluster.other_work import OtherWork
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.job_driver import JobDriver
+from everstep.service.job_state import JobState, Wish
 from everstep.service.jobs import Jobs
 from everstep.service.scheduler.allocation import allocate
 
 _log = logging.getLogger(__name__)
-_PASS_SECONDS = 0.4
+_BUSY_PASS_SECONDS = 0.2
+_CALM_PASS_SECONDS = 1.0  # requests and events start a pass at once
 _SWEEP_SECONDS = 10
 
 
@@ -23,7 +26,9 @@ class Reconciler:
         self._node_list = node_list
         self._detached = detached
         self._drivers: dict[str, JobDriver] = {}
+        self._other_work = OtherWork()
         self._swept_at = 0.0
+        self._pause_seconds = _BUSY_PASS_SECONDS
         self._stopping = False
         self._thread = threading.Thread(target=self._run, name="reconciler", daemon=True)
         self._thread.start()
@@ -43,17 +48,23 @@ class Reconciler:
                 self._reconcile()
             except Exception:
                 _log.exception("A pass of the reconciler failed, and will be repeated.")
-            self._jobs.changed.wait(0 if self._stopping else _PASS_SECONDS)
+            self._jobs.changed.wait(0 if self._stopping else self._pause_seconds)
 
     def _reconcile(self) -> None:
         nodes = self._jobs.nodes = self._node_list.refresh()
         active = self._jobs.store.active_jobs()
+        is_calm = all(
+            job.status.state in (JobState.RUNNING, JobState.QUEUED) and job.wish is Wish.RUN for job in active
+        )
+        self._pause_seconds = _CALM_PASS_SECONDS if is_calm else _BUSY_PASS_SECONDS
         reservations = Reservations(self._detached)
         self._remove_orphans(reservations, {job.id for job in active})
         unended = {job_id: driver for job_id, driver in self._drivers.items() if not driver.has_ended}
         self._drivers = {job.id: unended.get(job.id) or JobDriver(self._jobs, job, self._detached) for job in active}
         claims = {job.id: claim for job in active if (claim := self._drivers[job.id].claim(job, nodes))}
-        grants = allocate(list(claims.values()), nodes, reservations.holdings)
+        others = self._other_work.devices(nodes, reservations)
+        holdings = {job_id: devices - others for job_id, devices in reservations.holdings.items()}
+        grants = allocate(list(claims.values()), nodes, {**holdings, "other work": others})
         for job in (job for job in active if job.id in claims):
             try:
                 self._drivers[job.id].drive(job, claims[job.id], grants[job.id], reservations, nodes)

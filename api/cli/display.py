@@ -17,12 +17,11 @@ from everstep.service.job_state import JobState
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.layout import Layout
 
-POLL_SECONDS = 0.4
 _PLAIN_PROGRESS_SECONDS = 10
 _EVENT_STYLES = {
     **dict.fromkeys(("fault", "failed"), "bold red"),
     **dict.fromkeys(("recovered", "succeeded"), "bold green"),
-    **dict.fromkeys(("checkpoint_damaged", "checkpoint_failed", "unprotected", "waiting"), "yellow"),
+    **dict.fromkeys(("checkpoint_damaged", "checkpoint_failed", "node_unfit", "unprotected", "waiting"), "yellow"),
 }
 
 
@@ -35,7 +34,6 @@ def watch(client: Client, job_id: str, to_stderr: bool, each_turn: Callable[[], 
     printed_at, printed = 0.0, ""
     with bar if console.is_terminal else contextlib.nullcontext():
         while True:
-            each_turn()
             job = client.job(job_id)
             for event in events.read():
                 console.print(_event_line(event), soft_wrap=True)
@@ -47,7 +45,9 @@ def watch(client: Client, job_id: str, to_stderr: bool, each_turn: Callable[[], 
                 printed_at, printed = time.monotonic(), line
             if not is_active:
                 return job
-            time.sleep(POLL_SECONDS)
+            for _ in range(10 if job["state"] == "running" else 3):  # on CPUs, asking takes time from the trainers
+                time.sleep(0.1)
+                each_turn()
 
 
 def progress_line(job: Json) -> str:

@@ -47,7 +47,7 @@ def logs(
     as_json: AsJson = False,
 ) -> None:
     """Print a job's log."""
-    from everstep.api.cli.display import POLL_SECONDS, clock
+    from everstep.api.cli.display import clock
     from everstep.service.job_state import JobState
 
     client, lines = _client(), []
@@ -62,7 +62,7 @@ def logs(
                 print(f"{clock(line['time'])}  {rank}{line['text']}", flush=True)
         if is_last:
             break
-        time.sleep(POLL_SECONDS)
+        time.sleep(0.5)
     if as_json:
         _print_listing(lines)
 

@@ -3,12 +3,15 @@
 import contextlib
 import sys
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 
 from everstep.api.cli.stop_signals import StopSignals
 from everstep.service.cluster.connection import embedded, joined
 from everstep.service.cluster.machine import LOOPBACK, divide_machine
-from everstep.service.planner.search import plan
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.planner.search import NoLayoutError, plan
 from everstep.service.spec.resolving import resolve
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import validate
@@ -59,14 +62,25 @@ def run_job(
         url = stack.enter_context(serving(create_app(jobs, token), listener))
         print(f"Job {job_id} is at {url}/v1/jobs/{job_id}", file=sys.stderr)
 
-        def stop_if_asked() -> None:
-            if signals.received:
+        def stop_if_need_be() -> None:
+            # An embedded node that has died never comes back.
+            if signals.received or (len(jobs.nodes) < len(local_nodes) and not _fits(demand, jobs.nodes)):
                 with contextlib.suppress(WrongStateError):
                     jobs.suspend(job_id)
 
-        job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_asked)
+        job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_need_be)
     print_outcome(job, as_json)
     if job["state"] == "suspended":
+        if len(jobs.nodes) < len(local_nodes) and not signals.received:
+            print("error: a local Ray node died, and the job cannot go on without it.", file=sys.stderr)
         print("Run the same command again to resume.", file=sys.stderr)
         return 128 + signals.received if signals.received else 1
     return 0 if job["state"] == "succeeded" else 1
+
+
+def _fits(demand: Demand, nodes: Sequence[Node]) -> bool:
+    try:
+        plan(demand, nodes)
+    except NoLayoutError:
+        return False
+    return True

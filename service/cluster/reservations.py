@@ -4,6 +4,7 @@ Ray is thus the record of who has what, also between services. A group cannot sh
 kills its actors, so nothing runs inside one.
 """
 
+import time
 import uuid
 from collections import defaultdict
 from collections.abc import Sequence
@@ -16,7 +17,7 @@ from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.allocation import Devices
 
 _PREFIX = "everstep"
-_PATIENCE_SECONDS = 0.2
+_PATIENCE_SECONDS = 1
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,11 @@ class Reservations:
             for job_id, groups in self._groups.items()
         }
 
+    @property
+    def granted_by_ray(self) -> Devices:
+        created = (group for groups in self._groups.values() for group in groups if group.is_created)
+        return frozenset((group.node_id, device) for group in created for device in group.devices)
+
     def hold(self, job_id: str, devices: Devices, nodes: Sequence[Node]) -> set[str]:
         """Holds just `devices` for the job, as far as they are on `nodes`. Returns the nodes where Ray has them."""
         wanted = {node.id: frozenset(name for name in node.devices if (node.id, name) in devices) for node in nodes}
@@ -61,15 +67,16 @@ class Reservations:
         handles = {node.id: self._create(job_id, node, wanted[node.id]) for node in new}
         # A node that only changes its share stays granted while Ray swaps the groups.
         swapped = {group.node_id for group in self._groups[job_id] if group.is_created}
+        deadline = time.monotonic() + _PATIENCE_SECONDS
         for node_id, handle in handles.items():
-            is_created = handle.wait(_PATIENCE_SECONDS) or node_id in swapped
+            is_created = handle.wait(_PATIENCE_SECONDS if time.monotonic() < deadline else 0) or node_id in swapped
             groups[node_id] = _Group(handle, node_id, wanted[node_id], is_created)
         self._groups[job_id] = list(groups.values())
         return {node_id for node_id, group in groups.items() if group.is_created}
 
     def _create(self, job_id: str, node: Node, devices: frozenset[str]) -> PlacementGroup:
         group: PlacementGroup = ray.util.placement_group(
-            [{"GPU" if node.gpu_memory_bytes else "CPU": len(devices)}],
+            [{node.resource: len(devices)}],
             name="/".join([_PREFIX, job_id, node.id, ",".join(sorted(devices)), uuid.uuid4().hex[:6]]),
             lifetime="detached" if self._detached else None,
             bundle_label_selector=[{"ray.io/node-id": node.id}],

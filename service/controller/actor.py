@@ -2,6 +2,8 @@
 
 import threading
 import time
+from collections.abc import Callable
+from concurrent.futures import Future
 from typing import Any
 
 import ray
@@ -31,11 +33,15 @@ class ControllerActor:
     def brief(self, orders: Orders, cursor: int) -> Briefing:
         return self._controller.brief(orders, cursor)
 
+    def await_event(self) -> None:
+        self._controller.await_event()
+
 
 class ControllerHandle:
     def __init__(self, actor: Any) -> None:
         self._actor = actor
         self._answer: Any = None
+        self._event: Future[None] | None = None
         self._asked_at = 0.0
         self._asked: Orders | None = None
         self.last: Briefing | None = None
@@ -50,6 +56,7 @@ class ControllerHandle:
             namespace=actors.NAMESPACE,
             lifetime="detached" if settings.outlives_service else None,
             num_cpus=0,
+            max_concurrency=8,  # a service that has died may have left a call waiting
             scheduling_strategy=here,
         )
         return cls(options.remote(settings, orders))
@@ -60,6 +67,12 @@ class ControllerHandle:
             return cls(ray.get_actor(actors.controller_name(job_id, epoch), actors.NAMESPACE))
         except ValueError:
             raise ControllerLostError("it was gone when the service came back") from None
+
+    def on_next_event(self, wake: Callable[[], None]) -> None:
+        """Its death counts as one."""
+        if self._event is None or self._event.done():
+            self._event = self._actor.await_event.remote().future()
+            self._event.add_done_callback(lambda _: wake())
 
     def exchange(self, orders: Orders, cursor: int) -> Briefing | None:
         """None while the answer is still on its way, so that one slow controller holds up no other job."""

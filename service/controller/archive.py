@@ -6,6 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 from everstep.service.controller.journal import Journal
 from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import export_model
@@ -25,6 +26,8 @@ class Archive:
         self._committed = list_checkpoints(self._output, generations)
         self._inherited = set(self._committed)
         self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
+        self._commits: list[tuple[int, Future[None]]] = []
+        self._looked_at: CheckpointId | None = None
         self._thread = ThreadPoolExecutor(1, "archive")
         self._lock = threading.RLock()
         self.failures: dict[CheckpointId, str] = {}
@@ -40,6 +43,22 @@ class Archive:
     def newest_step(self) -> int:
         return newest.step if (newest := self.newest) else 0
 
+    @property
+    def committing_step(self) -> int:
+        return max((step for step, commit in self._commits if not commit.done()), default=0)
+
+    def looks_whole(self, checkpoint: CheckpointId) -> bool:
+        """Finds missing and short files before a generation is claimed, so that restoring them still helps."""
+        if checkpoint != self._looked_at:
+            try:
+                for shard in CheckpointFiles(self._output, checkpoint).open():
+                    shard.check_header()
+            except DamagedStateError as error:
+                self.mark_damaged(checkpoint, str(error))
+                return False
+            self._looked_at = checkpoint
+        return True
+
     def add_part(self, part: CheckpointPart) -> None:
         if part.checkpoint in self.failures:
             self._thread.submit(self._remove_uncommitted, part.checkpoint)
@@ -47,7 +66,8 @@ class Archive:
         parts = self._parts.setdefault(part.checkpoint, [])
         parts.append(part)
         if sum(len(part.ranks) for part in parts) == part.total_ranks:
-            self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+            commit = self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+            self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
 
     def add_failure(self, failure: CheckpointFailure) -> None:
         checkpoint = failure.checkpoint

@@ -44,12 +44,16 @@ class Chronicle:
             return self._status
         return dataclasses.replace(self._status, elapsed_seconds=time.time() - self._clock_began)
 
+    @property
+    def has_trained(self) -> bool:
+        return self._trained_layout is not None
+
     def update(self, **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
 
     def step(self, record: StepRecord, generation: Generation | None) -> bool:
         """True if the job has never been this far."""
-        if (record.generation, record.step) <= self._last_logged:  # told again to a new controller
+        if (record.generation, record.step) <= self._last_logged:  # told by two nodes, or again to a new controller
             return False
         self._last_logged = (record.generation, record.step)
         self._journal.step(record)
@@ -119,10 +123,20 @@ class Chronicle:
             self.update(state=JobState.QUEUED, reason=reason)
             self._event("waiting", reason)
 
-    def ended(self, state: JobState, reason: str | None, message: str) -> None:
-        self._event(state.value, message)
+    def unfit_node(self, node_id: str, problem: str) -> None:
+        self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)
+
+    def ended(self, state: JobState, reason: str | None, saved_step: int) -> None:
+        saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
+        messages = {
+            JobState.SUCCEEDED: f"The model is in {Output(self._config.output).model}.",
+            JobState.SUSPENDED: f"Stopped. {saved}",
+            JobState.CANCELLED: f"Cancelled. {saved}",
+        }
+        self._event(state.value, reason or messages[state])
         self._journal.close()
         self._status, self._clock_began = dataclasses.replace(self.status, state=state, reason=reason, workers=()), None
+        self._journal.has_new_event.set()
 
     def _event(self, kind: str, message: str, **details: Any) -> None:
         self._journal.event(kind, self._status.step, message, **details)

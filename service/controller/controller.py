@@ -1,7 +1,6 @@
 """The controller's state machine. It is either supervising a generation, or between two."""
 
 import dataclasses
-import threading
 import time
 import traceback
 
@@ -10,18 +9,16 @@ from everstep.service.controller.chronicle import Chronicle
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal, journal_path
+from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
+from everstep.service.controller.placing import Placing
 from everstep.service.controller.safekeeping import Safekeeping
-from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose
-from everstep.service.health.limits import learn_limits
+from everstep.service.health.diagnosis import Cause, Diagnosis
 from everstep.service.job_state import JobState, Wish
-from everstep.service.planner.memory import peak_bytes
-from everstep.service.planner.search import NoLayoutError, Plan, plan
-from everstep.service.recovery.cadence import afford_protection, checkpoint_interval_seconds, peer_of
+from everstep.service.planner.search import NoLayoutError, Plan
+from everstep.service.recovery.cadence import afford_protection, checkpoint_interval_seconds
 from everstep.service.recovery.policy import Fail, decide
 from everstep.service.recovery.sources import Source, choose_source
-from everstep.service.scheduler.allocation import Devices, devices_of
-from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import (
     CheckpointFailure,
@@ -30,6 +27,7 @@ from everstep.workers.contract.reports import (
     LogLine,
     Message,
     StepRecord,
+    TrainerMessage,
     TrainersReady,
 )
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
@@ -38,97 +36,93 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 
 _MAX_ENTRIES_A_BRIEFING = 5000
-_MAX_STACKS = 64
 
 
 class Controller:
     def __init__(self, settings: ControllerSettings, orders: Orders) -> None:
         self._settings = settings
         self._config = settings.config
-        self._orders = orders
-        output = Output(settings.config.output)
+        self._output = output = Output(settings.config.output)
         self._output_lock = OutputLock(output, first=False)
         self._generations = Generations(output)
         self._journal = Journal(output, journal_path(output, settings.job_id, settings.epoch), self._generations)
         self._archive = Archive(self._config, settings.checkpoints_kept, self._generations, self._journal)
         self._chronicle = Chronicle(self._config, settings.status, self._journal, self._archive.newest_step)
         self._fleet = Fleet(settings)
+        self._monitor = Monitor(self._fleet, settings.hang_timeout_seconds)
         self._safekeeping = Safekeeping(self._fleet, self._archive)
+        self._placing = Placing(orders)
         self._generation: Generation | None = None
-        self._inventories: dict[str, Inventory] | None = None
-        self._awaited = {node.id for node in orders.nodes}  # a generation waits for these, and for no newcomer
-        self._in_use: Devices = devices_of(orders.nodes)
+        self._inventories: dict[str, Inventory] = {}
+        self._may_be_in_memory = settings.replaces_lost_controller
+        self._awaited = self._placing.granted_nodes  # a generation waits for these, and for no newcomer
         self._unreachable: frozenset[str] = frozenset()
-        self._planning = threading.Lock()
         self._streak: list[Diagnosis] = []
         self._damaged_snapshots: set[SnapshotId] = set()
         self._failure: str | None = None
-        self._memory_share = 1.0
-        self._slowest_start_seconds: float | None = None
         self._restart_at = self._checkpoint_asked_at = 0.0
         self._began_at = time.time()
 
     def brief(self, orders: Orders, cursor: int) -> Briefing:
         """Called by the service, on another thread."""
-        with self._planning:
-            self._orders, in_use = orders, self._in_use
+        in_use = self._placing.obey(orders)
         status, entries = self._chronicle.status, self._journal.entries_after(cursor)
         if len(entries) > _MAX_ENTRIES_A_BRIEFING and not status.state.is_active:
             status = dataclasses.replace(status, state=JobState.RUNNING)
         return Briefing(status, tuple(entries[:_MAX_ENTRIES_A_BRIEFING]), in_use, self._unreachable)
 
+    def await_event(self) -> None:
+        """Called by the service, which then need not ask often."""
+        self._journal.has_new_event.wait()
+        self._journal.has_new_event.clear()
+
     def run(self) -> None:
         try:
             if self._settings.replaces_lost_controller:
-                self._fleet.dismiss_strangers(self._orders.nodes)
+                self._fleet.dismiss_strangers(self._placing.orders.nodes)
                 self._chronicle.fault(Diagnosis(Cause.CRASH, "the job's controller was lost"), time.time())
             while self._chronicle.status.state.is_active:
-                self._fleet.keep(self._orders.nodes, also={node_id for node_id, _ in self._in_use})
-                self._listen(0.1)
+                self._fleet.keep(self._placing.orders.nodes, also={node_id for node_id, _ in self._placing.in_use})
+                self._listen(0.5 if self._generation else 0.05)
                 if self._generation:
-                    self._supervise(self._generation)
-                else:
-                    self._go_on()
+                    self._supervise(self._generation, self._placing.orders.wish)
+                if not self._generation:
+                    self._go_on(self._placing.orders.wish)
         except SupersededError:
             self._end(JobState.FAILED, f"Another controller has taken over {self._config.output}.")
         except Exception:
             self._end(JobState.FAILED, f"The controller failed:\n{traceback.format_exc()}")
 
-    def _supervise(self, generation: Generation) -> None:
+    def _supervise(self, generation: Generation, wish: Wish) -> None:
         if generation.has_own_snapshot:
-            self._in_use = devices_of(generation.plan.nodes)
-        if generation.has_finished or self._orders.wish is Wish.CANCEL:
+            self._placing.keep_only(generation.plan)
+        must_stop = wish is not Wish.RUN or self._failure
+        if generation.has_finished or wish is Wish.CANCEL:
             self._halt()
-        elif diagnosis := self._diagnose(generation):
+        elif diagnosis := self._monitor.diagnose(generation):
             self._recover(generation, diagnosis)
+        elif must_stop and not generation.is_ready:
+            self._halt()
         elif generation.is_stopping:
             return
-        elif self._orders.wish is not Wish.RUN and not generation.is_ready:
-            self._halt()
-        elif self._orders.wish is not Wish.RUN or self._failure or self._has_better_plan(generation):
+        elif must_stop or self._placing.should_leave(generation.plan, self._fleet.ready, self._unreachable):
             generation.is_stopping = True
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.STOP]})
         elif self._is_checkpoint_due(generation):
             self._checkpoint_asked_at = time.monotonic()
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
 
-    def _go_on(self) -> None:
-        if self._orders.wish is Wish.CANCEL:
+    def _go_on(self, wish: Wish) -> None:
+        if wish is Wish.CANCEL:
             self._end(JobState.CANCELLED)
+        elif (source := self._choose_source()) is None:
             return
-        may_be_in_memory = self._settings.replaces_lost_controller or self._inventories is not None
-        if may_be_in_memory and not self._awaited <= self._fleet.reports.keys():
-            return
-        source = self._choose_source()
-        if self._archive.damage and source.state is None:
-            self._end(
-                JobState.FAILED,
-                f"Every checkpoint is damaged: {self._archive.damage[-1]}. Restore the file, or remove "
-                f"{Output(self._config.output).checkpoints} to train again from the first step.",
-            )
-        elif self._failure or self._orders.wish is not Wish.RUN or source.step == self._config.train.steps:
+        elif self._archive.damage and source.state is None:
+            advice = f"Restore the file, or remove {self._output.checkpoints} to train again from the first step."
+            self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._archive.damage[-1]}. {advice}")
+        elif self._failure or wish is not Wish.RUN or source.step == self._config.train.steps:
             self._wind_up(source)
-        elif self._awaited <= self._ready_nodes() and time.monotonic() >= self._restart_at:
+        elif self._awaited <= self._fleet.ready and time.monotonic() >= self._restart_at:
             self._start_or_wait(source)
 
     def _listen(self, timeout_seconds: float) -> None:
@@ -136,13 +130,14 @@ class Controller:
         for message in news.messages:
             self._hear(message)
         self._unreachable = self._fleet.unreachable
-        self._awaited -= news.lost.keys()
-        self._awaited &= {node.id for node in self._orders.nodes} | self._fleet.reports.keys()
+        self._awaited &= (self._placing.granted_nodes | self._fleet.reports.keys()) - news.lost.keys()
         if self._generation:
             self._generation.lose(news.lost)
-        for node_id, report in self._fleet.reports.items():
-            if report.problem:
-                self._failure = self._failure or f"On node {node_id[:8]}: {report.problem}"
+        for node_id, problem in news.problems.items():
+            if self._chronicle.has_trained:
+                self._chronicle.unfit_node(node_id, problem)
+            else:  # most likely the job's own trouble, which every node has
+                self._failure = self._failure or f"On node {node_id[:8]}: {problem}"
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, CheckpointPart):
@@ -150,36 +145,25 @@ class Controller:
         elif isinstance(message, CheckpointFailure):
             self._archive.add_failure(message)
             self._damaged_snapshots |= {message.damaged} if message.damaged else set()
-        elif isinstance(message, LogLine):
-            if message.time >= self._began_at or not self._settings.replaces_lost_controller:
-                self._journal.log(message)
-        else:
-            generation = (
-                self._generation if self._generation and self._generation.number == message.generation else None
-            )
-            if generation:
-                generation.hear(message)
-            if generation and isinstance(message, TrainersReady):
-                self._chronicle.training(generation, time.time())
-                self._checkpoint_asked_at = self._checkpoint_asked_at or time.monotonic()
-            if isinstance(message, StepRecord) and self._chronicle.step(message, generation):
-                self._streak.clear()
+        elif not isinstance(message, LogLine):
+            self._hear_trainer(message)
+        elif message.time >= self._began_at or not self._settings.replaces_lost_controller:
+            self._journal.log(message)
 
-    def _diagnose(self, generation: Generation) -> Diagnosis | None:
-        first_step, timeout = generation.source.step + 1, self._settings.hang_timeout_seconds
-        start_seconds = max(filter(None, (generation.start_seconds, self._slowest_start_seconds)), default=None)
-        self._slowest_start_seconds = start_seconds
-        limits = learn_limits(timeout, first_step, generation.step_seconds, start_seconds)
-        all_heard = self._fleet.heard_since(generation.node_ids, (generation.first_error_at or 0) + 1)
-        return diagnose(generation.signals(self._fleet.progress(generation.number), all_heard), limits)
+    def _hear_trainer(self, message: TrainerMessage) -> None:
+        generation = self._generation if self._generation and self._generation.number == message.generation else None
+        if generation and generation.hear(message) and isinstance(message, TrainersReady):
+            self._chronicle.training(generation, time.time())
+            self._checkpoint_asked_at = self._checkpoint_asked_at or time.monotonic()
+        if isinstance(message, StepRecord) and self._chronicle.step(message, generation):
+            self._streak.clear()
 
     def _recover(self, generation: Generation, diagnosis: Diagnosis) -> None:
         noticed_at = time.time()
-        if diagnosis.cause in (Cause.HANG, Cause.NETWORK):
-            diagnosis = self._with_stacks(generation, diagnosis)
+        diagnosis = self._monitor.investigate(generation, diagnosis)
         self._halt()
         # A dying node may have had time to report its trainers' deaths, but not its own.
-        if (fuller := self._diagnose(generation)) and fuller.cause is Cause.NODE_LOST:
+        if (fuller := self._monitor.diagnose(generation)) and fuller.cause is Cause.NODE_LOST:
             diagnosis = fuller
         state = generation.source.state
         if diagnosis.cause is Cause.CORRUPTION and not generation.is_ready:
@@ -187,8 +171,7 @@ class Controller:
                 self._archive.mark_damaged(state, diagnosis.summary)
                 return
             self._damaged_snapshots |= {state.snapshot} if state else set()
-        devices = [device for node in generation.plan.nodes for device in node.devices]
-        self._chronicle.fault(diagnosis, noticed_at, None if diagnosis.rank is None else devices[diagnosis.rank])
+        self._chronicle.fault(diagnosis, noticed_at, generation.device_of(diagnosis.rank))
         self._streak.append(diagnosis)
         decision = decide(self._streak)
         if isinstance(decision, Fail):
@@ -196,23 +179,7 @@ class Controller:
             return
         self._restart_at = time.monotonic() + decision.delay_seconds
         if decision.with_less_memory:
-            self._plan_for_less_memory(generation.plan)
-
-    def _with_stacks(self, generation: Generation, diagnosis: Diagnosis) -> Diagnosis:
-        answers = self._fleet.call("stacks", dict.fromkeys(generation.node_ids, ()))
-        stacks = {rank: stack for by_rank in answers.values() for rank, stack in by_rank.items()}
-        ranks = sorted(stacks, key=lambda rank: (rank != diagnosis.rank, rank))[:_MAX_STACKS]
-        evidence = {**diagnosis.evidence, "stacks": {str(rank): stacks[rank] for rank in ranks}}
-        return dataclasses.replace(diagnosis, evidence=evidence)
-
-    def _plan_for_less_memory(self, failed: Plan) -> None:
-        room = min(node.trainer_memory_bytes for node in failed.nodes)
-        share = 0.9 * peak_bytes(self._orders.demand, failed.layout) / room
-        try:
-            plan(dataclasses.replace(self._orders.demand, memory_share=share), self._orders.nodes)
-            self._memory_share = share
-        except NoLayoutError:
-            pass  # nothing is smaller: the same layout is tried until the policy gives up
+            self._placing.use_less_memory_than(generation.plan)
 
     def _halt(self) -> None:
         self._inventories = self._fleet.halt()
@@ -220,8 +187,11 @@ class Controller:
         self._generation = None
         self._chronicle.update(workers=())
 
-    def _choose_source(self) -> Source:
-        if self._fleet.reports.keys() != (self._inventories or {}).keys():
+    def _choose_source(self) -> Source | None:
+        """None while a later step may still turn up: a claim would set it aside for good."""
+        if self._may_be_in_memory and not self._awaited <= self._fleet.reports.keys():
+            return None
+        if self._fleet.reports.keys() != self._inventories.keys():
             self._halt()
 
         def is_usable(snapshot: SnapshotId) -> bool:
@@ -231,27 +201,13 @@ class Controller:
                 and self._generations.counts(snapshot.generation, snapshot.step)
             )
 
-        return choose_source(self._inventories or {}, self._archive.newest, is_usable)
-
-    def _ready_nodes(self) -> set[str]:
-        return {node_id for node_id, report in self._fleet.reports.items() if report.ready}
-
-    def _plan(self) -> Plan:
-        ready, orders = self._ready_nodes(), self._orders
-        demand = dataclasses.replace(orders.demand, memory_share=self._memory_share)
-        return plan(demand, [node for node in orders.nodes if node.id in ready])
-
-    def _has_better_plan(self, generation: Generation) -> bool:
-        demand, devices = self._orders.demand, devices_of(generation.plan.nodes)
-        granted = devices_of(self._orders.nodes)
-        if devices == granted and len(devices) >= demand.min_devices:
-            return False
-        if not {node.id for node in self._orders.nodes} - self._unreachable <= self._ready_nodes():
-            return False  # newcomers warm up while the job trains
-        try:
-            return not devices <= granted or self._plan().layout.devices > len(devices)
-        except NoLayoutError:
-            return True
+        committing_step = self._archive.committing_step
+        source = choose_source(self._inventories, self._archive.newest, is_usable)
+        if committing_step > source.step:
+            return None
+        return (
+            None if isinstance(source.state, CheckpointId) and not self._archive.looks_whole(source.state) else source
+        )
 
     def _is_checkpoint_due(self, generation: Generation) -> bool:
         if self._settings.checkpoint_every_steps or not generation.is_ready:
@@ -262,43 +218,25 @@ class Controller:
 
     def _start_or_wait(self, source: Source) -> None:
         try:
-            with self._planning:
-                chosen = self._plan()
-                self._in_use |= devices_of(chosen.nodes)
-            if chosen.nodes[0].id in (self._inventories or {}):
-                self._launch(chosen, source)
+            self._launch(self._placing.take(self._fleet.ready & self._inventories.keys()), source)
         except NoLayoutError as error:
             if self._safekeeping.save(source):
-                self._in_use = frozenset()
+                self._placing.keep_only(None)
                 self._chronicle.waiting(f"It waits, with step {source.step} saved: {error}")
         except OSError as error:
             self._restart_at = time.monotonic() + 1
             self._chronicle.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
 
     def _launch(self, chosen: Plan, source: Source) -> None:
-        inventories, every = self._inventories or {}, self._settings.checkpoint_every_steps
         generation = Generation(self._generations.claim(source.step), chosen, source)
+        every = self._settings.checkpoint_every_steps
         if every and source.step % every == 0:
             self._safekeeping.save(source)
         protection = afford_protection(self._config.model.architecture, chosen, every)
-        rendezvous = inventories[chosen.nodes[0].id].rendezvous
-        last_copied = source.last_copied if protection.peer_copies else None
-        launch = Launch(
-            self._config, generation.number, chosen.layout, rendezvous, source.state, protection, last_copied
-        )
-        peers = {node_id: inventories[peer].transfer for node_id, peer in peer_of(chosen).items()}
-        seats = chosen.seats()
-        self._generation, self._awaited = generation, set(generation.node_ids)
+        self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
         self._chronicle.launched(generation, protection)
-        answers = self._fleet.call(
-            "launch",
-            {
-                node.id: [launch, seats[node.id], peers.get(node.id), node.snapshot_memory_bytes]
-                for node in chosen.nodes
-            },
-        )
-        pids = {rank: pid for by_rank in answers.values() for rank, pid in by_rank.items()}
-        self._chronicle.update(workers=generation.workers(pids))
+        pids_by_node = self._fleet.call("launch", generation.launches(self._config, protection, self._inventories))
+        self._chronicle.update(workers=generation.workers(pids_by_node))
 
     def _wind_up(self, source: Source) -> None:
         is_saved = self._safekeeping.save(source)
@@ -313,11 +251,4 @@ class Controller:
 
     def _end(self, state: JobState, reason: str | None = None) -> None:
         self._archive.close()
-        saved_step = self._archive.newest_step
-        saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
-        messages = {
-            JobState.SUCCEEDED: f"The model is in {Output(self._config.output).model}.",
-            JobState.SUSPENDED: f"Stopped. {saved}",
-            JobState.CANCELLED: f"Cancelled. {saved}",
-        }
-        self._chronicle.ended(state, reason, reason or messages[state])
+        self._chronicle.ended(state, reason, self._archive.newest_step)

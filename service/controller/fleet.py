@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from everstep.service.cluster import actors
@@ -38,6 +38,7 @@ class _Member:
 class News:
     messages: list[Message] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # how, by node
+    problems: dict[str, str] = field(default_factory=dict)  # why a lost node cannot train the job
 
 
 class Fleet:
@@ -54,10 +55,14 @@ class Fleet:
         return {node_id: member.report for node_id, member in self._members.items() if member.report}
 
     @property
+    def ready(self) -> set[str]:
+        return {node_id for node_id, report in self.reports.items() if report.ready}
+
+    @property
     def unreachable(self) -> frozenset[str]:
-        """Nodes that were lost, and have not answered since."""
+        """Nodes that were lost, and have not been ready since."""
         recent = {node for node, (_, at) in self._losses.items() if time.monotonic() - at < _FORGIVEN_SECONDS}
-        return frozenset(recent - self.reports.keys())
+        return frozenset(recent - self.ready)
 
     def progress(self, generation: int) -> list[RankProgress]:
         return [rank for report in self.reports.values() for rank in report.progress if rank.generation == generation]
@@ -139,6 +144,8 @@ class Fleet:
             if answer in polls and (report := self._result(polls[answer], answer)):
                 self._members[polls[answer]].poll = None
                 self._absorb(self._members[polls[answer]], report)
+                if report.problem:
+                    self._give_up(polls[answer], report.problem)
         self._drop_the_silent()
         return [answer for answer in done if answer not in polls]
 
@@ -148,8 +155,13 @@ class Fleet:
         except RayTaskError as error:
             if isinstance(error.cause, SupersededError):
                 raise SupersededError from None
-            self._lose(node_id, f"its agent failed with {error.cause!r}")
-        except RayError:
+            if node_id in self.reports:
+                self._lose(node_id, f"its agent failed with {error.cause!r}")
+            else:
+                self._give_up(node_id, f"the agent cannot start: {error}")
+        except RayError as error:
+            if isinstance(error, RayActorError) and error.actor_init_failed:
+                self._give_up(node_id, f"the agent cannot start: {error}")
             self._lose(node_id, "its agent is gone")
 
     def _absorb(self, member: _Member, report: AgentReport) -> None:
@@ -166,6 +178,10 @@ class Fleet:
                 member.heard_at = min(now, member.heard_at + own_pause)
             if now - member.heard_at > (SILENCE_SECONDS if member.report else _START_SECONDS):
                 self._lose(node_id, f"its agent was silent for {now - member.heard_at:.0f} s")
+
+    def _give_up(self, node_id: str, problem: str) -> None:
+        self._news.problems[node_id] = problem
+        self._lose(node_id, problem)
 
     def _lose(self, node_id: str, how: str) -> None:
         if member := self._members.pop(node_id, None):

@@ -3,12 +3,17 @@
 import collections
 import time
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from everstep.service.health.diagnosis import Signals
 from everstep.service.job_state import Worker
 from everstep.service.planner.search import Plan
+from everstep.service.recovery.cadence import peer_of
 from everstep.service.recovery.sources import Source
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.launch import Launch, Protection
 from everstep.workers.contract.reports import (
+    Inventory,
     RankProgress,
     StepRecord,
     TrainerError,
@@ -48,8 +53,11 @@ class Generation:
         """A snapshot is known to be complete one step after it is taken."""
         return self.step >= self.source.step + 2
 
-    def hear(self, message: TrainerMessage) -> None:
+    def hear(self, message: TrainerMessage) -> bool:
+        """False for what another node has already told."""
         if isinstance(message, StepRecord):
+            if message.step <= self.step:
+                return False
             self.step = message.step
             if self.start_seconds is None:
                 self.start_seconds = time.monotonic() - self.launched_at
@@ -62,8 +70,11 @@ class Generation:
         elif isinstance(message, TrainerError):
             self._errors.append(message)
             self.first_error_at = self.first_error_at or time.monotonic()
+        elif self.is_ready:
+            return False
         else:
             self.is_ready = True
+        return True
 
     def lose(self, nodes: Mapping[str, str]) -> None:
         self._lost_nodes |= {node_id: how for node_id, how in nodes.items() if node_id in self.node_ids}
@@ -74,7 +85,33 @@ class Generation:
             self._rank_nodes, self._lost_nodes, self._exits, self._errors, progress, waited, all_heard_since_first_error
         )
 
-    def workers(self, pids: Mapping[int, int]) -> tuple[Worker, ...]:
+    def launches(
+        self, config: RunConfig, protection: Protection, inventories: Mapping[str, Inventory]
+    ) -> dict[str, list[Any]]:
+        """The arguments of each agent's `launch`."""
+        seats = self.plan.seats()
+        launch = Launch(
+            config=config,
+            generation=self.number,
+            layout=self.plan.layout,
+            rendezvous=inventories[self.node_ids[0]].rendezvous,
+            source=self.source.state,
+            protection=protection,
+            last_copied=self.source.last_copied if protection.peer_copies else None,
+            # Whichever of these two nodes has rank 0's snapshot has also reported its step.
+            reporting_ranks=tuple(seats[node_id][0].rank for node_id in self.node_ids[:2]),
+        )
+        peers = {node_id: inventories[peer].transfer for node_id, peer in peer_of(self.plan).items()}
+        return {
+            node.id: [launch, seats[node.id], peers.get(node.id), node.snapshot_memory_bytes]
+            for node in self.plan.nodes
+        }
+
+    def device_of(self, rank: int | None) -> str | None:
+        return None if rank is None else [device for node in self.plan.nodes for device in node.devices][rank]
+
+    def workers(self, pids_by_node: Mapping[str, Mapping[int, int]]) -> tuple[Worker, ...]:
+        pids = {rank: pid for by_rank in pids_by_node.values() for rank, pid in by_rank.items()}
         workers = []
         for node_id, seats in self.plan.seats().items():
             for seat in (seat for seat in seats if seat.rank in pids):

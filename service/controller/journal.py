@@ -17,7 +17,7 @@ from everstep.workers.storage.generations import Generations, SupersededError
 from everstep.workers.storage.json_lines import append_lines, read_lines
 from everstep.workers.storage.output import Output
 
-_FLUSH_SECONDS = 0.1
+_FLUSH_SECONDS = 0.2
 
 
 def journal_path(output: Output, job_id: str, epoch: int) -> Path:
@@ -41,6 +41,7 @@ class Journal:
         self._lock = threading.Lock()
         self._flushing = threading.Lock()
         self._closed = threading.Event()
+        self.has_new_event = threading.Event()
         threading.Thread(target=self._keep_flushing, name="journal", daemon=True).start()
 
     def step(self, record: StepRecord) -> None:
@@ -53,6 +54,7 @@ class Journal:
         now = time.time()
         self._add(EntryKind.EVENT, {"time": now, "kind": kind, "step": step, "message": message, **details})
         self.log(LogLine(now, None, f"{kind}: {message}"))
+        self.has_new_event.set()
 
     def entries_after(self, number: int) -> list[Entry]:
         """Those up to `number` are in the database, and are forgotten here."""

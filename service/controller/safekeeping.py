@@ -22,7 +22,11 @@ class Safekeeping:
         self._saving: tuple[CheckpointId, Source] | None = None
         self._exporting: Future[None] | None = None
         self._retry_at = 0.0
-        self.problem: str | None = None
+        self._problem = ""
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem if time.monotonic() < self._retry_at else None
 
     def save(self, source: Source) -> bool:
         if not isinstance(source.state, SnapshotSource) or source.step <= self._archive.newest_step:
@@ -55,4 +59,4 @@ class Safekeeping:
         return False
 
     def _put_off(self, problem: str) -> None:
-        self.problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
+        self._problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS

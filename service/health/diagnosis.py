@@ -117,7 +117,7 @@ def _find_hang(signals: Signals, limits: HangLimits) -> Diagnosis | None:
         return None
     stopped = [rank for rank in ranks if rank.stopped]
     idle_seconds = min(rank.idle_seconds for rank in stopped or ranks)
-    if idle_seconds < (limits.stopped_seconds if stopped else limits.of_step(min(rank.step for rank in ranks))):
+    if idle_seconds < (limits.stopped_seconds if stopped else max(map(limits.of_rank, ranks))):
         return None
     roots = stopped or [rank for rank in ranks if rank.waiting_for is None]
     evidence = {"ranks": {str(rank.rank): _doing(rank) for rank in [*roots, *ranks][:64]}}

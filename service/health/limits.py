@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from everstep.workers.contract.reports import Phase, RankProgress
+
 _SHORTEST_SECONDS = 10.0
 _STEP_MULTIPLE = 5
 _UNKNOWN_SECONDS = 1800.0
@@ -17,8 +19,10 @@ class HangLimits:
     step_seconds: float
     stopped_seconds: float  # for a process that the kernel shows as stopped
 
-    def of_step(self, step: int) -> float:
-        return self.start_seconds if step <= self.first_step else self.step_seconds
+    def of_rank(self, rank: RankProgress) -> float:
+        # A snapshot that is the first in its slot pays for all of its pages.
+        is_unlike_a_step = rank.step <= self.first_step or rank.phase is Phase.SNAPSHOTTING
+        return self.start_seconds if is_unlike_a_step else self.step_seconds
 
 
 def learn_limits(

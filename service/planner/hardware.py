@@ -26,6 +26,11 @@ class Node:
         return dataclasses.replace(self, devices=tuple(devices))
 
     @property
+    def resource(self) -> str:
+        """What Ray calls its devices."""
+        return "GPU" if self.gpu_memory_bytes else "CPU"
+
+    @property
     def trainer_memory_bytes(self) -> int:
         """For each of `devices`. CPU devices share the host's memory with each other and with the snapshots."""
         if self.gpu_memory_bytes:

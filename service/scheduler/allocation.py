@@ -16,6 +16,7 @@ class Claim:
     job_id: str
     demand: Demand
     unreachable: Collection[str] = ()  # nodes that Ray still counts, but the job cannot reach
+    is_saved: bool = False  # none of its state is only in memory
 
 
 @dataclass(frozen=True)
@@ -41,8 +42,9 @@ def allocate(claims: Sequence[Claim], nodes: Sequence[Node], holdings: Mapping[s
         try:
             chosen, shortage = _choose(claim, nodes, held, taken), None
         except NoLayoutError as error:
-            # What it holds stays: its state is in those nodes' memory.
-            chosen, shortage = held, _shortage(claim.demand, nodes, error)
+            # Its nodes stay warm for it, unless another job may need them. Two that wait would block each other.
+            chosen = frozenset() if claim.is_saved and len(claims) > 1 else held
+            shortage = _shortage(claim.demand, nodes, error)
         taken |= chosen
         grants[claim.job_id] = Grant(_shares(nodes, chosen), shortage)
     return grants

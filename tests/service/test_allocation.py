@@ -1,3 +1,5 @@
+import dataclasses
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -89,3 +91,12 @@ def test_oldest_job_goes_first_and_the_next_says_what_it_waits_for():
 def test_unreachable_node_is_replaced_only_when_another_is_free(counts, expected):
     grants = allocate([claim("job", 4, 4, unreachable={"b"})], cluster(*counts), {"job": devices("a0 a1 b0 b1")})
     assert grants["job"].devices == devices(expected)
+
+
+def test_two_jobs_that_each_lost_a_device_do_not_block_each_other():
+    claims = [dataclasses.replace(claim(job_id, 4, 4), is_saved=True) for job_id in ("older", "newer")]
+    holdings = {"older": devices("a0 a1 a2"), "newer": devices("b0 b1 b2")}
+    assert holdings_of(allocate(claims[:1], cluster(3, 3), holdings)) == {"older": holdings["older"]}
+    for _ in range(2):
+        holdings = holdings_of(allocate(claims, cluster(3, 3), holdings))
+    assert [len(holdings["older"]), len(holdings["newer"])] == [4, 0]

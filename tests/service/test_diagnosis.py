@@ -91,3 +91,11 @@ def test_limits_follow_the_steps_and_spare_a_slow_start():
     assert [hangs(unknown, 1700, 1), hangs(unknown, 1900, 1)] == [False, True]
     given_limit = learn_limits(3, 1, [20], 2)
     assert [hangs(given_limit, 4, 1), hangs(given_limit, 4, 5)] == [False, True]
+
+
+def test_slow_snapshot_gets_as_long_as_a_start():
+    def hangs(idle_seconds):
+        seen = [progress(0, idle_seconds, None, phase=Phase.SNAPSHOTTING), progress(1, idle_seconds)]
+        return bool(diagnose(Signals(["a", "a"], progress=seen), LIMITS))
+
+    assert [hangs(59), hangs(61)] == [False, True]

@@ -45,7 +45,10 @@ class Command:
     def __init__(self, folder, *arguments, program=(EVERSTEP,), environment=None, mark=None):
         self.mark = mark or uuid.uuid4().hex
         self.log = folder / f"{uuid.uuid4().hex[:6]}.log"
-        environment = os.environ | {"EVERSTEP_TOKEN": TOKEN, "TEST_MARK": self.mark} | (environment or {})
+        # SPT_NOENV keeps Ray from writing its process titles over the environment.
+        environment = (
+            os.environ | {"EVERSTEP_TOKEN": TOKEN, "TEST_MARK": self.mark, "SPT_NOENV": "1"} | (environment or {})
+        )
         with open(self.log, "w") as log:
             self.process = subprocess.Popen(
                 [*program, *map(str, arguments)],

@@ -31,7 +31,7 @@ def test_installed_package_trains_a_job(tmp_path, source):
     python = environment / "bin/python"
     install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", source(tmp_path)]
     subprocess.run(install, check=True, capture_output=True)
-    # The dependencies are borrowed, to save minutes. The checkout's own link is a .pth file, which this does not follow.
+    # The dependencies are borrowed, to save minutes. The checkout is linked by a .pth file, and is not.
     (packages,) = environment.glob("lib/*/site-packages")
     (packages / "borrowed.pth").write_text(sysconfig.get_path("purelib"))
     where = subprocess.check_output(

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -58,7 +57,6 @@ def test_run_resumes_after_ctrl_c_and_after_a_kill_and_leaves_no_process(tmp_pat
 
 
 def test_failed_run_exits_1_leaves_no_process_and_talks_only_to_loopback(tmp_path):
-    assert shutil.which("strace"), "install strace"
     spec = write_spec(tmp_path, env={"PYTHONPATH": MISCHIEF, "MISCHIEF": "raise:2:0"})
     strace = ("strace", "-f", "--seccomp-bpf", "-e", "trace=connect,bind", "-o", tmp_path / "trace", EVERSTEP)
     with Command(tmp_path, "run", spec, "--nodes", 2, *ONE_DEVICE, "--json", program=strace) as command:
@@ -98,3 +96,15 @@ def test_job_outlives_a_killed_service_and_a_stopped_one(tmp_path, warm_parent):
         third.process.terminate()
         wait_for(lambda: not first.processes(), "the service to end")
     assert_bit_for_bit(run.steps(), run.replay(warm_parent))
+
+
+def test_run_saves_and_exits_1_when_a_local_node_that_it_needs_dies(tmp_path):
+    spec, run = write_spec(tmp_path, train=ENDLESS, resources={"devices": 2}), Run(tmp_path / "out")
+    with Command(tmp_path, "run", spec, "--nodes", 2, *ONE_DEVICE) as command:
+        run.advance(5)
+        agent = next(process for process in command.processes() if process.cmdline()[0].startswith("ray::Agent"))
+        agent.parent().kill()  # its raylet
+        assert command.wait() == 1
+        assert not command.processes()
+    assert run.events("fault")[0]["cause"] == "node_lost"
+    assert list_checkpoints(run.output)[-1].step >= 3

@@ -19,9 +19,7 @@ def test_deterministic_kernels_are_chosen_only_when_asked_for(monkeypatch, deter
         torch.use_deterministic_algorithms(False)
 
 
-def test_gpu_trainer_sees_all_the_jobs_gpus_on_its_node_and_selects_its_own(monkeypatch):
+def test_gpu_trainer_selects_its_own_among_the_jobs_gpus_on_its_node(monkeypatch):
     selected = []
-    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     monkeypatch.setattr(torch.cuda, "set_device", selected.append)
     assert [claim_device(Seat(5, "GPU-b"), ["GPU-a", "GPU-b"])] == selected == [torch.device("cuda", 1)]
-    assert os.environ["CUDA_VISIBLE_DEVICES"] == "GPU-a,GPU-b"

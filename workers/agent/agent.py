@@ -32,6 +32,7 @@ from everstep.workers.storage.generations import SupersededError
 
 _EXIT_DEADLINE_SECONDS = 60  # a process that is stuck in a driver survives SIGKILL
 _STACK_DEADLINE_SECONDS = 1
+_WARM_UP_ATTEMPTS = 2
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Agent:
         self._rendezvous: socket.socket | None = None
         self._prepared = False
         self._problem: str | None = None
+        self._failed_warm_ups = 0
         self._epoch = 0
         self._heard_at = time.monotonic()
         self._lock = threading.RLock()
@@ -88,8 +90,8 @@ class Agent:
             self._desk = SlotDesk(self._pool, self._writer, self._outbox, client, [seat.rank for seat in seats])
             for seat in seats:
                 listener = self._rendezvous if seat.rank == 0 else None
-                trainer = TrainerProcess(self._parent, launch, seat, listener, self._outbox)
-                trainer.begin(devices, secret, local_shards, self._desk.serve)
+                trainer = TrainerProcess(self._parent, launch, seat, devices, listener, self._outbox)
+                trainer.begin(secret, local_shards, self._desk.serve)
                 self._trainers = [*self._trainers, trainer]
             return {trainer.seat.rank: trainer.child.pid for trainer in self._trainers}
 
@@ -161,6 +163,13 @@ class Agent:
         environment = trainer_environment(self._settings.environment)
         return WarmParent(self._settings.trainer_module, environment, self._outbox.wake)
 
+    def _replace_parent(self) -> None:
+        self._failed_warm_ups = self._failed_warm_ups + 1 if self._parent.import_error else 0
+        if self._failed_warm_ups < _WARM_UP_ATTEMPTS:
+            self._parent = self._start_parent()
+        else:
+            self._problem = f"the trainer cannot be imported: {self._parent.import_error}"
+
     def _prepare(self) -> None:
         try:
             prepare_node(self._settings.config)
@@ -170,12 +179,10 @@ class Agent:
         self._outbox.wake()
 
     def _keep_watch(self) -> None:
-        while not self._closed.wait(0.2):
+        while not self._closed.wait(0.5):
             with self._lock:
-                if self._parent.import_error:
-                    self._problem = f"the trainer cannot be imported:\n{self._parent.import_error}"
-                elif self._parent.ended and not self._closed.is_set():
-                    self._parent = self._start_parent()
+                if self._parent.ended and not (self._closed.is_set() or self._problem):
+                    self._replace_parent()
                 if self._trainers and time.monotonic() - self._heard_at > self._settings.lease_seconds:
                     self._give_up_lease()
 

@@ -31,8 +31,15 @@ _SKIPPED_LOOKUP = b"The hostname of the client socket cannot be retrieved"  # tr
 
 class TrainerProcess:
     def __init__(
-        self, parent: WarmParent, launch: Launch, seat: Seat, listener: socket.socket | None, outbox: Outbox
+        self,
+        parent: WarmParent,
+        launch: Launch,
+        seat: Seat,
+        node_devices: tuple[str, ...],
+        listener: socket.socket | None,
+        outbox: Outbox,
     ) -> None:
+        self._node_devices = node_devices
         self.launch = launch
         self.seat = seat
         self._outbox = outbox
@@ -44,17 +51,19 @@ class TrainerProcess:
         ours, theirs = socket.socketpair()
         printed, printing = os.pipe()
         self._connection, self._printed = Connection(ours.detach()), open(printed, "rb")  # noqa: SIM115
+        # A trainer sees all of the job's GPUs on its node, which NVLink needs, and selects its own.
+        environment = {"CUDA_VISIBLE_DEVICES": ",".join(node_devices) if seat.on_gpu else ""}
         with theirs, open(printing, "wb"):
-            self.child = parent.fork(printing, [theirs.fileno(), *([listener.fileno()] if listener else [])])
+            self.child = parent.fork(
+                printing, [theirs.fileno(), *([listener.fileno()] if listener else [])], environment
+            )
 
-    def begin(
-        self, node_devices: tuple[str, ...], secret: str, local_shards: dict[ShardId, str], on_slot: SlotTraffic
-    ) -> None:
+    def begin(self, secret: str, local_shards: dict[ShardId, str], on_slot: SlotTraffic) -> None:
         self._listener = threading.Thread(target=self._listen, args=[on_slot], name="trainer link", daemon=True)
         self._listener.start()
         threading.Thread(target=self._relay_output, name="trainer output", daemon=True).start()
         paths = self._progress.path, self._stacks.path
-        self.send(Assignment(self.launch, self.seat, node_devices, *paths, secret, local_shards))
+        self.send(Assignment(self.launch, self.seat, self._node_devices, *paths, secret, local_shards))
 
     def send(self, message: Assignment | Signal | SlotGrant) -> None:
         with self._sending, contextlib.suppress(OSError):  # its exit is reported by the listener

@@ -27,6 +27,7 @@ class Launch:
     source: SnapshotSource | CheckpointId | None = None  # None: the first weights
     protection: Protection = Protection()
     last_copied: SnapshotId | None = None  # the newest snapshot that would survive the loss of a node
+    reporting_ranks: tuple[int, ...] = (0,)  # those that report each step
 
     @property
     def resume_step(self) -> int:

@@ -20,6 +20,8 @@ from typing import NoReturn
 
 from everstep.workers.processes import linux
 
+_MAX_REQUEST_BYTES = 1 << 16
+
 
 def serve(module: ModuleType, channel: socket.socket) -> None:
     """Returns when the agent has gone; the children then die with this process."""
@@ -35,11 +37,12 @@ def serve(module: ModuleType, channel: socket.socket) -> None:
             os.close(pidfd)
             _tell(channel, exited=pid, status=os.waitstatus_to_exitcode(status))
         if channel.fileno() in readable:
-            request, descriptors, _, _ = socket.recv_fds(channel, 16, 8)
+            request, descriptors, _, _ = socket.recv_fds(channel, _MAX_REQUEST_BYTES, 8)
             if not request:
                 return
             pid = os.fork()
             if pid == 0:
+                os.environ.update(json.loads(request))  # before a spawned child imports anything
                 _become_child(module, descriptors, [channel.detach(), *children], can_fork)
             for descriptor in descriptors:
                 os.close(descriptor)

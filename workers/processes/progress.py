@@ -42,6 +42,10 @@ class Progress:
         self.step = step
         self.enter(Phase.COMPUTING)
 
+    def tick(self) -> None:
+        """Shows that long work with no wait in it is moving."""
+        self._publish(self.waiting_for)
+
     def enter(self, phase: Phase) -> None:
         self._publish(self.waiting_for, phase)
 

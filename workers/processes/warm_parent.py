@@ -49,9 +49,9 @@ class WarmParent:
             )
         threading.Thread(target=self._listen, name="warm parent", daemon=True).start()
 
-    def fork(self, output: int, descriptors: Sequence[int]) -> Child:
+    def fork(self, output: int, descriptors: Sequence[int], environment: Mapping[str, str]) -> Child:
         """A new process that prints to `output` and calls the module's `main` with copies of `descriptors`."""
-        socket.send_fds(self._channel, [b"fork"], [output, *descriptors])
+        socket.send_fds(self._channel, [json.dumps(environment).encode()], [output, *descriptors])
         try:
             return self._started.get(timeout=_FORK_TIMEOUT_SECONDS)
         except queue.Empty:
@@ -76,9 +76,10 @@ class WarmParent:
                     self.ready = True
                     self._on_change()
         with self._output:
-            if self.process.wait() > 0 and not self.ready:
+            status = self.process.wait()
+            if not self.ready:
                 self._output.seek(0)
-                self.import_error = self._output.read().decode(errors="replace").strip()
+                self.import_error = f"exit status {status}\n{self._output.read().decode(errors='replace')}".strip()
         self.ready, self.ended = False, True
         for child in children.values():
             child.status.set_result(-signal.SIGKILL)

@@ -9,11 +9,10 @@ from everstep.workers.contract.launch import Seat
 
 
 def claim_device(seat: Seat, node_devices: Sequence[str]) -> torch.device:
-    """A GPU trainer sees all of the job's GPUs on its node, which NVLink needs, and selects its own."""
+    """The agent has made `node_devices` the visible ones."""
     if not seat.on_gpu:
         torch.set_num_threads(1)  # a CPU device is one core
         return torch.device("cpu")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(node_devices)
     device = torch.device("cuda", node_devices.index(seat.device))
     torch.cuda.set_device(device)
     return device

@@ -70,6 +70,7 @@ class Engine:
         input_ids, labels, position_ids = self._on_device(rows)
         loss = self._loss(self._model(input_ids, position_ids, rows.has_restarts), labels)
         loss.backward()
+        self._mesh.progress.tick()
         return loss.detach()
 
     def _loss(self, logits: Tensor, labels: Tensor) -> Tensor:

@@ -38,12 +38,12 @@ class Trainer:
         self._snapshotter = Snapshotter(launch, mesh.rank, link, copier)
 
     def load(self, local_shards: Mapping[ShardId, str], transfer_secret: str) -> None:
-        restore(self._launch, self._mesh.rank, self._optimizer.state(), local_shards, transfer_secret)
+        restore(self._launch, self._mesh, self._optimizer.state(), local_shards, transfer_secret)
         arrivals = torch.ones(1, device=self._mesh.device)
         with self._mesh.progress.waiting(Group.WORLD):
             self._mesh.all_reduce(arrivals, Group.WORLD)
             arrivals.item()
-        if self._mesh.rank == 0:
+        if self._mesh.rank in self._launch.reporting_ranks:
             self._link.send(TrainersReady(self._launch.generation, time.time()))
 
     def train(self) -> None:
@@ -73,7 +73,7 @@ class Trainer:
         self._link.send(TrainerFinished(self._launch.generation, self._mesh.rank))
 
     def _report(self, step: int, lr: float, agreed: Agreement) -> None:
-        if self._mesh.rank == 0:
+        if self._mesh.rank in self._launch.reporting_ranks:
             began, self._step_began = self._step_began, time.monotonic()
             record = StepRecord(
                 step=step,

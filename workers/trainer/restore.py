@@ -11,6 +11,7 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.snapshots import ShardId, SnapshotSource
 from everstep.workers.models.first_weights import first_weights
+from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.reader import Shard, read_parts
 from everstep.workers.state.sharding import state_of, weights_of
@@ -22,8 +23,8 @@ from everstep.workers.storage.output import Output
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # they are only read
 
 
-def restore(launch: Launch, rank: int, state: Sequence[Tensor], local: Mapping[ShardId, str], secret: str) -> None:
-    architecture = launch.config.model.architecture
+def restore(launch: Launch, mesh: Mesh, state: Sequence[Tensor], local: Mapping[ShardId, str], secret: str) -> None:
+    architecture, rank = launch.config.model.architecture, mesh.rank
     wanted = [held.piece for held in state_of(architecture, launch.layout, rank)]
     if launch.source is None:
         weight_count = len(weights_of(architecture, launch.layout, rank))
@@ -39,6 +40,7 @@ def restore(launch: Launch, rank: int, state: Sequence[Tensor], local: Mapping[S
     for part, values in parts:
         piece, tensor = targets[part.name]
         tensor[part.within(piece)].copy_(torch.from_numpy(values))
+        mesh.progress.tick()
 
 
 def _snapshot_shards(

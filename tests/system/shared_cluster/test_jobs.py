@@ -2,6 +2,7 @@
 
 import json
 import subprocess
+import sys
 
 import pytest
 from transformers import AutoModelForCausalLM
@@ -119,3 +120,36 @@ def test_killed_run_leaves_nothing_on_a_cluster_that_lives_on(cluster, tmp_path)
         run.process.kill()
         wait_for(lambda: not any(process.is_running() for process in processes), "the job's processes to end")
         assert cluster.reserved_cpus() == {}
+
+
+def test_checkpoints_that_were_missing_for_a_while_still_count(cluster, tmp_path):
+    settings = {"resources": {"devices": 1}, "checkpoint": {"every_steps": 5}}
+    run = cluster.submit(tmp_path, **settings)
+    run.advance(12)
+    saved_step = run.suspend()["step"]
+    moves = [(path, path.with_suffix(".away")) for path in run.output.checkpoints.glob("*/*.safetensors")]
+    for path, away in moves:
+        path.rename(away)
+    assert "is missing" in cluster.submit(tmp_path, **settings).wait_for_state("failed")["reason"]
+    for path, away in moves:
+        away.rename(path)
+    cluster.submit(tmp_path, **settings).wait_for_state("running")
+    assert wait_for(lambda: run.events("started")[1:], "the second start")[0]["step"] == saved_step
+
+
+def test_elastic_job_takes_what_other_ray_work_leaves_and_grows_when_that_ends(cluster, tmp_path):
+    program = (
+        "import sys, ray; ray.init(sys.argv[1]); ray.util.placement_group([{'CPU': 1}] * 7).wait(60); print('held')"
+    )
+    command = ("-u", "-c", f"{program}; import signal; signal.pause()", cluster.ray.address)
+    with Command(tmp_path, *command, program=[sys.executable], environment=cluster.ray.environment) as other:
+        wait_for(lambda: "held" in other.log.read_text(), "the other work")
+        run = cluster.submit(tmp_path, resources={"devices": {"min": 1, "max": 2}})
+        assert run.wait_for_event("started")["devices"] == 1
+    assert run.wait_for_event("resized")["devices"] == 2
+
+
+def test_job_whose_trainer_cannot_be_imported_fails_with_the_cause(cluster, tmp_path):
+    (tmp_path / "torch.py").write_text("import os; print('a broken install', flush=True); os.abort()")
+    run = cluster.submit(tmp_path, env={"PYTHONPATH": str(tmp_path)}, resources={"devices": 1})
+    assert "a broken install" in run.wait_for_state("failed")["reason"]

@@ -1,0 +1,96 @@
+"""The peers' training loop: the transformers model under FSDP2, with asynchronous distributed checkpoints.
+
+    torchrun ... -m benchmarks.peer_loop FOLDER EVERY_STEPS
+    python -m benchmarks.peer_loop FOLDER EVERY_STEPS RAY_ADDRESS FEWEST_WORKERS
+
+FOLDER/run is an Everstep run, which gives the model's config and the batches.
+"""
+
+import json
+import os
+import sys
+import time
+from pathlib import Path
+
+
+def train(folder: Path, every_steps: int) -> None:
+    import torch
+    import torch.distributed as dist
+    import torch.distributed.checkpoint as dcp
+    from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+    from torch.distributed.fsdp import fully_shard
+    from transformers import LlamaConfig, LlamaForCausalLM
+
+    from everstep.workers.contract.layout import even_share
+    from everstep.workers.data.batches import Batches
+    from everstep.workers.data.token_cache import tokens_of_run
+    from everstep.workers.storage.output import Output
+
+    torch.set_num_threads(1)
+    torch.manual_seed(0)
+    rank, world_size = dist.get_rank(), dist.get_world_size()
+    (folder / f"pid-{rank}").write_text(str(os.getpid()))
+    config = Output(folder / "run").require_record().config
+    batches = Batches(tokens_of_run(config).tokens, config)
+    own_rows = even_share(config.train.global_batch_size, world_size, rank)
+    model = LlamaForCausalLM(LlamaConfig(**config.model.settings))
+    for module in (*model.model.layers, model):
+        fully_shard(module)
+    optimizer = torch.optim.AdamW(model.parameters(), config.train.lr, fused=True)
+    saving_group, saving = dist.new_group(backend="gloo"), None
+
+    def state() -> dict:
+        return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+    step = max((int(path.parent.name) for path in folder.glob("checkpoints/*/.metadata")), default=0)
+    if step:
+        loaded = state()
+        dcp.load(loaded, checkpoint_id=folder / f"checkpoints/{step}")
+        set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    while True:
+        step += 1
+        batch = batches.of_step(step, own_rows)
+        logits = model(torch.from_numpy(batch.input_ids), use_cache=False).logits
+        torch.nn.functional.cross_entropy(logits.flatten(0, 1), torch.from_numpy(batch.labels).flatten()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+        optimizer.step()
+        optimizer.zero_grad()
+        if rank == 0:
+            line = {"step": step, "time": time.time(), "generation": os.getpid(), "devices": world_size}
+            with open(folder / "steps.jsonl", "a") as log:
+                print(json.dumps(line), file=log)
+        if step % every_steps == 0:
+            if saving:
+                saving.result()
+            saving = dcp.async_save(state(), checkpoint_id=folder / f"checkpoints/{step}", process_group=saving_group)
+
+
+def under_torchrun(folder: Path, every_steps: int) -> None:
+    import torch.distributed as dist
+
+    store, rank, world_size = next(dist.rendezvous("env://"))
+    # torchrun keeps its store across restarts, and gloo would find the addresses of the dead ranks in it.
+    store = dist.PrefixStore(os.environ["TORCHELASTIC_RESTART_COUNT"], store)
+    dist.init_process_group("gloo", store=store, rank=rank, world_size=world_size)
+    train(folder, every_steps)
+
+
+def under_ray_train(folder: Path, every_steps: int, address: str, fewest_workers: int) -> None:
+    import ray
+    from ray.train import FailureConfig, RunConfig, ScalingConfig
+    from ray.train.torch import TorchTrainer
+
+    ray.init(address)
+    workers = 2 if fewest_workers == 2 else (fewest_workers, 2)
+    TorchTrainer(
+        lambda: train(folder, every_steps),
+        scaling_config=ScalingConfig(num_workers=workers, elastic_resize_monitor_interval_s=5),
+        run_config=RunConfig(storage_path=str(folder / "ray"), failure_config=FailureConfig(max_failures=-1)),
+    ).fit()
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 3:
+        under_torchrun(Path(sys.argv[1]), int(sys.argv[2]))
+    else:
+        under_ray_train(Path(sys.argv[1]), int(sys.argv[2]), sys.argv[3], int(sys.argv[4]))

@@ -1,0 +1,147 @@
+"""The systems under test, each training the same job on two devices: one on each of two nodes, where it has nodes."""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+from everstep.api.client import Client
+from everstep.service.cluster.embedded import EmbeddedRay
+from everstep.service.cluster.machine import divide_machine
+from everstep.service.spec.loading import parse_spec
+from everstep.service.spec.resolving import record_run, resolve
+from everstep.workers.storage.json_lines import read_lines
+
+ROOT = Path(__file__).parents[1]
+_TORCHRUN = ["torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1", "--rdzv-backend=c10d"]
+_TORCHRUN += ["--rdzv-endpoint=127.0.0.1:0"]
+_ENVIRONMENT = {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1", "CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": str(ROOT)}
+_TOKEN = os.urandom(16).hex()
+
+
+@dataclass(frozen=True)
+class Training:
+    """Each line has a step's number, the time of its end, and its generation."""
+
+    lines: Callable[[], list[dict]]
+    pids: Callable[[], list[int]] = list
+    cluster: EmbeddedRay | None = None
+    events: Callable[[], list[dict]] = list
+
+    def kill_node_of(self, pid: int) -> None:
+        (keeper,) = set(psutil.Process(pid).parents()) & set(self.cluster.keepers)
+        _kill(keeper.children(recursive=True))
+
+    def add_node(self) -> None:
+        self.cluster.add_node(divide_machine(2, 1)[0])
+
+
+def wait_for(condition: Callable, seconds: float = 300):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"nothing happened for {seconds} s")
+        time.sleep(0.05)
+    return result
+
+
+@contextlib.contextmanager
+def everstep(folder: Path, job: dict, elastic: bool = False) -> Iterator[Training]:
+    spec = job | {"output": str(folder / "run"), "resources": {"devices": {"min": 1, "max": 2} if elastic else 2}}
+    (folder / "job.json").write_text(json.dumps(spec))
+    with _two_nodes() as cluster:
+        command = ["everstep.api.cli.main", "run", folder / "job.json", "--ray-address", cluster.address]
+        with _running(folder, command, cluster.environment | {"EVERSTEP_TOKEN": _TOKEN}) as log:
+            url = wait_for(lambda: [word for word in log.read_text().split() if word.startswith("http://")])[0]
+            base, job_id = url.split("/v1/jobs/")
+            client = Client(base, _TOKEN)
+            yield Training(
+                lambda: list(read_lines(folder / "run/steps.jsonl")),
+                lambda: [worker["pid"] for worker in client.feed(job_id, "workers").read()],
+                cluster,
+                lambda: list(read_lines(folder / "run/events.jsonl")),
+            )
+
+
+@contextlib.contextmanager
+def bare_trainer(folder: Path, job: dict, micro_batch_size: int) -> Iterator[Training]:
+    """Everstep's trainer with no Ray, service, agent or snapshot."""
+    _record(folder, job)
+    command = [*_TORCHRUN, "-m", "everstep.workers.trainer", folder / "run", f"--micro-batch-size={micro_batch_size}"]
+    with _running(folder, command, {}) as log:
+        yield Training(lambda: [json.loads(line) for line in log.read_text().splitlines() if line.endswith("}")])
+
+
+@contextlib.contextmanager
+def torchrun(folder: Path, job: dict, every_steps: int) -> Iterator[Training]:
+    _record(folder, job)
+    with _running(folder, [*_TORCHRUN, "--max-restarts=100", "-m", "benchmarks.peer_loop", folder, every_steps], {}):
+        yield _peer_training(folder, None)
+
+
+@contextlib.contextmanager
+def ray_train(folder: Path, job: dict, every_steps: int, elastic: bool = False) -> Iterator[Training]:
+    _record(folder, job)
+    with _two_nodes() as cluster:
+        command = ["benchmarks.peer_loop", folder, every_steps, cluster.address, 1 if elastic else 2]
+        with _running(folder, command, cluster.environment):
+            yield _peer_training(folder, cluster)
+
+
+def _peer_training(folder: Path, cluster: EmbeddedRay | None) -> Training:
+    def lines() -> list[dict]:
+        return list(read_lines(folder / "steps.jsonl"))
+
+    def pids() -> list[int]:
+        return [int((folder / f"pid-{rank}").read_text()) for rank in range(lines()[-1]["devices"])]
+
+    return Training(lines, pids, cluster)
+
+
+def _record(folder: Path, job: dict) -> None:
+    (folder / "run").mkdir()
+    spec = parse_spec(job | {"output": "run"}, folder)
+    record_run(spec, resolve(spec, ()))
+
+
+@contextlib.contextmanager
+def _two_nodes() -> Iterator[EmbeddedRay]:
+    os.environ.update(_ENVIRONMENT)
+    cluster = EmbeddedRay.start(divide_machine(2, 1), tied=True)
+    try:
+        cluster.wait_for_head()
+        yield cluster
+    finally:
+        cluster.stop()
+
+
+@contextlib.contextmanager
+def _running(folder: Path, module: list, environment: dict[str, str]) -> Iterator[Path]:
+    with open(folder / "log", "w") as log:
+        command = [sys.executable, "-m", *map(str, module)]
+        process = psutil.Popen(
+            command, env=os.environ | _ENVIRONMENT | environment, stdout=log, stderr=subprocess.STDOUT
+        )
+    try:
+        yield folder / "log"
+    except Exception:
+        print((folder / "log").read_text()[-3000:], file=sys.stderr)
+        raise
+    finally:
+        _kill([process, *process.children(recursive=True)])
+        process.wait()
+
+
+def _kill(processes: list[psutil.Process]) -> None:
+    for number in (signal.SIGSTOP, signal.SIGKILL):  # stopped first, so that none sees another die
+        for process in processes:
+            with contextlib.suppress(psutil.NoSuchProcess):
+                process.send_signal(number)

@@ -1,0 +1,32 @@
+import ast
+import re
+import sys
+import tomllib
+from importlib.metadata import packages_distributions
+
+from tests.support.specs import ROOT
+
+
+def imported_modules():
+    for path in (path for room in ("api", "service", "workers") for path in (ROOT / room).rglob("*.py")):
+        for node in ast.walk(ast.parse(path.read_text())):
+            if isinstance(node, ast.Import):
+                yield from ((path.name, alias.name) for alias in node.names)
+            elif isinstance(node, ast.ImportFrom):
+                yield path.name, node.module
+
+
+def normal(name):
+    return re.match(r"[\w-]+", name)[0].lower().replace("_", "-")
+
+
+def test_every_imported_library_is_a_declared_dependency():
+    declared = set(map(normal, tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]))
+    libraries = {module.split(".")[0] for _, module in imported_modules()} - sys.stdlib_module_names - {"everstep"}
+    distributions = packages_distributions()
+    assert {name for name in libraries if not declared & set(map(normal, distributions[name]))} == set()
+
+
+def test_private_modules_of_torch_and_ray_are_imported_by_one_file_each():
+    private = {file for file, module in imported_modules() if re.match(r"(torch|ray)\b.*\._", module)}
+    assert private == {"torch_private.py", "ray_private.py"}
