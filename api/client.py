@@ -51,6 +51,10 @@ class Client:
         """`action` is cancel, suspend, resume or resize."""
         return self._request("POST", f"{_job_path(job_id)}/{action}", json=body)
 
+    def act_on_node(self, node_id: str, action: str) -> Json:
+        """`action` is cordon, drain or uncordon."""
+        return self._request("POST", f"/v1/nodes/{quote(node_id, safe='') or '-'}/{action}")
+
     def feed(self, job_id: str, records: str) -> "Feed":
         """`records` is steps, events, logs or workers."""
         return Feed(self, f"{_job_path(job_id)}/{records}")

@@ -66,7 +66,8 @@ class JobDriver:
         else:
             may_use = reservations.holdings.get(job.id, frozenset()) if job.has_controller else frozenset()
         reserved = reservations.hold(job.id, grant.devices | may_use, nodes)
-        orders = Orders(job.wish, claim.demand, tuple(node for node in grant.nodes if node.id in reserved))
+        preempted = frozenset(notice.node_id for notice in self._jobs.preemptions)
+        orders = Orders(job.wish, claim.demand, tuple(node for node in grant.nodes if node.id in reserved), preempted)
         if job.has_controller:
             try:
                 self._exchange(job, orders)
@@ -119,6 +120,7 @@ class JobDriver:
             checkpoint_every_steps=pinned(job.spec.checkpoint.every_steps),
             checkpoints_kept=job.spec.checkpoint.keep,
             hang_timeout_seconds=pinned(job.spec.health.hang_timeout),
+            verifies_state=job.spec.health.verify_every_steps != 0,
             outlives_service=self._detached,
         )
         # Stored first: a controller that the database does not know of would never be replaced or ended.

@@ -8,6 +8,7 @@ from typing import Any
 
 from everstep.service.job_state import JobState, Wish
 from everstep.service.planner.hardware import Node
+from everstep.service.scheduler.restrictions import Restriction
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import validate
@@ -17,7 +18,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 
 
-class NoSuchJobError(EverstepError):
+class NotFoundError(EverstepError):
     pass
 
 
@@ -29,6 +30,7 @@ class Jobs:
     def __init__(self, store: Store, nodes: Sequence[Node] = ()) -> None:
         self.store = store
         self.nodes = nodes  # the reconciler keeps them current
+        self.preemptions: Sequence[Restriction] = ()  # and these
         self.changed = threading.Event()
         self._outputs: dict[str, OutputLock] = {}
         self._admitting = threading.Lock()
@@ -36,7 +38,7 @@ class Jobs:
     def get(self, job_id: str) -> Job:
         job = self.store.job(job_id)
         if job is None:
-            raise NoSuchJobError(f"there is no job {job_id}. `everstep list` shows the ids.")
+            raise NotFoundError(f"there is no job {job_id}. `everstep list` shows the ids.")
         return job
 
     def submit(self, spec: JobSpec, idempotency_key: str | None = None) -> Job:

@@ -7,11 +7,14 @@ import time
 from everstep.service.cluster import actors
 from everstep.service.cluster.nodes import NodeList
 from everstep.service.cluster.other_work import OtherWork
+from everstep.service.cluster.ray_private import draining_nodes
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.job_driver import JobDriver
 from everstep.service.job_state import JobState, Wish
 from everstep.service.jobs import Jobs
-from everstep.service.scheduler.allocation import allocate
+from everstep.service.planner.hardware import Node
+from everstep.service.scheduler.allocation import Claim, Grant, allocate
+from everstep.service.scheduler.restrictions import Bar, Restriction, barred, usable
 
 _log = logging.getLogger(__name__)
 _BUSY_PASS_SECONDS = 0.2
@@ -52,6 +55,7 @@ class Reconciler:
 
     def _reconcile(self) -> None:
         nodes = self._jobs.nodes = self._node_list.refresh()
+        self._jobs.preemptions = [Restriction(Bar.PREEMPTED, node_id) for node_id in draining_nodes()]
         active = self._jobs.store.active_jobs()
         is_calm = all(
             job.status.state in (JobState.RUNNING, JobState.QUEUED) and job.wish is Wish.RUN for job in active
@@ -62,14 +66,20 @@ class Reconciler:
         unended = {job_id: driver for job_id, driver in self._drivers.items() if not driver.has_ended}
         self._drivers = {job.id: unended.get(job.id) or JobDriver(self._jobs, job, self._detached) for job in active}
         claims = {job.id: claim for job in active if (claim := self._drivers[job.id].claim(job, nodes))}
-        others = self._other_work.devices(nodes, reservations)
-        holdings = {job_id: devices - others for job_id, devices in reservations.holdings.items()}
-        grants = allocate(list(claims.values()), nodes, {**holdings, "other work": others})
+        grants = self._allocate(list(claims.values()), nodes, reservations)
         for job in (job for job in active if job.id in claims):
             try:
                 self._drivers[job.id].drive(job, claims[job.id], grants[job.id], reservations, nodes)
             except Exception:
                 _log.exception("Job %s could not be driven, and will be tried again.", job.id)
+
+    def _allocate(self, claims: list[Claim], nodes: list[Node], reservations: Reservations) -> dict[str, Grant]:
+        restrictions = [*self._jobs.store.restrictions(), *self._jobs.preemptions]
+        others = self._other_work.devices(nodes, reservations)
+        holdings = {job_id: devices - others for job_id, devices in reservations.holdings.items()}
+        # To the scheduler, a cordoned device is taken: only a job that has it may keep it.
+        holdings["no job's to take"] = others | barred(nodes, restrictions, Bar.CORDONED)
+        return allocate(claims, usable(nodes, restrictions), holdings)
 
     def _remove_orphans(self, reservations: Reservations, active: set[str]) -> None:
         """Only of this database's jobs: others on the cluster may be another service's."""

@@ -19,7 +19,7 @@ from everstep.workers.contract.layout import Layout
 
 _PLAIN_PROGRESS_SECONDS = 10
 _EVENT_STYLES = {
-    **dict.fromkeys(("fault", "failed"), "bold red"),
+    **dict.fromkeys(("fault", "failed", "quarantined"), "bold red"),
     **dict.fromkeys(("recovered", "succeeded"), "bold green"),
     **dict.fromkeys(("checkpoint_damaged", "checkpoint_failed", "node_unfit", "unprotected", "waiting"), "yellow"),
 }
@@ -45,9 +45,8 @@ def watch(client: Client, job_id: str, to_stderr: bool, each_turn: Callable[[], 
                 printed_at, printed = time.monotonic(), line
             if not is_active:
                 return job
-            for _ in range(10 if job["state"] == "running" else 3):  # on CPUs, asking takes time from the trainers
-                time.sleep(0.1)
-                each_turn()
+            time.sleep(1 if job["state"] == "running" else 0.3)  # on CPUs, asking takes time from the trainers
+            each_turn()
 
 
 def progress_line(job: Json) -> str:

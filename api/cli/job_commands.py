@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from everstep.api.cli.options import AsJson, JobId, Settings, SpecFile
+from everstep.api.cli.options import AsJson, JobId, NodeId, Settings, SpecFile
 
 if TYPE_CHECKING:
     from everstep.api.client import Client
@@ -112,8 +112,29 @@ def nodes(as_json: AsJson = False) -> None:
     from everstep.api.cli.display import print_table
 
     found = _client().nodes()
-    rows = ((node["id"], node["address"], len(node["devices"])) for node in found)
-    _print_listing(found) if as_json else print_table(("id", "address", "devices"), rows)
+    rows = (
+        (node["id"], node["address"], len(node["devices"]), node["state"], ", ".join(node["quarantined"]))
+        for node in found
+    )
+    _print_listing(found) if as_json else print_table(("id", "address", "devices", "state", "quarantined"), rows)
+
+
+@app.command()
+def cordon(node_id: NodeId, as_json: AsJson = False) -> None:
+    """Give a node no more jobs."""
+    _act_on_node(node_id, "cordon", as_json)
+
+
+@app.command()
+def drain(node_id: NodeId, as_json: AsJson = False) -> None:
+    """Move the jobs off a node. No step is lost."""
+    _act_on_node(node_id, "drain", as_json)
+
+
+@app.command()
+def uncordon(node_id: NodeId, as_json: AsJson = False) -> None:
+    """End a node's cordon or drain, and lift its quarantines."""
+    _act_on_node(node_id, "uncordon", as_json)
 
 
 def _client() -> "Client":
@@ -125,6 +146,11 @@ def _client() -> "Client":
 def _act(job_id: str, action: str, as_json: bool, body: dict[str, Any] | None = None) -> None:
     job = _client().act(job_id, action, body)
     print(json.dumps(job) if as_json else f"Job {job['id']} was asked to {action}. It is now {job['state']}.")
+
+
+def _act_on_node(node_id: str, action: str, as_json: bool) -> None:
+    node = _client().act_on_node(node_id, action)
+    print(json.dumps(node) if as_json else f"Node {node['id'][:8]} is {node['state']}.")
 
 
 def _print_listing(items: list[dict[str, Any]]) -> None:

@@ -8,6 +8,7 @@ from typer import Argument, Option
 SpecFile = Annotated[Path, Argument(metavar="JOB", help="The job spec: YAML or JSON.", readable=False)]
 Settings = Annotated[list[str] | None, Option("--set", metavar="A.B=VALUE", help="Override a field of the spec.")]
 JobId = Annotated[str, Argument(metavar="JOB_ID")]
+NodeId = Annotated[str, Argument(metavar="NODE_ID", help="The start of the id is enough.")]
 OutputFolder = Annotated[Path, Argument(metavar="OUTPUT", help="The output folder of a job.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")]
 Nodes = Annotated[int | None, Option(min=1, help="Ray nodes to start on this machine.  [default: 1]")]

@@ -12,6 +12,7 @@ from everstep.service.cluster.machine import LOOPBACK, divide_machine
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.search import NoLayoutError, plan
+from everstep.service.scheduler.restrictions import usable
 from everstep.service.spec.resolving import resolve
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import validate
@@ -56,23 +57,29 @@ def run_job(
 
         from everstep.service.reconciler import Reconciler
 
+        whole = jobs.nodes = node_list.refresh()
         signals.be_patient()
         # On another's cluster, only actors that are not detached end when this process is killed.
         stack.callback(Reconciler(jobs, node_list, detached=not ray_address).stop)
         url = stack.enter_context(serving(create_app(jobs, token), listener))
         print(f"Job {job_id} is at {url}/v1/jobs/{job_id}", file=sys.stderr)
 
+        def is_stranded() -> bool:
+            """An embedded cluster never gets back a node that died, or a device that was quarantined."""
+            if ray_address or (left := usable(jobs.nodes, jobs.store.restrictions())) == whole:
+                return False
+            return not _fits(demand, left)
+
         def stop_if_need_be() -> None:
-            # An embedded node that has died never comes back.
-            if signals.received or (len(jobs.nodes) < len(local_nodes) and not _fits(demand, jobs.nodes)):
+            if signals.received or is_stranded():
                 with contextlib.suppress(WrongStateError):
                     jobs.suspend(job_id)
 
         job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_need_be)
+        if job["state"] == "suspended" and is_stranded():
+            print("error: a local node or device was lost, and the job cannot go on without it.", file=sys.stderr)
     print_outcome(job, as_json)
     if job["state"] == "suspended":
-        if len(jobs.nodes) < len(local_nodes) and not signals.received:
-            print("error: a local Ray node died, and the job cannot go on without it.", file=sys.stderr)
         print("Run the same command again to resume.", file=sys.stderr)
         return 128 + signals.received if signals.received else 1
     return 0 if job["state"] == "succeeded" else 1

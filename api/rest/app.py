@@ -8,10 +8,12 @@ from fastapi import APIRouter, Depends, FastAPI, HTTPException, Response
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, generate_latest
 
-from everstep.api.rest.job_routes import Cursor, Limit, job_routes
+from everstep.api.rest.job_routes import job_routes
+from everstep.api.rest.node_routes import node_routes
 from everstep.api.rest.problems import answer_with_problems
-from everstep.api.rest.views import Listing, NodeView, Problem, listing_of_all
+from everstep.api.rest.views import Problem
 from everstep.service.jobs import Jobs
+from everstep.service.node_controls import NodeControls
 from everstep.service.reporting.metrics import JobMetrics
 from everstep.service.spec.schema import JobSpec
 
@@ -26,7 +28,7 @@ def create_app(jobs: Jobs, token: str) -> FastAPI:
 
     app = FastAPI(title="Everstep", version=version("everstep"), openapi_url=None)
     answer_with_problems(app)
-    for router in (job_routes(jobs), _service_routes(app, jobs)):
+    for router in (job_routes(jobs), node_routes(NodeControls(jobs)), _service_routes(app, jobs)):
         app.include_router(router, dependencies=[Depends(check_token)], responses={"4XX": {"model": Problem}})
 
     @app.get("/healthz", tags=["probes"])
@@ -45,12 +47,6 @@ def _service_routes(app: FastAPI, jobs: Jobs) -> APIRouter:
     router = APIRouter(tags=["service"])
     registry = CollectorRegistry()
     registry.register(JobMetrics(jobs.store))
-
-    @router.get("/v1/nodes")
-    def list_nodes(cursor: Cursor = None, limit: Limit = 100) -> Listing[NodeView]:
-        """The live nodes that have devices."""
-        nodes = [NodeView(id=node.id, address=node.address, devices=list(node.devices)) for node in jobs.nodes]
-        return listing_of_all(nodes, cursor, limit)
 
     @router.get("/v1/schema")
     def get_spec_schema() -> dict[str, Any]:

@@ -9,10 +9,10 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from everstep.api.rest.views import Problem
-from everstep.service.jobs import NoSuchJobError, WrongStateError
+from everstep.service.jobs import NotFoundError, WrongStateError
 from everstep.workers.contract.errors import EverstepError
 
-_STATUSES = {NoSuchJobError: 404, WrongStateError: 409}
+_STATUSES = {NotFoundError: 404, WrongStateError: 409}
 
 
 def answer_with_problems(app: FastAPI) -> None:

@@ -5,6 +5,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 
 from everstep.service.job_state import JobState
+from everstep.service.node_controls import NodeStanding
 from everstep.service.store.store import Job, Page
 from everstep.workers.contract.layout import Layout
 
@@ -55,6 +56,17 @@ class NodeView(BaseModel):
     id: str
     address: str
     devices: list[str]
+    state: str
+    """ready, cordoned, draining or preempted."""
+    quarantined: dict[str, str]
+    """Why, by device."""
+
+    @classmethod
+    def of(cls, standing: NodeStanding) -> "NodeView":
+        node, bars = standing.node, [one.bar.value for one in standing.restrictions if not one.device]
+        quarantined = {one.device: one.reason for one in standing.restrictions if one.device}
+        state = bars[-1] if bars else "ready"
+        return cls(id=node.id, address=node.address, devices=list(node.devices), state=state, quarantined=quarantined)
 
 
 class Listing(BaseModel, Generic[T]):

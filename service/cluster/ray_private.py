@@ -4,7 +4,7 @@ from typing import Any
 
 from ray._private.node import Node
 from ray._private.parameter import RayParams
-from ray._private.state import available_resources_per_node
+from ray._private.state import available_resources_per_node, state
 
 
 def start_node(is_head: bool, **options: Any) -> list[int]:
@@ -21,3 +21,8 @@ def available_resources() -> dict[str, dict[str, float]]:
     """By node. It lags a moment behind."""
     available: dict[str, dict[str, float]] = available_resources_per_node()
     return available
+
+
+def draining_nodes() -> list[str]:
+    """Those that Ray has been told it will lose, as by a cloud's preemption notice."""
+    return list(state.get_draining_nodes())

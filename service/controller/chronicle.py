@@ -7,7 +7,9 @@ from typing import Any
 
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
+from everstep.service.controller.orders import QUARANTINED
 from everstep.service.health.diagnosis import Diagnosis
+from everstep.service.health.quarantine import STRIKES, Strike
 from everstep.service.job_state import JobState, JobStatus
 from everstep.service.recovery.sources import Tier
 from everstep.workers.contract.config import RunConfig
@@ -122,6 +124,13 @@ class Chronicle:
         if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
             self.update(state=JobState.QUEUED, reason=reason)
             self._event("waiting", reason)
+
+    def quarantined(self, culprit: Strike, fault: Diagnosis) -> None:
+        message = (
+            f"Device {culprit.device} of node {culprit.node_id[:8]} is quarantined after {STRIKES} faults in a row. "
+            f"The last: {fault.summary}."
+        )
+        self._event(QUARANTINED, message, node_id=culprit.node_id, device=culprit.device)
 
     def unfit_node(self, node_id: str, problem: str) -> None:
         self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)

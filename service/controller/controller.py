@@ -105,9 +105,11 @@ class Controller:
             self._halt()
         elif generation.is_stopping:
             return
+        elif notice := self._monitor.preemption(generation, self._placing.orders.preempted):
+            self._chronicle.fault(notice, time.time())
+            self._stop(generation)
         elif must_stop or self._placing.should_leave(generation.plan, self._fleet.ready, self._unreachable):
-            generation.is_stopping = True
-            self._fleet.call("signal", {generation.node_ids[0]: [Signal.STOP]})
+            self._stop(generation)
         elif self._is_checkpoint_due(generation):
             self._checkpoint_asked_at = time.monotonic()
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
@@ -166,12 +168,15 @@ class Controller:
         if (fuller := self._monitor.diagnose(generation)) and fuller.cause is Cause.NODE_LOST:
             diagnosis = fuller
         state = generation.source.state
-        if diagnosis.cause is Cause.CORRUPTION and not generation.is_ready:
+        if diagnosis.cause is Cause.CORRUPTION and diagnosis.rank is None:
             if isinstance(state, CheckpointId):
                 self._archive.mark_damaged(state, diagnosis.summary)
                 return
             self._damaged_snapshots |= {state.snapshot} if state else set()
         self._chronicle.fault(diagnosis, noticed_at, generation.device_of(diagnosis.rank))
+        if culprit := self._monitor.bad_device(generation, diagnosis):
+            self._placing.shun(culprit.node_id, culprit.device)
+            self._chronicle.quarantined(culprit, diagnosis)
         self._streak.append(diagnosis)
         decision = decide(self._streak)
         if isinstance(decision, Fail):
@@ -180,6 +185,11 @@ class Controller:
         self._restart_at = time.monotonic() + decision.delay_seconds
         if decision.with_less_memory:
             self._placing.use_less_memory_than(generation.plan)
+
+    def _stop(self, generation: Generation) -> None:
+        """The ranks agree on their last step, and finish it."""
+        generation.is_stopping = True
+        self._fleet.call("signal", {generation.node_ids[0]: [Signal.STOP]})
 
     def _halt(self) -> None:
         self._inventories = self._fleet.halt()
@@ -233,6 +243,7 @@ class Controller:
         if every and source.step % every == 0:
             self._safekeeping.save(source)
         protection = afford_protection(self._config.model.architecture, chosen, every)
+        protection = dataclasses.replace(protection, verification=self._settings.verifies_state)
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
         self._chronicle.launched(generation, protection)
         pids_by_node = self._fleet.call("launch", generation.launches(self._config, protection, self._inventories))

@@ -1,11 +1,13 @@
 """Gathers what a diagnosis needs, and the evidence that goes with it."""
 
 import dataclasses
+from collections.abc import Collection
 
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose
 from everstep.service.health.limits import learn_limits
+from everstep.service.health.quarantine import Strike, deserves_quarantine, may_be_hardware
 
 _MAX_STACKS = 64
 _POLL_SECONDS = 1  # an answer that comes sooner than this after an error may have been sent before it
@@ -16,6 +18,7 @@ class Monitor:
         self._fleet = fleet
         self._hang_timeout_seconds = hang_timeout_seconds
         self._slowest_start_seconds: float | None = None
+        self._strikes: list[Strike] = []
 
     def diagnose(self, generation: Generation) -> Diagnosis | None:
         self._note_start(generation.start_seconds)
@@ -38,6 +41,23 @@ class Monitor:
         ranks = sorted(stacks, key=lambda rank: (rank != diagnosis.rank, rank))[:_MAX_STACKS]
         evidence = {**diagnosis.evidence, "stacks": {str(rank): stacks[rank] for rank in ranks}}
         return dataclasses.replace(diagnosis, evidence=evidence)
+
+    def preemption(self, generation: Generation, preempted: Collection[str]) -> Diagnosis | None:
+        node_id = next((node_id for node_id in generation.node_ids if node_id in preempted), None)
+        if node_id is None:
+            return None
+        return Diagnosis(Cause.PREEMPTED, f"Ray is taking node {node_id[:8]} away", node_id=node_id)
+
+    def bad_device(self, generation: Generation, fault: Diagnosis) -> Strike | None:
+        """Counts the fault against its device, and gives that device once it must go."""
+        device = generation.device_of(fault.rank)
+        if not (fault.node_id and device and may_be_hardware(fault)):
+            return None
+        self._strikes.append(Strike(fault.node_id, device, generation.step))
+        if not deserves_quarantine(self._strikes):
+            return None
+        culprit, self._strikes = self._strikes[-1], []
+        return culprit
 
     def _note_start(self, seconds: float | None) -> None:
         if seconds:

@@ -10,6 +10,8 @@ from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.allocation import Devices
 from everstep.workers.contract.config import RunConfig
 
+QUARANTINED = "quarantined"  # the one kind of event that the service acts on
+
 
 @dataclass(frozen=True)
 class ControllerSettings:
@@ -23,6 +25,7 @@ class ControllerSettings:
     checkpoint_every_steps: int | None = None
     checkpoints_kept: int = 3
     hang_timeout_seconds: float | None = None
+    verifies_state: bool = True
     outlives_service: bool = True
 
 
@@ -31,6 +34,7 @@ class Orders:
     wish: Wish
     demand: Demand
     nodes: tuple[Node, ...]  # reserved for the job
+    preempted: frozenset[str] = frozenset()  # nodes that will soon be gone
 
 
 class EntryKind(StrEnum):

@@ -9,6 +9,7 @@ from everstep.service.controller.orders import Orders
 from everstep.service.planner.memory import peak_bytes
 from everstep.service.planner.search import NoLayoutError, Plan, plan
 from everstep.service.scheduler.allocation import Devices, devices_of
+from everstep.service.scheduler.restrictions import without
 
 
 class Placing:
@@ -16,6 +17,7 @@ class Placing:
         self.orders = orders
         self.in_use: Devices = devices_of(orders.nodes)
         self._memory_share = 1.0
+        self._shunned: Devices = frozenset()
         self._lock = threading.Lock()
 
     @property
@@ -26,7 +28,13 @@ class Placing:
         """From now on, no device is used but those of `orders` and those returned."""
         with self._lock:
             self.orders = orders
+            self._shunned &= devices_of(orders.nodes)
             return self.in_use
+
+    def shun(self, node_id: str, device: str) -> None:
+        """Until the service, which may be down, has taken the device away."""
+        with self._lock:
+            self._shunned |= {(node_id, device)}
 
     def take(self, ready_nodes: Collection[str]) -> Plan:
         """Raises NoLayoutError. The devices used before stay in use, as the state is still on their nodes."""
@@ -60,4 +68,4 @@ class Placing:
     def _plan(self, node_ids: Collection[str], memory_share: float) -> Plan:
         orders = self.orders
         demand = dataclasses.replace(orders.demand, memory_share=memory_share)
-        return plan(demand, [node for node in orders.nodes if node.id in node_ids])
+        return plan(demand, [node for node in without(orders.nodes, self._shunned) if node.id in node_ids])

@@ -15,6 +15,7 @@ class Cause(StrEnum):
     HANG = "hang"
     NETWORK = "network"
     NODE_LOST = "node_lost"
+    PREEMPTED = "preempted"
     CORRUPTION = "corruption"
     NON_FINITE = "non_finite"
     OUT_OF_MEMORY = "out_of_memory"
@@ -46,6 +47,7 @@ class Diagnosis:
 
 
 _CAUSES = {
+    ErrorKind.CORRUPTION: Cause.CORRUPTION,
     ErrorKind.DAMAGED_STATE: Cause.CORRUPTION,
     ErrorKind.DEVICE: Cause.CRASH,
     ErrorKind.NON_FINITE: Cause.NON_FINITE,
@@ -94,9 +96,9 @@ def _find_error(signals: Signals) -> Diagnosis | None:
     if error is None:
         return None
     cause, evidence = _CAUSES[error.kind], {"error": error.summary, "traceback": error.traceback}
-    if cause in (Cause.NON_FINITE, Cause.CORRUPTION):  # found by this rank, but not of its making
+    if error.kind in (ErrorKind.NON_FINITE, ErrorKind.DAMAGED_STATE):  # found by this rank, but not of its making
         return Diagnosis(cause, error.summary, step=error.step, evidence={"error": error.summary})
-    summary = f"rank {error.rank} raised {error.summary}"
+    summary = f"rank {error.rank} {'found that' if cause is Cause.CORRUPTION else 'raised'} {error.summary}"
     return Diagnosis(cause, summary, error.rank, signals.rank_nodes[error.rank], error.step, evidence)
 
 

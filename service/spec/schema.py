@@ -125,6 +125,7 @@ class HealthSpec(Section):
     hang_timeout: Positive | Auto = "auto"
     """Seconds without progress on any rank."""
     verify_every_steps: CountOrZero | Auto = "auto"
+    """With auto, each step checks that the state is as the last update left it. 0 turns that off."""
     on_spike: Literal["alert", "skip", "suspend"] = "alert"
     on_non_finite: Literal["fail", "skip"] = "fail"
 

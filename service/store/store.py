@@ -10,10 +10,11 @@ from typing import Any, Generic, TypeVar
 import sqlalchemy as sa
 from sqlalchemy.orm import Session, sessionmaker
 
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.controller.orders import QUARANTINED, Entry, EntryKind
 from everstep.service.job_state import JobState, JobStatus, Wish
+from everstep.service.scheduler.restrictions import Bar, Restriction
 from everstep.service.spec.schema import JobSpec
-from everstep.service.store.tables import JobRow, NoteRow, StepRow
+from everstep.service.store.tables import JobRow, NoteRow, RestrictionRow, StepRow
 from everstep.workers.contract.codec import from_plain
 
 T = TypeVar("T")
@@ -118,6 +119,20 @@ class Store:
             if columns := columns | (_status_columns(status) if status else {}):
                 session.execute(sa.update(JobRow).where(JobRow.number == job.number).values(columns))
 
+    def restrictions(self) -> list[Restriction]:
+        with self._sessions() as session:
+            rows = session.scalars(sa.select(RestrictionRow))
+            return [Restriction(Bar(row.bar), row.node_id, row.device, row.reason) for row in rows]
+
+    def restrict(self, restriction: Restriction) -> None:
+        with self._sessions.begin() as session:
+            session.merge(RestrictionRow(**dataclasses.asdict(restriction)))
+
+    def lift(self, restrictions: Collection[Restriction]) -> None:
+        with self._sessions.begin() as session:
+            for lifted in restrictions:
+                session.execute(sa.delete(RestrictionRow).filter_by(node_id=lifted.node_id, device=lifted.device))
+
     def _jobs(self, query: sa.Select[JobRow]) -> list[Job]:
         with self._sessions() as session:
             return [_job(row) for row in session.scalars(query)]
@@ -129,6 +144,9 @@ def _add_entries(session: Session, job: int, entries: Sequence[Entry]) -> None:
         delete = sa.delete(StepRow).where(StepRow.job == job, StepRow.step == sa.bindparam("repeated"))
         session.connection().execute(delete, [{"repeated": step} for step in steps])
         session.execute(sa.insert(StepRow), [{"job": job, "step": step, "record": steps[step]} for step in steps])
+    for event in (entry.record for entry in entries if entry.record.get("kind") == QUARANTINED):
+        place = {"node_id": event["node_id"], "device": event["device"]}
+        session.merge(RestrictionRow(**place, bar=Bar.QUARANTINED, reason=event["message"]))
     if notes := [entry for entry in entries if entry.kind is not EntryKind.STEP]:
         session.execute(sa.insert(NoteRow), [{"job": job, "kind": note.kind, "record": note.record} for note in notes])
 

@@ -47,3 +47,12 @@ class NoteRow(Base):
     job: Mapped[int] = mapped_column(ForeignKey("jobs.number"))
     kind: Mapped[str] = mapped_column(String(8))
     record: Mapped[dict[str, Any]] = mapped_column(JSON)
+
+
+class RestrictionRow(Base):
+    __tablename__ = "restrictions"
+
+    node_id: Mapped[str] = mapped_column(String(64), primary_key=True)
+    device: Mapped[str] = mapped_column(String(64), primary_key=True)
+    bar: Mapped[str] = mapped_column(String(16))
+    reason: Mapped[str] = mapped_column(Text)

@@ -110,7 +110,7 @@ def test_submitted_job_is_listed_and_shown(everstep, job_id):
     assert (job["name"], json.loads(everstep("list", "--json").out)) == ("mine", {"items": [job], "next": None})
     assert everstep("list").out.splitlines()[1].split()[:3] == [job_id, "mine", "queued"]
     assert job["reason"] in everstep("status", job_id).out
-    assert everstep("nodes").out.splitlines()[1].split() == ["node-0", "127.0.0.1", "2"]
+    assert everstep("nodes").out.splitlines()[1].split() == ["node-0", "127.0.0.1", "2", "ready"]
 
 
 def test_commands_steer_a_job(everstep, jobs, job_id, move):

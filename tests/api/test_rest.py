@@ -237,3 +237,10 @@ def test_openapi_describes_the_spec_and_every_reference_resolves(http):
     names = set(re.findall(r'"\$ref":"#/components/schemas/([^"]+)"', response.text))
     assert {"JobSpec", "TrainSpec", "Problem"} <= names <= response.json()["components"]["schemas"].keys()
     assert http.get("/v1/schema").json()["required"] == ["name", "model", "data"]
+
+
+def test_nodes_are_cordoned_drained_and_uncordoned(http):
+    for action, state in (("cordon", "cordoned"), ("drain", "draining"), ("uncordon", "ready")):
+        assert http.post(f"/v1/nodes/node-1/{action}").json()["state"] == state
+        assert [node["state"] for node in http.get("/v1/nodes").json()["items"]] == ["ready", state, "ready"]
+    assert "no single node" in detail(http.post("/v1/nodes/node/drain"), 404)

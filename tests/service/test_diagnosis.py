@@ -19,7 +19,7 @@ def error(rank, kind=ErrorKind.COMMUNICATION):
 
 
 def progress(rank, idle_seconds, waiting_for=Group.DP, stopped=False, step=5, phase=Phase.COMPUTING):
-    return RankProgress(1, rank, step, phase, waiting_for, idle_seconds, stopped, 0.1)
+    return RankProgress(1, rank, step, phase, waiting_for, idle_seconds, stopped)
 
 
 @given(culprit=ranks, victims=st.lists(ranks, unique=True), aborted=st.lists(ranks, unique=True))
@@ -36,6 +36,7 @@ def test_killed_rank_is_named_whatever_its_victims_say_first(culprit, victims, a
         (ErrorKind.EXCEPTION, Cause.USER_ERROR, 3),
         (ErrorKind.DEVICE, Cause.CRASH, 3),
         (ErrorKind.OUT_OF_MEMORY, Cause.OUT_OF_MEMORY, 3),
+        (ErrorKind.CORRUPTION, Cause.CORRUPTION, 3),
         (ErrorKind.NON_FINITE, Cause.NON_FINITE, None),
         (ErrorKind.DAMAGED_STATE, Cause.CORRUPTION, None),
     ],

@@ -129,6 +129,11 @@ class Cluster:
         signal_all(processes, signal.SIGSTOP)  # first, so that none sees another die
         signal_all(processes, signal.SIGKILL)
 
+    def preempt(self, node_id):
+        command = [Path(sys.executable).with_name("ray"), "drain-node", "--address", self.ray.address]
+        command += ["--node-id", node_id, "--reason", "DRAIN_NODE_REASON_PREEMPTION", "--reason-message", "a test"]
+        subprocess.run(command, env=os.environ | self.ray.environment, check=True)
+
     def add_node(self):
         self.ray.add_node(self._node)
 

@@ -30,7 +30,8 @@ from everstep.workers.state.sharding import state_of, tp_piece, weights_of
 from everstep.workers.state.snapshot import SlotMap, SnapshotShard, bytes_of
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
-from everstep.workers.trainer.copiers import HostCopier, enqueue_copy
+from everstep.workers.trainer.copiers import HostCopier
+from everstep.workers.trainer.verification import checksums_of, checksums_on_device
 from tests.support.specs import architecture, start_run, tiny_spec
 
 SPECK = architecture(vocab_size=3, hidden_size=4, intermediate_size=3, num_hidden_layers=1, num_attention_heads=2)
@@ -58,7 +59,8 @@ def pieces_of(shape, layout, rank):
 def filled_slot(shape, layout, rank, step=1):
     slot_map = SlotMap(state_of(shape, layout, rank))
     slot = mmap.mmap(-1, slot_map.size_bytes)
-    assert HostCopier().start([torch.from_numpy(true_values(piece, step)) for piece in slot_map.pieces], slot, slot_map)
+    state = [torch.from_numpy(true_values(piece, step)) for piece in slot_map.pieces]
+    assert HostCopier().start(state, checksums_of(state), slot, slot_map)
     return slot
 
 
@@ -166,13 +168,10 @@ def test_any_flipped_bit_of_a_snapshot_is_found():
                 slot[position] ^= 1 << bit
 
 
-@pytest.mark.parametrize(("shape", "rank"), [(architecture(), 0), (architecture(), 4), (SPECK, 4)])
-def test_device_copy_writes_the_same_bytes_as_the_host_copy(shape, rank):
-    """The last of these ranks holds nothing at all."""
-    slot_map = SlotMap(state_of(shape, Layout(dp=5), rank))
-    target = torch.zeros(slot_map.size_bytes, dtype=torch.uint8)
-    enqueue_copy([torch.from_numpy(true_values(piece)) for piece in slot_map.pieces], target, slot_map)
-    assert target.numpy().tobytes() == filled_slot(shape, Layout(dp=5), rank)[:]
+def test_checksums_taken_on_a_device_equal_those_taken_on_the_host():
+    pieces = SlotMap(state_of(architecture(), Layout(dp=5), 4)).pieces
+    state = [-torch.from_numpy(true_values(piece)) for piece in pieces]
+    assert torch.equal(checksums_on_device(state), checksums_of(state))
 
 
 def test_shard_files_open_with_safetensors(tmp_path):

@@ -88,7 +88,6 @@ class TrainerProcess:
             waiting_for=reading.waiting_for,
             idle_seconds=time.monotonic() - reading.changed_at,
             stopped=self._is_stopped(),
-            compute_seconds=reading.compute_seconds,
         )
 
     def request_stack(self) -> None:

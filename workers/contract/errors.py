@@ -23,3 +23,7 @@ class DamagedStateError(EverstepError):
 
 class NonFiniteError(EverstepError):
     """A step's loss or gradient norm is NaN or infinite. Its update was not applied."""
+
+
+class CorruptionError(EverstepError):
+    """A rank's state changed in its device's memory, though no update was made."""

@@ -14,6 +14,7 @@ class Protection:
     snapshots: bool = False
     peer_copies: bool = False
     checkpoint_every_steps: int | None = None  # None: when the controller asks
+    verification: bool = False
 
 
 @dataclass(frozen=True)

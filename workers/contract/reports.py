@@ -26,6 +26,7 @@ class Group(IntEnum):
 
 class ErrorKind(StrEnum):
     COMMUNICATION = "communication"
+    CORRUPTION = "corruption"
     DAMAGED_STATE = "damaged_state"
     DEVICE = "device"
     NON_FINITE = "non_finite"
@@ -127,7 +128,6 @@ class RankProgress:
     waiting_for: Group | None
     idle_seconds: float
     stopped: bool  # by a signal or a debugger
-    compute_seconds: float  # of the last whole step, without its waits
 
 
 @dataclass(frozen=True)

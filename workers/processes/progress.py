@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from everstep.workers.contract.reports import Group, Phase
 
-_RECORD = struct.Struct("qqqdd")
+_RECORD = struct.Struct("qqqd")
 SIZE_BYTES = _RECORD.size
 
 
@@ -19,12 +19,11 @@ class Reading:
     phase: Phase
     waiting_for: Group | None
     changed_at: float  # on the node's monotonic clock
-    compute_seconds: float
 
 
 def read_progress(memory: mmap.mmap) -> Reading:
-    step, phase, group, changed_at, compute_seconds = _RECORD.unpack_from(memory)
-    return Reading(step, Phase(phase), Group(group) if group else None, changed_at, compute_seconds)
+    step, phase, group, changed_at = _RECORD.unpack_from(memory)
+    return Reading(step, Phase(phase), Group(group) if group else None, changed_at)
 
 
 class Progress:
@@ -33,12 +32,9 @@ class Progress:
         self.step = 0
         self.waiting_for: Group | None = None
         self._phase = Phase.STARTING
-        self._changed_at = time.monotonic()
-        self._busy_seconds = self._last_step_busy_seconds = 0.0
         self._publish(None)
 
     def begin_step(self, step: int) -> None:
-        self._last_step_busy_seconds, self._busy_seconds = self._busy_seconds, 0.0
         self.step = step
         self.enter(Phase.COMPUTING)
 
@@ -61,10 +57,7 @@ class Progress:
         self._publish(outer)
 
     def _publish(self, group: Group | None, phase: Phase | None = None) -> None:
-        now = time.monotonic()
-        if self.waiting_for is None and self._phase is Phase.COMPUTING:
-            self._busy_seconds += now - self._changed_at
-        self.waiting_for, self._changed_at = group, now
+        self.waiting_for = group
         self._phase = self._phase if phase is None else phase
         # One write: struct.pack_into would first blank the record, in sight of the agent.
-        self._memory[:SIZE_BYTES] = _RECORD.pack(self.step, self._phase, group or 0, now, self._last_step_busy_seconds)
+        self._memory[:SIZE_BYTES] = _RECORD.pack(self.step, self._phase, group or 0, time.monotonic())

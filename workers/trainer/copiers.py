@@ -1,4 +1,4 @@
-"""Copies a rank's state into a slot, with a checksum of each piece taken on the device."""
+"""Copies a rank's state into a slot, with the checksums that were taken on the device."""
 
 import mmap
 from collections.abc import Sequence
@@ -7,23 +7,19 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from everstep.workers.state.snapshot import SlotMap, word_sum
+from everstep.workers.state.snapshot import SlotMap
 
 
 class Copier(Protocol):
-    def start(self, state: Sequence[Tensor], slot: mmap.mmap, slot_map: SlotMap) -> bool:
+    def start(self, state: Sequence[Tensor], checksums: Tensor, slot: mmap.mmap, slot_map: SlotMap) -> bool:
         """True if the copy is already whole. Otherwise the state must not change until `wait` has returned."""
 
     def wait(self) -> None: ...
 
 
 class HostCopier:
-    def start(self, state: Sequence[Tensor], slot: mmap.mmap, slot_map: SlotMap) -> bool:
-        arrays = [tensor.numpy() for tensor in state]
-        checksums = memoryview(slot)[: slot_map.checksum_bytes].cast("I")
-        for number, (array, start) in enumerate(zip(arrays, slot_map.starts, strict=True)):
-            checksums[number] = word_sum(array)
-            slot[start : start + array.nbytes] = array.data
+    def start(self, state: Sequence[Tensor], checksums: Tensor, slot: mmap.mmap, slot_map: SlotMap) -> bool:
+        enqueue_copy(state, checksums, torch.frombuffer(slot, dtype=torch.uint8), slot_map)
         return True
 
     def wait(self) -> None:
@@ -37,22 +33,21 @@ class CudaCopier:
         self._stream = torch.cuda.Stream()
         self._pinned: set[int] = set()
 
-    def start(self, state: Sequence[Tensor], slot: mmap.mmap, slot_map: SlotMap) -> bool:
+    def start(self, state: Sequence[Tensor], checksums: Tensor, slot: mmap.mmap, slot_map: SlotMap) -> bool:
         target = torch.frombuffer(slot, dtype=torch.uint8)
         if target.data_ptr() not in self._pinned:
             torch.cuda.check_error(torch.cuda.cudart().cudaHostRegister(target.data_ptr(), len(slot), 0))
             self._pinned.add(target.data_ptr())
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            enqueue_copy(state, target, slot_map)
+            enqueue_copy(state, checksums, target, slot_map)
         return False
 
     def wait(self) -> None:
         self._stream.synchronize()
 
 
-def enqueue_copy(state: Sequence[Tensor], target: Tensor, slot_map: SlotMap) -> None:
-    if state:
-        checksums = torch.stack([tensor.view(torch.int32).sum(dtype=torch.int32) for tensor in state])
-        for tensor, start in zip([checksums, *state], [0, *slot_map.starts], strict=True):
+def enqueue_copy(state: Sequence[Tensor], checksums: Tensor, target: Tensor, slot_map: SlotMap) -> None:
+    for tensor, start in zip([checksums, *state], [0, *slot_map.starts], strict=True):
+        if tensor.nbytes:
             target[start : start + tensor.nbytes].copy_(tensor.view(-1).view(torch.uint8), non_blocking=True)

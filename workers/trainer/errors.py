@@ -2,7 +2,7 @@
 
 import torch
 
-from everstep.workers.contract.errors import DamagedStateError, NonFiniteError
+from everstep.workers.contract.errors import CorruptionError, DamagedStateError, NonFiniteError
 from everstep.workers.contract.reports import ErrorKind
 
 
@@ -14,6 +14,8 @@ def classify(error: BaseException, while_waiting: bool) -> tuple[ErrorKind, str]
     summary = f"{type(error).__name__}: {text.splitlines()[0] if text else ''}"[:500]
     if isinstance(error, DamagedStateError):
         return ErrorKind.DAMAGED_STATE, text
+    if isinstance(error, CorruptionError):
+        return ErrorKind.CORRUPTION, text
     if isinstance(error, NonFiniteError):
         return ErrorKind.NON_FINITE, text
     if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:

@@ -13,6 +13,7 @@ from everstep.workers.contract.snapshots import ShardId
 from everstep.workers.data.batches import Batches
 from everstep.workers.data.token_cache import tokens_of_run
 from everstep.workers.parallel.mesh import Mesh
+from everstep.workers.state.sharding import state_of
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, agree
 from everstep.workers.trainer.copiers import CudaCopier, HostCopier
@@ -21,6 +22,7 @@ from everstep.workers.trainer.learning_rate import learning_rate
 from everstep.workers.trainer.optimizer import Optimizer
 from everstep.workers.trainer.restore import restore
 from everstep.workers.trainer.snapshotter import Snapshotter
+from everstep.workers.trainer.verification import StateGuard
 
 
 class Trainer:
@@ -34,11 +36,14 @@ class Trainer:
         self._own_rows = launch.layout.replica_rows(self._train.global_batch_size, mesh.at.dp)
         self._engine = Engine(launch.config, mesh)
         self._optimizer = Optimizer(self._engine, self._train, mesh.device)
+        names = [held.piece.name for held in state_of(launch.config.model.architecture, launch.layout, mesh.rank)]
+        self._guard = StateGuard(self._optimizer.state, names, launch.protection.verification)
         copier = CudaCopier() if mesh.device.type == "cuda" else HostCopier()
         self._snapshotter = Snapshotter(launch, mesh.rank, link, copier)
 
     def load(self, local_shards: Mapping[ShardId, str], transfer_secret: str) -> None:
         restore(self._launch, self._mesh, self._optimizer.state(), local_shards, transfer_secret)
+        self._guard.accept_change()
         arrivals = torch.ones(1, device=self._mesh.device)
         with self._mesh.progress.waiting(Group.WORLD):
             self._mesh.all_reduce(arrivals, Group.WORLD)
@@ -54,6 +59,7 @@ class Trainer:
             rows = self._batches.of_step(step, self._own_rows)
             loss_sum = self._engine.forward_backward(rows)
             squared_norm = self._optimizer.squared_gradient_norm()
+            self._guard.verify()  # before the ranks agree, so that a spoilt step is never applied
             agreed = agree(self._mesh, loss_sum, squared_norm, rows.trained_tokens, self._snapshotter.vote())
             if not math.isfinite(agreed.loss + agreed.grad_norm):
                 raise NonFiniteError(f"step {step} has loss {agreed.loss} and gradient norm {agreed.grad_norm}")
@@ -61,12 +67,13 @@ class Trainer:
             progress.enter(Phase.UPDATING)
             lr = learning_rate(self._train, step)
             self._optimizer.update(step, lr, agreed.tokens, agreed.grad_norm)
+            self._guard.accept_change()
             # Before the snapshot, so that no state can be resumed whose step is missing from the log.
             self._report(step, lr, agreed)
 
             progress.enter(Phase.SNAPSHOTTING)
             final = agreed.votes.stop or step == self._train.steps
-            self._snapshotter.after_step(step, self._optimizer.state(), agreed.votes, final)
+            self._snapshotter.after_step(step, self._guard, agreed.votes, final)
             if final:
                 break
         progress.enter(Phase.FINISHED)

@@ -7,9 +7,6 @@ all peers. So no controller is on the path of a step.
 import collections
 import mmap
 import time
-from collections.abc import Sequence
-
-from torch import Tensor
 
 from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.link import Signal, SlotFilled, SlotRequest
@@ -20,6 +17,7 @@ from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Votes
 from everstep.workers.trainer.copiers import Copier
+from everstep.workers.trainer.verification import StateGuard
 
 # Snapshots may take this share of the time, counting a shorter step as one second.
 OVERHEAD_BUDGET = 0.025
@@ -68,14 +66,14 @@ class Snapshotter:
             copy_failed=self._copy_failed,
         )
 
-    def after_step(self, step: int, state: Sequence[Tensor], votes: Votes, final: bool) -> None:
+    def after_step(self, step: int, guard: StateGuard, votes: Votes, final: bool) -> None:
         self._count(votes)
         protection = self._launch.protection
         every = protection.checkpoint_every_steps
         # The controller saves a generation's final state itself.
         for_checkpoint = not final and (votes.checkpoint or (every is not None and step % every == 0))
         if final or for_checkpoint or (protection.snapshots and not votes.snapshot_too_soon):
-            self._take(SnapshotId(self._launch.generation, step), state, for_checkpoint, final)
+            self._take(SnapshotId(self._launch.generation, step), guard, for_checkpoint, final)
         if final:
             self.settle()
 
@@ -87,7 +85,7 @@ class Snapshotter:
             self._copying = None
         self._latest = None
 
-    def _take(self, snapshot: SnapshotId, state: Sequence[Tensor], for_checkpoint: bool, final: bool) -> None:
+    def _take(self, snapshot: SnapshotId, guard: StateGuard, for_checkpoint: bool, final: bool) -> None:
         for_peer = self._launch.protection.peer_copies and self._copying is None and not final
         retention = Retention(snapshot, tuple(filter(None, (self._complete, self._copied, self._copying))))
         shard = ShardId(snapshot, self._launch.layout, self._rank)
@@ -102,7 +100,7 @@ class Snapshotter:
         began = time.monotonic()
         if grant.number not in self._slots:
             self._slots[grant.number] = map_shared(grant.path)
-        is_whole = self._copier.start(state, self._slots[grant.number], self._map)
+        is_whole = self._copier.start(guard.state(), guard.checksums, self._slots[grant.number], self._map)
         self._filling, self._taken_at = True, time.monotonic()
         self._costs.append(self._taken_at - began)
         if is_whole:

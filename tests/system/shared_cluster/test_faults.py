@@ -1,7 +1,9 @@
 """Real signals to real processes. Each fault must be named, and leave the run as it would have been."""
 
 import os
+import random
 import signal
+from pathlib import Path
 
 import psutil
 import pytest
@@ -34,18 +36,20 @@ def assert_unbroken(run, warm_parent, faults):
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_killed_stopped_and_spinning_ranks_are_named(cluster, tmp_path, warm_parent, layout):
+def test_killed_stopped_corrupted_and_spinning_ranks_are_named(cluster, tmp_path, warm_parent, layout):
     run = cluster.submit(tmp_path, env={"PYTHONPATH": MISCHIEF}, health={"hang_timeout": 3}, **LAYOUTS[layout])
     run.advance()
     faults = [(0, signal.SIGKILL, "crash"), (-1, signal.SIGKILL, "crash"), (0, signal.SIGSTOP, "hang")]
-    for count, (index, number, cause) in enumerate([*faults, (1, signal.SIGUSR2, "hang")], 1):
+    faults += [(-1, signal.SIGWINCH, "corruption"), (1, signal.SIGUSR2, "hang")]
+    for count, (index, number, cause) in enumerate(faults, 1):
         culprit = run.workers()[index]
         os.kill(culprit["pid"], number)
         fault, recovered = recovery(run, count)
         assert (fault["cause"], fault["rank"], fault["node_id"]) == (cause, culprit["rank"], culprit["node_id"])
         assert recovered["source"] == "memory"
     assert "spin_for_ever" in fault["evidence"]["stacks"]["1"]
-    assert_unbroken(run, warm_parent, faults=4)
+    assert not run.events("quarantined")
+    assert_unbroken(run, warm_parent, faults=5)
 
 
 def test_elastic_job_shrinks_on_a_lost_node_from_its_peer_and_grows_when_one_joins(cluster, tmp_path, warm_parent):
@@ -164,3 +168,72 @@ def test_training_goes_on_while_checkpoints_cannot_be_written(cluster, tmp_path)
     assert run.wait_for_event("checkpoint_failed", 3)["step"] == first_blocked + 20
     wait_for(lambda: run.events("checkpoint")[-1]["step"] > first_blocked, "checkpoints to be written again")
     assert trainer.is_running()
+
+
+def test_flipped_bit_goes_unnoticed_with_verification_off(cluster, tmp_path):
+    environment = {"PYTHONPATH": MISCHIEF, "MISCHIEF": "flip:3:0"}
+    run = cluster.submit(tmp_path, False, env=environment, health={"verify_every_steps": 0}, resources={"devices": 1})
+    assert run.wait_for_state("succeeded")["generation"] == 1
+
+
+def test_device_that_keeps_crashing_is_quarantined_until_that_is_lifted(cluster, tmp_path, warm_parent):
+    client, run = cluster.service.client, cluster.submit(tmp_path, resources={"devices": 2})
+    run.advance()
+    for count in range(1, 4):
+        assert not run.events("quarantined")
+        bad = run.workers()[1]
+        os.kill(bad["pid"], signal.SIGSEGV)
+        recovery(run, count)
+    place = (bad["node_id"], bad["device"])
+    assert [(event["node_id"], event["device"]) for event in run.events("quarantined")] == [place]
+    assert place not in [(worker["node_id"], worker["device"]) for worker in run.workers()]
+    assert [(node["id"], device) for node in client.nodes() for device in node["quarantined"]] == [place]
+    assert cluster.service.cli("uncordon", bad["node_id"][:8]).returncode == 0
+    assert not any(node["quarantined"] for node in client.nodes())
+    assert_unbroken(run, warm_parent, faults=3)
+
+
+def test_drain_and_preemption_notice_lose_no_step(cluster, tmp_path, warm_parent):
+    client, run = cluster.service.client, cluster.submit(tmp_path, resources={"devices": {"min": 1, "max": 2}})
+    first = run.workers()[0]["node_id"]
+    cordoned, *open_nodes = [node["id"] for node in client.nodes() if node["id"] != first]
+    client.act_on_node(cordoned, "cordon")
+    client.act_on_node(first, "drain")
+    wait_for(lambda: run.workers()[0]["node_id"] in open_nodes, "the job to leave the drained node")
+    run.advance()
+
+    doomed = run.workers()[0]
+    processes = cluster.node_processes(doomed)
+    cluster.preempt(doomed["node_id"])
+    fault, recovered = recovery(run, 1)
+    assert (fault["cause"], fault["node_id"], recovered["steps_lost"]) == ("preempted", doomed["node_id"], 0)
+    cluster.retire(doomed["node_id"], processes)
+    assert set(column(run.workers(), "node_id")) == set(open_nodes) - {doomed["node_id"]}
+    assert column(run.lines(), "step") == column(run.steps(), "step")
+    for node_id in (first, cordoned):
+        client.act_on_node(node_id, "uncordon")
+    assert_unbroken(run, warm_parent, faults=1)
+
+
+@pytest.mark.timeout(0)
+def test_soak_of_random_faults_and_resizes_equals_a_calm_run_and_leaks_nothing(cluster, tmp_path, warm_parent):
+    """SOAK_TURNS makes it longer."""
+    chance, faults, devices = random.Random(0), 0, 2
+    run = cluster.submit(tmp_path, env={"PYTHONPATH": MISCHIEF}, resources={"devices": devices})
+    run.advance()
+    for _ in range(int(os.environ.get("SOAK_TURNS", 12))):
+        if number := chance.choice([signal.SIGKILL, signal.SIGKILL, signal.SIGTERM, signal.SIGSTOP, None]):
+            culprit, faults = chance.choice(run.workers()), faults + 1
+            os.kill(culprit["pid"], number)
+            assert recovery(run, faults)[0]["rank"] == culprit["rank"]
+        else:
+            devices = chance.choice([count for count in (1, 2, 3, 4) if count != devices])
+            run.act("resize", devices=devices)
+            wait_for(lambda: len(run.workers()) == devices, "the resize")  # noqa: B023
+            run.advance()
+    for agent in {psutil.Process(worker["pid"]).parent().parent() for worker in run.workers()}:
+        held = [os.readlink(path) for path in list(Path(f"/proc/{agent.pid}/fd").iterdir()) if path.exists()]
+        assert len(agent.children(recursive=True)) <= 3
+        assert sum("everstep-progress" in name for name in held) <= 2 * 2  # a mapping has its own descriptor
+        assert len(held) < 120
+    assert_unbroken(run, warm_parent, faults)

@@ -1,4 +1,4 @@
-"""Jobs, their steps, and their events and logs."""
+"""Jobs, their steps, events and logs, and restrictions on nodes."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -39,3 +39,10 @@ def upgrade() -> None:
         sa.Column("record", sa.JSON, nullable=False),
     )
     op.create_index("ix_notes_job_kind", "notes", ["job", "kind", "number"])
+    op.create_table(
+        "restrictions",
+        sa.Column("node_id", sa.String(64), primary_key=True),
+        sa.Column("device", sa.String(64), primary_key=True),
+        sa.Column("bar", sa.String(16), nullable=False),
+        sa.Column("reason", sa.Text, nullable=False),
+    )

@@ -1,0 +1,34 @@
+"""/v1/nodes"""
+
+from fastapi import APIRouter
+
+from everstep.api.rest.job_routes import Cursor, Limit
+from everstep.api.rest.views import Listing, NodeView, listing_of_all
+from everstep.service.node_controls import NodeControls
+from everstep.service.scheduler.restrictions import Bar
+
+
+def node_routes(nodes: NodeControls) -> APIRouter:
+    router = APIRouter(prefix="/v1/nodes", tags=["nodes"])
+
+    @router.get("")
+    def list_nodes(cursor: Cursor = None, limit: Limit = 100) -> Listing[NodeView]:
+        """The live nodes that have devices."""
+        return listing_of_all([NodeView.of(standing) for standing in nodes.all()], cursor, limit)
+
+    @router.post("/{node_id}/cordon")
+    def cordon_node(node_id: str) -> NodeView:
+        """Its jobs stay, and it gets no more."""
+        return NodeView.of(nodes.restrict(node_id, Bar.CORDONED))
+
+    @router.post("/{node_id}/drain")
+    def drain_node(node_id: str) -> NodeView:
+        """Its jobs finish their step and leave."""
+        return NodeView.of(nodes.restrict(node_id, Bar.DRAINING))
+
+    @router.post("/{node_id}/uncordon")
+    def uncordon_node(node_id: str) -> NodeView:
+        """Ends a cordon or a drain, and lifts the quarantine of its devices."""
+        return NodeView.of(nodes.uncordon(node_id))
+
+    return router

@@ -1,0 +1,57 @@
+import signal
+
+import pytest
+
+from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.health.diagnosis import Cause, Diagnosis
+from everstep.service.health.quarantine import Strike, deserves_quarantine, may_be_hardware
+from everstep.service.planner.hardware import cpu_node, gpu_node
+from everstep.service.scheduler.restrictions import Bar, Restriction, usable
+from everstep.service.store.database import open_database
+from everstep.service.store.store import Store
+from everstep.workers.agent.gpus import Gpu
+from tests.support.specs import tiny_spec
+
+
+@pytest.mark.parametrize(
+    ("cause", "rank", "evidence", "expected"),
+    [
+        (Cause.CRASH, 1, {"exit_status": -signal.SIGSEGV}, True),
+        (Cause.CRASH, 1, {"error": "uncorrectable ECC error"}, True),
+        (Cause.CORRUPTION, 1, {}, True),
+        (Cause.CORRUPTION, None, {}, False),
+        (Cause.CRASH, 1, {"exit_status": -signal.SIGKILL}, False),
+        (Cause.CRASH, 1, {"exit_status": int(signal.SIGSEGV)}, False),
+        (Cause.USER_ERROR, 1, {}, False),
+    ],
+)
+def test_only_faults_that_hardware_can_cause_count_against_a_device(cause, rank, evidence, expected):
+    assert may_be_hardware(Diagnosis(cause, "", rank, evidence=evidence)) == expected
+
+
+@pytest.mark.parametrize(
+    ("history", "expected"),
+    [("a1 a2 a3", True), ("b1 a2 a3 a4", True), ("a1 a2", False), ("a1 a1 a1", False), ("a1 a2 b3 a4", False)],
+)
+def test_three_strikes_in_a_row_at_different_steps_quarantine_a_device(history, expected):
+    assert deserves_quarantine([Strike("node", device, int(step)) for device, step in history.split()]) == expected
+
+
+def test_quarantine_follows_a_gpu_to_a_new_node_but_not_a_cpu():
+    gpus = [Gpu(name, 1 << 30, True) for name in ("GPU-a", "GPU-b")]
+    nodes = [gpu_node("new", "", gpus, 1), cpu_node("old", "", 2, 1), cpu_node("other", "", 1, 1)]
+    restrictions = [Restriction(Bar.QUARANTINED, "old", device) for device in ("GPU-a", "cpu:0")]
+    assert [node.devices for node in usable(nodes, restrictions)] == [("GPU-b",), ("cpu:1",), ("cpu:0",)]
+
+
+def test_quarantine_from_a_journal_survives_a_restart_until_it_is_lifted(tmp_path):
+    def reopened():
+        return Store(open_database(f"sqlite:///{tmp_path}/jobs.db"))
+
+    job = reopened().add_job(tiny_spec(tmp_path), None)
+    entries = [Entry(1, EntryKind.EVENT, {"kind": "quarantined", "node_id": "a", "device": "cpu:1", "message": "why"})]
+    reopened().update(job, entries=entries)
+    assert reopened().restrictions() == [Restriction(Bar.QUARANTINED, "a", "cpu:1", "why")]
+    reopened().lift(reopened().restrictions())
+    reopened().update(job, entries=entries)
+    assert reopened().restrictions() == []
