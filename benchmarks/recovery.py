@@ -15,6 +15,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 
+import psutil
+
 from benchmarks import systems
 from benchmarks.systems import Training, wait_for
 
@@ -81,6 +83,17 @@ def measure_fault(training: Training, inject: Callable[[int], None], number: int
     repeated = sum(line["step"] <= last["step"] for line in after)
     lost_seconds = passed["time"] - last["time"] - new_seconds
     return Cost(lost_seconds - repeated * new_seconds, repeated, repeated * new_seconds, usual_seconds)
+
+
+def time_calm_steps(training: Training, warm: int = 5, timed: int = 15) -> tuple[float, float]:
+    """The mean step, and the share of processor time that went to all but the two trainers."""
+    wait_for(lambda: len(training.lines()) > warm)
+    processes = psutil.Process().children(recursive=True)
+    before = [sum(process.cpu_times()[:2]) for process in processes]
+    while len(training.lines()) <= warm + timed:
+        time.sleep(1)
+    used = sorted(sum(process.cpu_times()[:2]) - earlier for process, earlier in zip(processes, before, strict=True))
+    return statistics.mean(step_seconds(training.lines()[warm:])), sum(used[:-2]) / sum(used)
 
 
 def report(name: str, costs: list[Cost]) -> float:
@@ -170,22 +183,20 @@ class Benchmark:
             report("Everstep", costs)
 
     def no_fault(self) -> None:
-        """The two take turns, as this machine's speed drifts."""
-        job, warm, timed = job_of(rows=16), 6, 20
-        medians: dict[str, list[float]] = {"Everstep": [], "bare trainer": []}
-        for name in [*medians, *reversed(medians), *medians]:
+        """The two take turns, as a shared machine's speed drifts. The share of the processor does not drift."""
+        job, samples = job_of(rows=20), {"Everstep": [], "bare trainer": []}
+        for name in [*samples, *reversed(samples), *samples]:
             folder = self.folder()
-            with (
-                systems.everstep(folder, job)
-                if name == "Everstep"
-                else systems.bare_trainer(folder, job, 8) as training
-            ):
-                wait_for(lambda: len(training.lines()) > warm + timed)
-                medians[name].append(statistics.mean(step_seconds(training.lines()[warm : warm + timed + 1])))
+            system = systems.everstep(folder, job) if name == "Everstep" else systems.bare_trainer(folder, job, 5)
+            with system as training:
+                samples[name].append(time_calm_steps(training))
         print("No fault")
-        for name, seconds in medians.items():
-            print(f"  {name:<12} steps of {', '.join(f'{each:.3f}' for each in seconds)} s")
-        ours, bare = map(statistics.median, medians.values())
+        for name, runs in samples.items():
+            seconds, shares = (
+                ", ".join(format(run[part], style) for run in runs) for part, style in enumerate((".3f", ".1%"))
+            )
+            print(f"  {name:<12} steps of {seconds} s; processor time outside the trainers: {shares}")
+        ours, bare = (statistics.median(seconds for seconds, _ in runs) for runs in samples.values())
         print(f"  Ray, the service, snapshots, peer copies and health checks cost {ours / bare - 1:.1%}")
 
 
