@@ -51,7 +51,7 @@ def test_every_route_but_the_probes_needs_the_token(http, job_id, authorization)
     headers = {"Authorization": authorization, "Content-Type": "application/json"}
     for path, methods in paths.items():
         for method in methods:
-            response = http.request(method, path.format(job_id=job_id), headers=headers, content="{")
+            response = http.request(method, path.format(job_id=job_id, node_id="node-0"), headers=headers, content="{")
             if path in ("/healthz", "/readyz"):
                 assert response.status_code == 200
             else:
