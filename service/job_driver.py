@@ -49,6 +49,9 @@ class JobDriver:
         try:
             self._config = self._config or self._prepare(job, nodes)
         except (EverstepError, OSError) as error:
+            if job.has_controller:  # it trains on, and its output may come back
+                self._wait(job, f"The service cannot read its output: {error}")
+                return None
             self._end_unaided(job, JobState.FAILED, str(error))
         except Exception:
             self._end_unaided(job, JobState.FAILED, f"The job could not be prepared:\n{traceback.format_exc()}")

@@ -134,7 +134,7 @@ class Controller:
         self._unreachable = self._fleet.unreachable
         self._awaited &= (self._placing.granted_nodes | self._fleet.reports.keys()) - news.lost.keys()
         if self._generation:
-            self._generation.lose(news.lost)
+            self._generation.lose(news.lost, news.silent_seconds)
         for node_id, problem in news.problems.items():
             if self._chronicle.has_trained:
                 self._chronicle.unfit_node(node_id, problem)
@@ -213,11 +213,12 @@ class Controller:
 
         committing_step = self._archive.committing_step
         source = choose_source(self._inventories, self._archive.newest, is_usable)
-        if committing_step > source.step:
+        try:
+            is_damaged = isinstance(source.state, CheckpointId) and not self._archive.looks_whole(source.state)
+        except OSError as error:
+            self._chronicle.waiting(f"It waits for its output folder, which cannot be read: {error.strerror}.")
             return None
-        return (
-            None if isinstance(source.state, CheckpointId) and not self._archive.looks_whole(source.state) else source
-        )
+        return None if is_damaged or committing_step > source.step else source
 
     def _is_checkpoint_due(self, generation: Generation) -> bool:
         if self._settings.checkpoint_every_steps or not generation.is_ready:

@@ -38,6 +38,7 @@ class _Member:
 class News:
     messages: list[Message] = field(default_factory=list)
     lost: dict[str, str] = field(default_factory=dict)  # how, by node
+    silent_seconds: float = 0  # the longest that one of them had not been heard
     problems: dict[str, str] = field(default_factory=dict)  # why a lost node cannot train the job
 
 
@@ -190,3 +191,4 @@ class Fleet:
             now = time.monotonic()
             self._losses[node_id] = (losses + 1 if now - lost_at < _FORGIVEN_SECONDS else 1), now
             self._news.lost[node_id] = how
+            self._news.silent_seconds = max(self._news.silent_seconds, now - member.heard_at)

@@ -40,6 +40,7 @@ class Generation:
         self.is_stopping = False
         self._rank_nodes = [node.id for node in plan.nodes for _ in node.devices]
         self._lost_nodes: dict[str, str] = {}
+        self._silent_seconds = 0.0
         self._exits: list[TrainerExit] = []
         self._errors: list[TrainerError] = []
         self._finished: set[int] = set()
@@ -76,13 +77,22 @@ class Generation:
             self.is_ready = True
         return True
 
-    def lose(self, nodes: Mapping[str, str]) -> None:
-        self._lost_nodes |= {node_id: how for node_id, how in nodes.items() if node_id in self.node_ids}
+    def lose(self, nodes: Mapping[str, str], silent_seconds: float) -> None:
+        if own := {node_id: how for node_id, how in nodes.items() if node_id in self.node_ids}:
+            self._lost_nodes |= own
+            self._silent_seconds = self._silent_seconds or silent_seconds
 
     def signals(self, progress: Sequence[RankProgress], all_heard_since_first_error: bool) -> Signals:
         waited = time.monotonic() - self.first_error_at if self.first_error_at else 0
         return Signals(
-            self._rank_nodes, self._lost_nodes, self._exits, self._errors, progress, waited, all_heard_since_first_error
+            rank_nodes=self._rank_nodes,
+            lost_nodes=self._lost_nodes,
+            exits=self._exits,
+            errors=self._errors,
+            progress=progress,
+            seconds_since_first_error=waited,
+            all_heard_since_first_error=all_heard_since_first_error,
+            lost_nodes_silent_seconds=self._silent_seconds,
         )
 
     def launches(

@@ -39,7 +39,10 @@ class Placing:
     def take(self, ready_nodes: Collection[str]) -> Plan:
         """Raises NoLayoutError. The devices used before stay in use, as the state is still on their nodes."""
         with self._lock:
-            chosen = self._plan(ready_nodes, self._memory_share)
+            try:
+                chosen = self._plan(ready_nodes, self._memory_share)
+            except NoLayoutError:  # the scheduler knows nothing of the margin, and would never grant more
+                chosen = self._plan(ready_nodes, 1.0)
             self.in_use |= devices_of(chosen.nodes)
             return chosen
 

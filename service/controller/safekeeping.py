@@ -32,12 +32,13 @@ class Safekeeping:
         if not isinstance(source.state, SnapshotSource) or source.step <= self._archive.newest_step:
             self._saving = None
             return True
+        # The source is another after more steps, or once a node that held some of it is lost.
+        if self._saving and self._saving[1].shards_by_node != source.shards_by_node:
+            self._saving = None
         if self._saving and (failure := self._archive.failures.get(self._saving[0])):
             self._saving = None
             self._put_off(f"step {source.step} cannot be saved: {failure}")
-        # The source is another once a node that held some of it is lost.
-        is_under_way = self._saving and self._saving[1].shards_by_node == source.shards_by_node
-        if not is_under_way and time.monotonic() >= self._retry_at:
+        if self._saving is None and time.monotonic() >= self._retry_at:
             checkpoint = CheckpointId(source.step, source.state.snapshot.generation, uuid.uuid4().hex[:6])
             self._saving = checkpoint, source
             self._fleet.call("save", {node: [checkpoint, shards] for node, shards in source.shards_by_node.items()})

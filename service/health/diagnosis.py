@@ -33,6 +33,7 @@ class Signals:
     progress: Sequence[RankProgress] = ()
     seconds_since_first_error: float = 0
     all_heard_since_first_error: bool = False
+    lost_nodes_silent_seconds: float = 0
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ def _find_lost_node(signals: Signals) -> Diagnosis | None:
     ranks = [rank for rank, node in enumerate(signals.rank_nodes) if node == node_id]
     evidence = {"ranks": ranks, "lost_nodes": dict(signals.lost_nodes)}
     only_rank = ranks[0] if len(ranks) == 1 else None
-    return Diagnosis(Cause.NODE_LOST, f"node {node_id[:8]} was lost: {how}", only_rank, node_id, evidence=evidence)
+    summary, silent_seconds = f"node {node_id[:8]} was lost: {how}", signals.lost_nodes_silent_seconds
+    return Diagnosis(Cause.NODE_LOST, summary, only_rank, node_id, evidence=evidence, unnoticed_seconds=silent_seconds)
 
 
 def _find_crash(signals: Signals) -> Diagnosis | None:

@@ -8,6 +8,7 @@ from pathlib import Path
 import psutil
 import pytest
 
+from everstep.service.controller.fleet import SILENCE_SECONDS
 from everstep.workers.state.checkpoints import list_checkpoints
 from tests.support.reference import assert_bit_for_bit, column
 from tests.support.specs import wait_for
@@ -90,6 +91,7 @@ def test_frozen_node_is_replaced_and_harms_nothing_when_it_wakes(cluster, tmp_pa
     fault, recovered = recovery(run, 1)
     assert (fault["cause"], fault["node_id"], recovered["devices"]) == ("node_lost", frozen["node_id"], 4)
     assert frozen["node_id"] not in column(run.workers(), "node_id")
+    assert recovered["seconds"] >= SILENCE_SECONDS, "the time until the loss was noticed counts"
     assert run.events("waiting"), "below its minimum, the job saves its state and says why it waits"
     signal_all(processes, signal.SIGCONT)
     wait_for(lambda: not trainer.is_running(), "the woken trainer to end")

@@ -1,0 +1,33 @@
+from everstep.service.controller.orders import Orders
+from everstep.service.controller.placing import Placing
+from everstep.service.job_state import Wish
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import cpu_node
+from everstep.workers.contract.config import Precision
+from tests.support.specs import architecture
+
+NODES = tuple(cpu_node(name, "", 1, 1 << 34) for name in "abcd")
+
+
+def placing():
+    shape = architecture(hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
+    return Placing(Orders(Wish.RUN, Demand(shape, 128, 32, Precision.FP32, tp=1, pp=1), NODES))
+
+
+def test_margin_after_out_of_memory_never_keeps_a_shrunk_job_from_starting():
+    job = placing()
+    first = job.take("abcd")
+    job.use_less_memory_than(first)
+    assert job.take("abcd").layout.micro_batch_size < first.layout.micro_batch_size
+    assert job.take("a").layout.devices == 1
+
+
+def test_shunned_device_is_left_out_until_the_service_has_taken_it_away_and_given_it_back():
+    job = placing()
+    orders = job.orders
+    job.shun("a", "cpu:0")
+    job.obey(orders)
+    assert [node.id for node in job.take("abcd").nodes] == ["b", "c", "d"]
+    job.obey(Orders(Wish.RUN, orders.demand, NODES[1:]))
+    job.obey(orders)
+    assert job.take("abcd").layout.devices == 4
