@@ -35,6 +35,10 @@ class Jobs:
         self._outputs: dict[str, OutputLock] = {}
         self._admitting = threading.Lock()
 
+    def restrictions(self) -> list[Restriction]:
+        """The stored ones, then Ray's notices."""
+        return [*self.store.restrictions(), *self.preemptions]
+
     def get(self, job_id: str) -> Job:
         job = self.store.job(job_id)
         if job is None:

@@ -18,7 +18,7 @@ class NodeControls:
         self._jobs = jobs
 
     def all(self) -> list[NodeStanding]:
-        restrictions = [*self._jobs.store.restrictions(), *self._jobs.preemptions]
+        restrictions = self._jobs.restrictions()
         return [NodeStanding(node, [one for one in restrictions if one.devices_on(node)]) for node in self._jobs.nodes]
 
     def restrict(self, node_id: str, bar: Bar) -> NodeStanding:

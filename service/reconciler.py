@@ -74,7 +74,7 @@ class Reconciler:
                 _log.exception("Job %s could not be driven, and will be tried again.", job.id)
 
     def _allocate(self, claims: list[Claim], nodes: list[Node], reservations: Reservations) -> dict[str, Grant]:
-        restrictions = [*self._jobs.store.restrictions(), *self._jobs.preemptions]
+        restrictions = self._jobs.restrictions()
         others = self._other_work.devices(nodes, reservations)
         holdings = {job_id: devices - others for job_id, devices in reservations.holdings.items()}
         # To the scheduler, a cordoned device is taken: only a job that has it may keep it.

@@ -46,7 +46,7 @@ def allocate(claims: Sequence[Claim], nodes: Sequence[Node], holdings: Mapping[s
             chosen = frozenset() if claim.is_saved and len(claims) > 1 else held
             shortage = _shortage(claim.demand, nodes, error)
         taken |= chosen
-        grants[claim.job_id] = Grant(_shares(nodes, chosen), shortage)
+        grants[claim.job_id] = Grant(shares_of(nodes, chosen), shortage)
     return grants
 
 
@@ -56,13 +56,14 @@ def _choose(claim: Claim, nodes: Sequence[Node], held: Devices, taken: set[tuple
     if best != held:
         reachable = [node for node in nodes if node.id not in claim.unreachable]
         with contextlib.suppress(NoLayoutError):
-            staying = devices_of(plan(claim.demand, _shares(reachable, held)).nodes)
+            staying = devices_of(plan(claim.demand, shares_of(reachable, held)).nodes)
             if len(staying) >= len(best):
                 return staying
     return best
 
 
-def _shares(nodes: Sequence[Node], devices: Devices) -> tuple[Node, ...]:
+def shares_of(nodes: Sequence[Node], devices: Devices) -> tuple[Node, ...]:
+    """The nodes that have any of `devices`, each with only those."""
     shares = (node.with_devices(device for device in node.devices if (node.id, device) in devices) for node in nodes)
     return tuple(share for share in shares if share.devices)
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from everstep.service.planner.hardware import Node
-from everstep.service.scheduler.allocation import Devices
+from everstep.service.scheduler.allocation import Devices, devices_of, shares_of
 
 
 class Bar(StrEnum):
@@ -47,5 +47,4 @@ def usable(nodes: Sequence[Node], restrictions: Collection[Restriction]) -> list
 
 
 def without(nodes: Sequence[Node], devices: Devices) -> list[Node]:
-    rest = (node.with_devices(name for name in node.devices if (node.id, name) not in devices) for node in nodes)
-    return [node for node in rest if node.devices]
+    return list(shares_of(nodes, devices_of(nodes) - devices))
