@@ -3,7 +3,7 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_families.py
 
-.PHONY: install run test test-training test-rest test-fast test-long lint fmt bench bench-gpu tools
+.PHONY: install run test test-training test-rest test-fast test-long lint fmt docs bench bench-gpu tools
 
 install: $(INSTALLED)
 
@@ -72,6 +72,9 @@ bench-gpu:
 	mkdir -p .venv/src/everstep
 	for room in service workers; do ln -sfn ../../../$$room .venv/src/everstep/$$room; done
 	PYTHONPATH=$(CURDIR)/.venv/src $(PYTHON) -u -m benchmarks.gpu $(OPTIONS)
+
+docs: install
+	$(BIN)/python -m docs.spec_tables
 
 fmt: install
 	$(BIN)/ruff format .

@@ -5,10 +5,11 @@ from pathlib import Path
 
 import yaml
 
+from docs.spec_tables import current_page
 from everstep.service.spec.schema import JobSpec
 
 PAGE = Path(__file__).parent.parent / "docs/spec.md"
-SECTIONS = ("model", "data", "train", "parallel", "resources", "checkpoint", "health")
+SECTIONS = ("model", "data", "train", "parallel", "resources", "checkpoint", "health", "tracking")
 
 
 def fields_of_the_schema():
@@ -20,17 +21,13 @@ def fields_of_the_schema():
     return fields
 
 
-def rows_of_the_page():
-    cells = re.findall(r"^\| (`.*?) \|(.*?)\|", PAGE.read_text(), re.MULTILINE)
-    return [(re.findall("`(.*?)`", names), default.strip()) for names, default in cells]
+def test_page_is_as_make_docs_writes_it():
+    assert PAGE.read_text() == current_page()
 
 
-def test_page_has_each_field_once_and_no_other():
-    assert sorted(name for names, _ in rows_of_the_page() for name in names) == sorted(fields_of_the_schema())
-
-
-def test_page_gives_the_schemas_defaults():
-    fields = fields_of_the_schema()
-    for names, shown in rows_of_the_page():
-        if len(names) == 1 and (default := fields[names[0]].get("default")) is not None and names != ["tracking"]:
-            assert yaml.safe_load(shown.strip("`")) == default, names
+def test_page_has_each_field_with_its_default():
+    shown = dict(re.findall(r"^\| \[?`(.*?)`.*? \| .*? \| `?(.*?)`? \|", PAGE.read_text(), re.MULTILINE))
+    for path, field in fields_of_the_schema().items():
+        assert path in shown
+        if field.get("default") is not None:
+            assert yaml.safe_load(shown[path].replace("1e-", "1.0e-")) == field["default"], path

@@ -1,18 +1,15 @@
 """Says what is wrong with a spec in its own terms: the field, the cause and the fix."""
 
 import difflib
-import functools
-from collections.abc import Iterator
 from typing import Any
 
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
 from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.schema_walk import Schema, all_fields, describe, fields_of, job_schema
 from everstep.service.spec.showing import shown
 from everstep.workers.contract.errors import InputError
-
-Schema = dict[str, Any]
 
 _OTHER_TRAINERS_NAMES = {
     "learning_rate": "train.lr",
@@ -29,16 +26,6 @@ _OTHER_TRAINERS_NAMES = {
 }
 _MAX_SENTENCES = 10
 _UNKNOWN_FIELD = ("extra_forbidden", "invalid_key")
-_TYPES = {
-    "integer": "a whole number",
-    "number": "a number",
-    "boolean": "true or false",
-    "string": "text",
-    "array": "a list",
-    "object": "a mapping",
-    "null": "null",
-}
-_BOUNDS = {"minimum": "of at least", "exclusiveMinimum": "above", "maximum": "up to", "exclusiveMaximum": "below"}
 
 
 def validated(document: dict[str, Any]) -> JobSpec:
@@ -60,7 +47,7 @@ def explain(failure: ValidationError) -> str:
 
 
 def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
-    if error["type"] in _UNKNOWN_FIELD and path in _all_paths(_schema(), ""):
+    if error["type"] in _UNKNOWN_FIELD and path in all_fields():
         section, _, name = path.rpartition(".")
         return f"{path} is written with a dot, which only --set takes. Put {name} under {section}."
     if error["type"] in _UNKNOWN_FIELD:
@@ -76,16 +63,16 @@ def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
         fix = advice if path in ("name", "ray_train") else "Remove its NUL character."
         return f"{path} cannot be {shown(error['input'])}. {fix}"
     default = ", or leave it out" if error["input"] is None and "default" in schema else ""
-    return f"{path} cannot be {shown(error['input'])}. Make it {_describe(schema)}{default}."
+    return f"{path} cannot be {shown(error['input'])}. Make it {describe(schema)}{default}."
 
 
 def _locate(error: ErrorDetails) -> tuple[str, Schema]:
     """The dotted field and its schema. Pydantic's names for the members of a union are passed over."""
-    path, schema = [], _schema()
+    path, schema = [], job_schema()
     for part in map(str, error["loc"]):
-        if part in _fields(schema):
+        if part in fields_of(schema):
             path.append(part)
-            schema = _fields(schema)[part]
+            schema = fields_of(schema)[part]
         elif isinstance(schema.get("additionalProperties"), dict):
             path.append(part)
             schema = schema["additionalProperties"]
@@ -97,53 +84,10 @@ def _locate(error: ErrorDetails) -> tuple[str, Schema]:
 def _suggestion(unknown: str) -> str:
     section, _, name = unknown.rpartition(".")
     name = name.strip().lower().replace("-", "_")
-    known = list(_all_paths(_schema(), ""))
+    known = all_fields()
     siblings = {path.rpartition(".")[2]: path for path in known if path.rpartition(".")[0] == section}
     elsewhere = {path.rpartition(".")[2]: path for path in known} | _OTHER_TRAINERS_NAMES | siblings
     for names, cutoff in ((elsewhere, 1.0), (siblings, 0.5), (elsewhere, 0.75)):
         if near := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
             return f"Did you mean {names[near[0]]}?"
     return f"Remove it, or use one of {', '.join(siblings)}."
-
-
-def _describe(schema: Schema) -> str:
-    return " or ".join(dict.fromkeys(_describe_one(option) for option in _options(schema)))
-
-
-def _describe_one(schema: Schema) -> str:
-    if "const" in schema or "enum" in schema:
-        return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
-    if "properties" in schema:
-        return f"a mapping with {', '.join(schema['properties'])}"
-    if schema.get("minLength"):
-        return "text that is not empty"
-    if "prefixItems" in schema:
-        return f"a list of {len(schema['prefixItems'])}, each {_describe(schema['prefixItems'][0])}"
-    if "prefixItems" in schema.get("items", {}):
-        return f"a list, with each entry {_describe(schema['items'])}"
-    if isinstance(schema.get("additionalProperties"), dict):
-        return f"a mapping of names to {_describe(schema['additionalProperties'])}"
-    bounds = [f"{words} {schema[key]:g}" for key, words in _BOUNDS.items() if key in schema and schema[key] < 2**53]
-    return f"{_TYPES.get(schema.get('type', ''), 'valid')} {' and '.join(bounds)}".strip()
-
-
-def _options(schema: Schema) -> list[Schema]:
-    options = schema.get("anyOf", [schema])
-    return [_schema()["$defs"][option["$ref"].split("/")[-1]] if "$ref" in option else option for option in options]
-
-
-def _fields(schema: Schema) -> dict[str, Schema]:
-    """Also those of the mappings in a list."""
-    options = [inner for option in _options(schema) for inner in _options(option.get("items") or option)]
-    return {name: field for option in options for name, field in option.get("properties", {}).items()}
-
-
-def _all_paths(schema: Schema, prefix: str) -> Iterator[str]:
-    for name, field in _fields(schema).items():
-        yield prefix + name
-        yield from _all_paths(field, f"{prefix}{name}.")
-
-
-@functools.cache
-def _schema() -> Schema:
-    return JobSpec.model_json_schema()

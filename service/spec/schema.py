@@ -26,12 +26,13 @@ Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
 
 class LoraSpec(Section):
     rank: Annotated[int, Field(ge=1, le=4096), Number] = 16
+    """Of each adapter."""
     alpha: Positive | Auto = "auto"
     """The adapters' output is scaled by alpha / rank. With auto, twice the rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | Literal["all-linear"] = "all-linear"
-    """Names of linear layers, such as q_proj. By default all but the head."""
+    """Ends of linear layers' paths, such as q_proj or mlp.c_proj. The head, experts and routers take none."""
     train_modules: list[Text] = []
-    """Modules that are trained in full, such as embed_tokens and lm_head."""
+    """Modules that are trained in full, such as embed_tokens, lm_head or norm. Tied ones are trained together."""
 
 
 class ModelSpec(Section):
@@ -44,8 +45,9 @@ class ModelSpec(Section):
     overrides: dict[str, Any] = {}
     """Replaces values of config.json."""
     tokenizer: Text | None = None
-    """A hub id, a folder, or bytes. By default the model's own."""
+    """A hub id, a folder with tokenizer.json, or bytes. By default the model's own."""
     lora: LoraSpec | None = None
+    """Trains low-rank adapters, and leaves the other weights as they are."""
     trust_remote_code: bool = False
     """Lets the model's own Python files run."""
 
@@ -61,38 +63,59 @@ class TrainSpec(Section):
     steps: Count | None = None
     """Or epochs; with neither, one epoch."""
     epochs: Annotated[float, Field(gt=0, le=1e6), Number] | None = None
+    """It may be fractional."""
     global_batch_size: Count = 32
     """Rows in a step. It never depends on the layout."""
     batch_ramp: BatchRamp | None = None
+    """Begins with smaller batches."""
     micro_batch_size: Count | Auto = "auto"
+    """Rows in one pass. With auto, the planner chooses, up to 32,768 tokens on a GPU and 2,048 on a CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
+    """With auto, bf16 on GPUs that have it, and fp32 elsewhere."""
     seed: CountOrZero = 0
+    """For the first weights and the order of rows."""
     lr: PositiveOrZero | Auto = "auto"
+    """AdamW's peak rate. With auto, 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA."""
     schedule: Schedule = Schedule.COSINE
+    """Of the learning rate. Each begins with a linear warm-up."""
     warmup_steps: CountOrZero | Auto = "auto"
+    """With auto, 5% of the steps, up to 2,000."""
     decay_steps: CountOrZero | Auto = "auto"
+    """With cosine and linear, those after the warm-up: by default all. With wsd, the last: by default a fifth."""
     min_lr: PositiveOrZero | Auto = "auto"
+    """Where the decay ends. With auto, a tenth of lr."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
+    """AdamW's decay of its two moments."""
     eps: Positive = 1e-8
+    """AdamW's epsilon."""
     weight_decay: PositiveOrZero = 0.1
     """On matrices; none on norms."""
     clip_grad_norm: PositiveOrZero | None = 1.0
     """0 or null turns clipping off."""
     eval_every_steps: Count | Auto = "auto"
-    """How often the loss on data.eval is measured."""
+    """How often the loss on data.eval is measured. With auto, a tenth of the run and at most 1,000 steps, but far
+    enough apart to train on three times the held-out rows."""
     deterministic: bool = False
     """Deterministic GPU kernels: slower, and bit for bit after a fault."""
 
 
 class ParallelSpec(Section):
     tp: Count | Auto = "auto"
+    """Tensor parallelism: the ranks of a node that share each layer."""
     pp: Count | Auto = "auto"
+    """Pipeline parallelism: the ranks that share the layers."""
     cp: Count | Auto = "auto"
+    """Context parallelism: the ranks that share each row."""
     ep: Count | Auto = "auto"
+    """Expert parallelism: the ranks that share the experts."""
     zero: Annotated[int, Field(ge=0, le=3), Number] | Auto = "auto"
+    """ZeRO's stage: 1 shards the moments, 2 also the gradients, and 3 also the weights."""
     schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipe"] = "auto"
+    """The order of a pipeline's passes."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
+    """What the backward pass computes again, to save memory."""
     offload: Literal["none", "cpu", "disk"] = "none"
+    """Where the master weights and the moments go, to leave the device."""
     shard_size: Count | Auto = "auto"
     """The ranks across which ZeRO cuts one copy of the state. Several such groups are replicas of each other."""
     compile: bool = False
@@ -101,26 +124,31 @@ class ParallelSpec(Section):
 
 class DeviceRange(Section):
     min: Count = 1
+    """The job waits until it has as many."""
     max: Count | None = None
+    """By default as many as it can use."""
 
 
 class ResourcesSpec(Section):
     devices: Count | DeviceRange | Auto = "auto"
     """A number, or a range for an elastic job. With auto, elastic over what is idle."""
     gpu: Annotated[str, Field(max_length=63)] | None = None
-    """Such as h100-80gb."""
+    """The model of GPU, such as h100-80gb. By default any."""
     labels: dict[str, str] = {}
     """Ray node labels that its nodes must have."""
     spot: Literal["allow", "only", "never"] = "allow"
+    """Whether it runs on nodes that may be taken back."""
     spares: CountOrZero = 0
     """Further nodes that are held and kept warm, if they are idle."""
 
 
 class CheckpointSpec(Section):
     every_steps: Count | Auto = "auto"
-    """With auto, it follows the cost of a save and the rate of faults."""
+    """With auto, it follows the cost of a save and the rate of faults. The last step is always saved."""
     keep: Count = 3
+    """How many of the newest stay, beside some older ones."""
     keep_every_steps: Count | None = None
+    """Milestones: these are always written, and never pruned."""
 
 
 class HealthSpec(Section):
@@ -129,6 +157,7 @@ class HealthSpec(Section):
     verify_every_steps: CountOrZero | Auto = "auto"
     """How often a step is replayed to find silent corruption. 0 also turns off each step's check of the state."""
     on_spike: Literal["alert", "skip", "suspend"] = "alert"
+    """What to do when the loss or the gradient norm leaps."""
     on_non_finite: Literal["fail", "skip"] = "fail"
     """What to do with a batch whose loss or gradients are NaN or infinite each time."""
 
@@ -168,7 +197,7 @@ class JobSpec(Section):
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31), Number] = 0
     """Higher starts first, and may shrink or suspend lower."""
     env: dict[str, str] = {}
-    """Environment variables of the trainers."""
+    """Environment variables of the trainers. On a service, most need the right to run code."""
     secrets: list[str] = []
     """Names of values stored with `everstep secret set`. The trainers get them as environment variables."""
     fork_from: ForkSpec | None = None
@@ -180,15 +209,23 @@ class JobSpec(Section):
     workdir: Text | None = None
     """Where either runs. By default the spec's folder."""
     given_model: Annotated[ModelSpec | None, _bare("from", ModelSpec)] = Field(None, alias="model")
+    """Text alone is short for model.from."""
     given_data: Annotated[DataSpec | None, _bare("train", DataSpec)] = Field(None, alias="data")
+    """Text alone, or a list, is short for data.train."""
     train: TrainSpec = TrainSpec()
+    """The length, the batch and the optimizer."""
     changes: Annotated[list[ChangeSpec], Field(max_length=1000)] = []
     """Each is in force from its step on."""
     parallel: ParallelSpec = ParallelSpec()
+    """The layout. It changes speed and memory, and never the losses."""
     resources: ResourcesSpec = ResourcesSpec()
+    """A device is a GPU, or one Ray CPU on a cluster with no GPUs."""
     checkpoint: CheckpointSpec = CheckpointSpec()
+    """What is written to storage."""
     health: HealthSpec = HealthSpec()
+    """How faults are found, and what follows a bad batch."""
     tracking: TrackingSpec = TrackingSpec()
+    """Where the curves go."""
 
     @property
     def brings_code(self) -> bool:

@@ -1,0 +1,76 @@
+"""Writes the tables of spec.md from the schema. Usage: make docs"""
+
+import json
+import re
+from pathlib import Path
+
+from everstep.service.spec.schema_walk import Schema, all_fields, describe
+
+PAGE = Path(__file__).with_name("spec.md")
+_GENERATED = re.compile(r"(?<=<!-- make docs writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
+_SECTIONS = ("model", "data", "train", "parallel", "resources", "checkpoint", "health", "tracking")
+_LIKE_DATA_TRAIN = "data.eval."
+_LINKS = {
+    "output": "output.md",
+    "priority": "scheduling.md#making-room",
+    "env": "access.md#own-code",
+    "secrets": "access.md#secrets",
+    "fork_from": "steering.md#fork_from",
+    "command": "own-code.md#commands",
+    "ray_train": "own-code.md#ray-train",
+    "changes": "steering.md#changes",
+    "model.from": "models.md",
+    "model.lora": "models.md#lora",
+    "model.trust_remote_code": "models.md#other-models",
+    "data.train": "data.md",
+    "data.train.weight": "data.md#mixtures",
+    "data.eval": "data.md#held-out-data",
+    "data.pack": "data.md#rows",
+    "train.batch_ramp": "data.md#steps",
+    "train.micro_batch_size": "planning.md#what-auto-picks",
+    "train.precision": "parallelism.md#precision-and-kernels",
+    **{f"parallel.{axis}": "parallelism.md" for axis in ("tp", "pp", "cp", "ep")},
+    "parallel.zero": "parallelism.md#zero",
+    "parallel.schedule": "parallelism.md#pipelines",
+    "parallel.recompute": "parallelism.md#memory",
+    "parallel.offload": "parallelism.md#memory",
+    "resources.labels": "scheduling.md#labels",
+    "resources.spares": "faults.md#changing-size",
+    "checkpoint.every_steps": "faults.md#checkpoints",
+    "checkpoint.keep": "steering.md#which-checkpoints-stay",
+    "health.hang_timeout": "faults.md#hangs",
+    "health.verify_every_steps": "faults.md#silent-corruption",
+    "health.on_spike": "steering.md#spikes",
+    "health.on_non_finite": "faults.md#nan",
+    "tracking.tensorboard": "tracking.md",
+}
+
+
+def current_page() -> str:
+    fields = {path: field for path, field in all_fields().items() if not path.startswith(_LIKE_DATA_TRAIN)}
+    text = _table({path: field for path, field in fields.items() if path.split(".")[0] not in _SECTIONS})
+    for section in _SECTIONS:
+        text += f"### `{section}`\n\n{fields[section]['description']}\n"
+        text += _table({path: field for path, field in fields.items() if path.startswith(f"{section}.")})
+    return _GENERATED.sub(lambda _: text, PAGE.read_text())
+
+
+def _table(fields: dict[str, Schema]) -> str:
+    rows = "".join(f"| {' | '.join(_cells(path, field))} |\n" for path, field in fields.items())
+    return f"\n| field | takes | default | meaning |\n|---|---|---|---|\n{rows}\n"
+
+
+def _cells(path: str, field: Schema) -> list[str]:
+    default = field.get("default")
+    shown = f"`{default if isinstance(default, str) else json.dumps(default)}`" if "default" in field else "required"
+    takes = re.sub(r"a mapping with [\w, ]+?(?= or |$)", "a mapping", describe(field))
+    return [
+        f"[`{path}`]({_LINKS[path]})" if path in _LINKS else f"`{path}`",
+        takes.replace(" that is not empty", "").removesuffix(" or null"),
+        shown.replace("`null`", "none"),
+        " ".join(field["description"].split()).replace("<", "&lt;"),
+    ]
+
+
+if __name__ == "__main__":
+    PAGE.write_text(current_page())
