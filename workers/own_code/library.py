@@ -74,6 +74,11 @@ class Loop:
             attachment.progress.enter(Phase.COMPUTING)
 
 
+def device_of_votes(state: Mapping[str, Any]) -> torch.device:
+    """Not by `get_backend`, which says "undefined" for a script that named none, and on GPUs got only NCCL."""
+    return torch.device("cpu") if "cpu:" in dist.get_backend_config() else own_state.gpu_of(state)
+
+
 class _Protected:
     has_begun = False
 
@@ -87,6 +92,7 @@ class _Protected:
             raise RuntimeError("call torch.distributed.init_process_group before Loop.steps.")
         self._pid, self._has_notice = os.getpid(), False
         self._flattened = functools.cache(lambda: own_state.flatten(state, self._rank, self._launch.layout.devices))
+        self._device_of_votes = functools.cache(lambda: device_of_votes(state))
         self._snapshotter = Snapshotter(
             self._launch, self._rank, attachment.link, HostCopier(), lambda: SlotMap(self._flattened()[0], True)
         )
@@ -159,9 +165,7 @@ class _Protected:
     def _agree(self, votes: Votes) -> Votes:
         if not dist.is_initialized():
             return votes
-        tallies = torch.tensor(
-            dataclasses.astuple(votes), dtype=torch.int32, device="cuda" if "nccl" in dist.get_backend() else "cpu"
-        )
+        tallies = torch.tensor(dataclasses.astuple(votes), dtype=torch.int32, device=self._device_of_votes())
         with self._attachment.progress.waiting(Group.WORLD):
             dist.all_reduce(tallies)
             return Votes(*map(bool, tallies.tolist()))

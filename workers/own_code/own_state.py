@@ -3,6 +3,7 @@
 A DTensor is stored as its shards. Any other value is taken to be the same on every rank.
 """
 
+import collections
 import io
 import pickle
 import random
@@ -12,9 +13,10 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributed import tensor as sharded
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.layout import ceil_div
@@ -51,11 +53,11 @@ def flatten(objects: Mapping[str, Any], rank: int, ranks: int) -> tuple[list[Hol
         return _Stored(name, tuple(value.shape), value.dtype)
 
     outline = _mapped({name: _state_of(thing) for name, thing in objects.items()}, store, "")
-    for name, value, primary in ((_OUTLINE, outline, rank == 0), (_random_name(rank, ranks), _random_state(), True)):
+    drawn = _random_state(_first_gpu(tensors))
+    for name, value, primary in ((_OUTLINE, outline, rank == 0), (_random_name(rank, ranks), drawn, True)):
         tensors.append(_pickled(value))
         holdings.append(Holding(Piece.whole(name, tuple(tensors[-1].shape)), primary))
-    device = next((tensor.device for tensor in tensors if tensor.is_cuda), torch.device("cpu"))
-    return holdings, [tensor.to(device) for tensor in tensors]
+    return holdings, _on_one_device(tensors)
 
 
 def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: int) -> None:
@@ -64,6 +66,8 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
     if outline.keys() != objects.keys():
         raise ValueError(f"the saved state has {sorted(outline)}, but the loop was given {sorted(objects)}")
     templates, targets = _templates(objects), dict[str, tuple[Piece, Tensor, Tensor]]()
+    # These copy what they are given to their own devices. Others may keep it as it is.
+    copying = tuple(f"/{name}/" for name, thing in objects.items() if isinstance(thing, nn.Module | Optimizer))
 
     def make(_: str, stored: Any) -> Any:
         if not isinstance(stored, _Stored):
@@ -72,7 +76,8 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
         if isinstance(like, DTensor) and like.shape == stored.shape:
             tensor = torch.empty_like(like, dtype=stored.dtype)
         else:
-            tensor = torch.empty(stored.shape, dtype=stored.dtype)
+            device = like.device if isinstance(like, Tensor) and not stored.name.startswith(copying) else "cpu"
+            tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
         if (piece := _piece_of(stored.name, tensor)[0]).size:
             targets[stored.name] = piece, torch.empty(piece.shape), _local(tensor)
         return tensor
@@ -89,7 +94,25 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
     for name, thing in objects.items():
         _set_state(thing, states[name])
     if drawn := _unpickled(_random_name(rank, ranks), open_shards({})):
-        _set_random_state(*drawn)
+        _set_random_state(_first_gpu(templates.values()), *drawn)
+
+
+def gpu_of(objects: Mapping[str, Any]) -> torch.device:
+    """A script need not have made it the current one."""
+    return _first_gpu(_templates(objects).values())
+
+
+def _first_gpu(values: Iterable[Any]) -> torch.device:
+    return next((value.device for value in values if isinstance(value, Tensor) and value.is_cuda), torch.device("cuda"))
+
+
+def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
+    """Where most of their bytes are, as a GPU has no room for state that was offloaded from it."""
+    sizes = collections.Counter[torch.device]()
+    for tensor in tensors:
+        sizes[tensor.device] += tensor.nbytes
+    ((device, _),) = sizes.most_common(1)
+    return [tensor.to(device) for tensor in tensors]
 
 
 def _state_of(thing: Any) -> Any:
@@ -109,7 +132,7 @@ def _templates(objects: Mapping[str, Any]) -> dict[str, Any]:
     found: dict[str, Any] = {}
     _mapped({name: _state_of(thing) for name, thing in objects.items()}, found.setdefault, "")
     for name, thing in objects.items():
-        if isinstance(thing, torch.optim.Optimizer):
+        if isinstance(thing, Optimizer):
             parameters = (parameter for group in thing.param_groups for parameter in group["params"])
             found |= {f"/{name}/state/{number}": parameter for number, parameter in enumerate(parameters)}
     return found
@@ -178,14 +201,14 @@ def _random_name(rank: int, ranks: int) -> str:
     return f"random numbers of rank {rank} of {ranks}"
 
 
-def _random_state() -> tuple[Any, ...]:
-    of_gpu = torch.cuda.get_rng_state().numpy() if torch.cuda.is_initialized() else None
+def _random_state(gpu: torch.device) -> tuple[Any, ...]:
+    of_gpu = torch.cuda.get_rng_state(gpu).numpy() if torch.cuda.is_initialized() else None
     return random.getstate(), np.random.get_state(), torch.get_rng_state().numpy(), of_gpu
 
 
-def _set_random_state(of_python: Any, of_numpy: Any, of_torch: Any, of_gpu: Any) -> None:
+def _set_random_state(gpu: torch.device, of_python: Any, of_numpy: Any, of_torch: Any, of_gpu: Any) -> None:
     random.setstate(of_python)
     np.random.set_state(of_numpy)
     torch.set_rng_state(torch.from_numpy(of_torch))
     if of_gpu is not None and torch.cuda.is_available():
-        torch.cuda.set_rng_state(torch.from_numpy(of_gpu))
+        torch.cuda.set_rng_state(torch.from_numpy(of_gpu), gpu)
