@@ -3,9 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from everstep.workers.contract.config import Precision, RunConfig
+from everstep.workers.contract.launch import Seat
 
 # Whatever could let a process into the service or its database.
 _CREDENTIALS = re.compile(r"EVERSTEP_(?!CACHE$).*|PG[A-Z]+|POSTGRES_.*|DATABASE_URL")
@@ -26,6 +27,11 @@ def trainer_environment(job_environment: Mapping[str, str]) -> dict[str, str]:
     # A thread pool does not survive a fork, and neither does CUDA once its ordinary check has run.
     fork_safe = {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1", "PYTORCH_NVML_BASED_CUDA_CHECK": "1"}
     return inherited | dict(job_environment) | fork_safe
+
+
+def visible_devices(seat: Seat, node_devices: Sequence[str]) -> dict[str, str]:
+    """A rank sees all of the job's GPUs on its node, which NVLink needs, and selects its own."""
+    return {"CUDA_VISIBLE_DEVICES": ",".join(node_devices) if seat.on_gpu else ""}
 
 
 def warm_imports(config: RunConfig, compiles: bool) -> dict[str, str]:

@@ -9,6 +9,7 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
+from everstep.workers.agent.environment import visible_devices
 from everstep.workers.contract.probes import Failure, ProbeOrder, Stage
 from everstep.workers.processes.warm_parent import WarmParent
 
@@ -25,10 +26,9 @@ class ProbeProcess:
         ours, theirs = socket.socketpair()
         self._connection = Connection(ours.detach())
         self._connection.send(order)
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(order.node_devices) if order.seat.on_gpu else ""}
         with theirs:
             descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
-            self._child = parent.fork(self._printed, descriptors, environment)
+            self._child = parent.fork(self._printed, descriptors, visible_devices(order.seat, order.node_devices))
 
     def result(self, timeout_seconds: float) -> Any:
         """What it measured, or a `Failure`."""

@@ -13,6 +13,7 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from everstep.workers.agent.environment import visible_devices
 from everstep.workers.agent.outbox import Outbox
 from everstep.workers.agent.redaction import Redactor
 from everstep.workers.contract.launch import Launch, Seat
@@ -53,12 +54,9 @@ class TrainerProcess:
         ours, theirs = socket.socketpair()
         printed, printing = os.pipe()
         self._connection, self._printed = Connection(ours.detach()), open(printed, "rb")  # noqa: SIM115
-        # A trainer sees all of the job's GPUs on its node, which NVLink needs, and selects its own.
-        environment = {"CUDA_VISIBLE_DEVICES": ",".join(node_devices) if seat.on_gpu else ""}
         with theirs, open(printing, "wb"):
-            self.child = parent.fork(
-                printing, [theirs.fileno(), *([listener.fileno()] if listener else [])], environment
-            )
+            descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
+            self.child = parent.fork(printing, descriptors, visible_devices(seat, node_devices))
         # To the trainer, a stop within a collective looks like a wait for others, who in truth wait for it.
         memory = self._progress.memory
         self.child.is_stop_counted = lambda: seat.on_gpu or not progress.read_progress(memory).is_busy

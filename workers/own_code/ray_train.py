@@ -17,8 +17,9 @@ from ray.exceptions import RayActorError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Queue
 
-from everstep.workers.agent.environment import JOB_VARIABLES
+from everstep.workers.agent.environment import JOB_VARIABLES, visible_devices
 from everstep.workers.contract.config import CodeConfig
+from everstep.workers.contract.launch import Seat
 from everstep.workers.contract.reports import TrainersReady, WorkerFailed, WorkerStarted
 from everstep.workers.own_code.attachment import Attachment
 from everstep.workers.own_code.ray_private import give_worker_a_gpu
@@ -139,13 +140,13 @@ class _SeatingConfig(TorchConfig):
 def _take_seat(seating: _Seating) -> None:
     context, node_id = train.get_context(), ray.get_runtime_context().get_node_id()
     devices, index = seating.devices_by_node[node_id], context.get_local_rank()
-    on_gpu = not devices[index].startswith("cpu:")
-    os.environ.update(seating.environment, CUDA_VISIBLE_DEVICES=",".join(devices) if on_gpu else "")
-    if on_gpu:
+    seat = Seat(context.get_world_rank(), devices[index])
+    os.environ.update(seating.environment | visible_devices(seat, devices))
+    if seat.on_gpu:
         give_worker_a_gpu(index)
     os.chdir(workdir := local_workdir(seating.config))
     sys.path.insert(0, str(workdir))
-    seating.news.put(WorkerStarted(seating.generation, context.get_world_rank(), node_id, devices[index], os.getpid()))
+    seating.news.put(WorkerStarted(seating.generation, seat.rank, node_id, seat.device, os.getpid()))
 
 
 def _run_loop(config: dict[str, str]) -> None:

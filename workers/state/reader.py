@@ -47,8 +47,7 @@ def read_parts(wanted: Sequence[Piece], shards: Iterable[Shard], origin: str) ->
                     del missing[part.name]
         if not missing:
             return
-    if missing:
-        raise DamagedStateError(origin, f"lacks {next(iter(missing))}")
+    raise DamagedStateError(origin, f"lacks {next(iter(missing))}")
 
 
 def read_piece(piece: Piece, shards: Iterable[Shard], origin: str) -> Values:
