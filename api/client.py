@@ -3,9 +3,9 @@
 import contextlib
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, Unpack, cast
 
 from everstep.api.answers import (
     Checkpoint,
@@ -23,14 +23,13 @@ from everstep.api.answers import (
     User,
     Worker,
 )
-from everstep.api.transport import DEFAULT_URL, Transport, UnreachableError, segment
+from everstep.api.transport import DEFAULT_URL, OnProgress, Transport, UnreachableError, segment
 from everstep.service.job_state import JobState
 from everstep.workers.contract.errors import InputError
 
 __all__ = ["DEFAULT_URL", "Client", "Feed", "Json", "OnProgress", "UnreachableError"]
 
 Json = dict[str, Any]
-OnProgress = Callable[[str, int, int], object]  # what is being done, the bytes done, and the bytes in all
 
 _PAGE = 1000
 _RESTART_SECONDS = 300
@@ -181,7 +180,7 @@ class Client:
         return list(Feed(self, "/v1/nodes").read())
 
     def act(self, job_id: str, action: str, body: Json | None = None) -> Json:
-        """`action` is cancel, suspend, resume, resize or drill."""
+        """`action` is a route under the job's, such as cancel or drill."""
         answer: Json = self._request("POST", f"{_job_path(job_id)}/{action}", json=body)
         return answer
 
@@ -219,7 +218,7 @@ class Client:
         self._request("DELETE", f"/v1/secrets/{segment(name)}")
 
     def feed(self, job_id: str, records: str, **filters: Any) -> "Feed":
-        """`records` is steps, events, logs or workers."""
+        """`records` is steps, events, logs, workers or checkpoints."""
         return Feed(self, f"{_job_path(job_id)}/{records}", **filters)
 
     def page(self, path: str, cursor: str | None, **filters: Any) -> Json:
@@ -228,8 +227,7 @@ class Client:
         return page
 
     def _steer(self, job_id: str, action: str, body: Json | None = None) -> Job:
-        job: Job = self._request("POST", f"{_job_path(job_id)}/{action}", json=body)
-        return job
+        return cast(Job, self.act(job_id, action, body))
 
 
 class Feed:

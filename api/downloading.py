@@ -2,8 +2,7 @@
 
 from pathlib import Path
 
-from everstep.api.client import OnProgress
-from everstep.api.transport import Transport, UnreachableError, segment
+from everstep.api.transport import OnProgress, Transport, UnreachableError, segment
 from everstep.workers.contract.errors import EverstepError, InputError
 from everstep.workers.storage.local_place import LocalPlace
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 import ssl
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import quote, urlsplit
 
@@ -12,6 +12,8 @@ import httpx
 
 from everstep.service.access.token import find_token
 from everstep.workers.contract.errors import EverstepError, InputError
+
+OnProgress = Callable[[str, int, int], object]  # what is being done, the bytes done, and the bytes in all
 
 DEFAULT_URL = "http://127.0.0.1:8470"
 _AWAY = (502, 503, 504)

@@ -34,10 +34,10 @@ for commands in (
     file_commands.app,
     import_command.app,
     access_commands.app,
+    plan_command.app,
+    simulate_command.app,
 ):
     app.add_typer(commands)
-app.add_typer(plan_command.app)
-app.add_typer(simulate_command.app)
 
 
 def main() -> None:

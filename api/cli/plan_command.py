@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-import textwrap
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
@@ -11,6 +10,7 @@ from typer import Option
 
 from everstep.api.cli.clients import connect
 from everstep.api.cli.options import AsJson, Settings, SpecFile
+from everstep.api.cli.plain_text import print_columns, print_paragraphs
 
 if TYPE_CHECKING:
     from everstep.api.answers import PlanReport
@@ -73,13 +73,12 @@ def _print_report(report: "PlanReport") -> None:
         memory = (f"{name} {size / 1e9:.3g}" for name, size in best["memory_parts"].items() if size)
         time = (f"{name} {seconds:.3g}" for name, seconds in best["step_parts"].items() if seconds)
         paragraphs += [f"Memory of the first, in GB: {', '.join(memory)}.", f"Its step, in seconds: {', '.join(time)}."]
-    print(*(textwrap.fill(paragraph, 120) for paragraph in paragraphs), sep="\n")
+    print_paragraphs(paragraphs)
     if report["changes"]:
         print("Everstep could run it after any one of these:", *report["changes"], sep="\n  ")
 
 
 def _print_layouts(report: "PlanReport") -> None:
-    """Not as a table that is fitted to the terminal, which would cut figures short."""
     rows = [[*_COLUMNS, *_FIGURES, *(("days", "dollars") if report["tokens"] else ())]]
     for entry in report["layouts"]:
         sizes = entry["dp"], entry["tp"], entry["pp"], entry["cp"], entry["ep"], entry["zero"], entry["shard_size"]
@@ -87,5 +86,4 @@ def _print_layouts(report: "PlanReport") -> None:
         row += [entry["recompute"], f"{entry['memory_bytes'] / 1e9:.1f}", f"{entry['step_seconds']:.3g}"]
         row += [f"{entry['tokens_per_second']:,.0f}", f"{entry['mfu']:.1%}"]
         rows.append(row + ([f"{entry['days']:,.2f}", f"{entry['dollars']:,.0f}"] if report["tokens"] else []))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(*("  ".join(map(str.rjust, row, widths)) for row in rows), "", sep="\n")
+    print_columns(rows, str.rjust)

@@ -2,8 +2,6 @@
 
 import dataclasses
 import json
-import textwrap
-from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -11,6 +9,7 @@ import typer
 from typer import Option
 
 from everstep.api.cli.options import AsJson, Settings, SpecFile
+from everstep.api.cli.plain_text import print_columns, print_paragraphs
 from everstep.workers.contract.errors import InputError
 
 if TYPE_CHECKING:
@@ -110,7 +109,7 @@ def _print_report(report: "Report") -> None:
         for name, share in own.losses.items()
     ]
     rows += [["checkpoint.every_steps", f"{own.checkpoint_every_steps:,}", f"{baseline.checkpoint_every_steps:,}"]]
-    _print_table(rows)
+    print_columns(rows, str.ljust)
     sources = ", ".join(f"{count:,} from {tier}" for tier, count in own.sources.items()) or "none"
     spares = ", ".join(f"{trial.spares}: {trial.goodput:.2%}" for trial in report.spares_tried)
     paragraphs = [
@@ -121,10 +120,6 @@ def _print_report(report: "Report") -> None:
         *report.advice,
         *report.notes,
     ]
-    print(*(textwrap.fill(paragraph, 120) for paragraph in paragraphs), "", sep="\n")
-    _print_table([[cost.name, f"{cost.value:.5g}", f"{cost.origin}: {cost.about}"] for cost in report.costs])
-
-
-def _print_table(rows: Sequence[Sequence[str]]) -> None:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    print(*("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows), "", sep="\n")
+    print_paragraphs([*paragraphs, ""])
+    costs = [[cost.name, f"{cost.value:.5g}", f"{cost.origin}: {cost.about}"] for cost in report.costs]
+    print_columns(costs, str.ljust)

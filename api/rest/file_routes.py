@@ -10,8 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.history_routes import Step
-from everstep.api.rest.requests import Body, chunks_of, read_json, takes
+from everstep.api.rest.requests import Body, Step, chunks_of, read_json, takes
 from everstep.service.jobs import Jobs
 from everstep.service.trained_models import open_model
 from everstep.service.uploads import SHA256, Digest, Uploads

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 
-from everstep.api.rest.requests import Cursor, Limit
+from everstep.api.rest.requests import Cursor, Limit, Step
 from everstep.api.rest.views import Chart, Listing, listing, listing_of_all
 from everstep.service.controller.orders import EntryKind
 from everstep.service.job_state import Worker
@@ -13,7 +13,6 @@ from everstep.service.jobs import Jobs
 
 Records = Listing[dict[str, Any]]
 Order = Annotated[Literal["oldest", "newest"], Query(description="Which come first.")]
-Step = Annotated[int | None, Query(ge=1, lt=2**53)]
 
 
 def history_routes(jobs: Jobs) -> APIRouter:

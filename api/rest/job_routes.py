@@ -5,7 +5,7 @@ from typing import Annotated, Any
 from fastapi import APIRouter, Header, Query, Response
 
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.requests import Body, Cursor, Limit, takes
+from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
 from everstep.api.rest.views import JobView, Listing, Resize, Verdict, listing
 from everstep.service.access.users import Role
 from everstep.service.drills import Injection, parse_drill, start_drill
@@ -15,7 +15,6 @@ from everstep.service.spec.documents import parse_document
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.link import Drill
 
-_TAKES_SPEC = takes({"$ref": "#/components/schemas/JobSpec"}, or_yaml=True)
 _DRILL_SCHEMA = {
     "type": "object",
     "required": ["kind"],
@@ -26,7 +25,7 @@ _DRILL_SCHEMA = {
 def job_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["jobs"])
 
-    @router.post("/jobs", status_code=201, openapi_extra=_TAKES_SPEC)
+    @router.post("/jobs", status_code=201, openapi_extra=TAKES_SPEC)
     def submit_job(
         caller: Caller,
         body: Body,
@@ -38,7 +37,7 @@ def job_routes(jobs: Jobs) -> APIRouter:
         response.headers["Location"] = f"/v1/jobs/{job.id}"
         return JobView.of(job)
 
-    @router.post("/validate", openapi_extra=_TAKES_SPEC)
+    @router.post("/validate", openapi_extra=TAKES_SPEC)
     def validate_spec(caller: Caller, body: Body) -> Verdict:
         """Checks a spec as a submission would, and stores nothing."""
         caller.require(Role.USER, "validate a spec")

@@ -5,7 +5,7 @@ from typing import Annotated
 from fastapi import APIRouter, Query
 
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.requests import Body, takes
+from everstep.api.rest.requests import TAKES_SPEC, Body
 from everstep.service.access.permits import check_reach
 from everstep.service.access.users import Role
 from everstep.service.jobs import Jobs
@@ -19,7 +19,7 @@ from everstep.workers.storage.hub import using_token
 def plan_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["jobs"])
 
-    @router.post("/plan", openapi_extra=takes({"$ref": "#/components/schemas/JobSpec"}, or_yaml=True))
+    @router.post("/plan", openapi_extra=TAKES_SPEC)
     def plan_job(caller: Caller, body: Body, terms: Annotated[Terms, Query()]) -> Report:
         """Ranks layouts for a spec. It reads only the model's config.json, and stores nothing."""
         caller.require(Role.USER, "plan a job")

@@ -7,13 +7,14 @@ from fastapi import Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
-from everstep.service.spec.documents import MAX_BYTES
+from everstep.service.spec.documents import MAX_BYTES, parse_document
 from everstep.workers.contract.errors import InputError
 
 Model = TypeVar("Model", bound=BaseModel)
 
 Limit = Annotated[int, Query(ge=1, le=1000)]
 Cursor = Annotated[int | None, Query(ge=0, lt=2**63)]
+Step = Annotated[int | None, Query(ge=1, lt=2**53)]
 
 
 async def chunks_of(request: Request, most_bytes: int, whose_limit: str) -> AsyncIterator[bytes]:
@@ -44,6 +45,9 @@ def takes(schema: dict[str, Any] | type[BaseModel], or_yaml: bool = False) -> di
     return {"requestBody": {"required": True, "content": {name: {"schema": described} for name in media_types}}}
 
 
+TAKES_SPEC = takes({"$ref": "#/components/schemas/JobSpec"}, or_yaml=True)
+
+
 def read_json(body: bytes, kind: type[Model]) -> Model:
     """Its errors show no value, as that may be a secret."""
     try:
@@ -51,3 +55,12 @@ def read_json(body: bytes, kind: type[Model]) -> Model:
     except ValidationError as failure:
         problems = (f"{'.'.join(map(str, error['loc'])) or 'the body'}: {error['msg']}." for error in failure.errors())
         raise InputError("\n".join(problems)) from None
+
+
+def read_json_or_yaml(body: bytes, kind: type[Model]) -> Model:
+    try:
+        return kind.model_validate(parse_document(body, "the body"))
+    except ValidationError as failure:
+        error = failure.errors()[0]
+        field = error["loc"][0] if error["loc"] else "the body"
+        raise InputError(f"{field}: {error['msg']}. The body's fields are {', '.join(kind.model_fields)}.") from None

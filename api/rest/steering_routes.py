@@ -1,22 +1,19 @@
 """/v1/jobs/{id}/update, /rollback, /checkpoints and /profiles"""
 
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from fastapi import APIRouter, Path
 from fastapi.responses import StreamingResponse
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.requests import Body, Cursor, Limit, takes
+from everstep.api.rest.requests import Body, Cursor, Limit, read_json_or_yaml, takes
 from everstep.api.rest.views import JobView, Listing, listing_of_all
 from everstep.service import steering
 from everstep.service.jobs import Jobs
 from everstep.service.profiles import open_profile
-from everstep.service.spec.documents import parse_document
 from everstep.service.spec.fields import Count, CountOrZero
-from everstep.workers.contract.errors import InputError
 
-T = TypeVar("T", bound=BaseModel)
 StepInPath = Annotated[int, Path(ge=1, lt=2**53)]
 
 
@@ -40,13 +37,13 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     @router.post("/update", openapi_extra=takes(Update, or_yaml=True))
     def update_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Adds an entry to the spec's `changes`. The event `updated` follows, or `refused`."""
-        asked = _read(body, Update)
+        asked = read_json_or_yaml(body, Update)
         return JobView.of(steering.update(jobs, job_id, asked.set, asked.at_step, caller))
 
     @router.post("/rollback", openapi_extra=takes(Rollback, or_yaml=True))
     def roll_back_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Goes back to a checkpoint. The event `rolled_back` follows, or `refused`."""
-        asked = _read(body, Rollback)
+        asked = read_json_or_yaml(body, Rollback)
         return JobView.of(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller))
 
     @router.get("/checkpoints")
@@ -71,7 +68,8 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     @router.post("/profiles", openapi_extra=takes(Profile, or_yaml=True))
     def profile_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Records the next steps. The event `profiled` follows, and its `act` names the profile."""
-        return JobView.of(steering.profile(jobs, job_id, _read(body or b"{}", Profile).steps, caller))
+        asked = read_json_or_yaml(body or b"{}", Profile)
+        return JobView.of(steering.profile(jobs, job_id, asked.steps, caller))
 
     @router.get(
         "/profiles/{name}", response_class=StreamingResponse, responses={200: {"content": {"application/json": {}}}}
@@ -86,12 +84,3 @@ def steering_routes(jobs: Jobs) -> APIRouter:
         )
 
     return router
-
-
-def _read(body: bytes, kind: type[T]) -> T:
-    try:
-        return kind.model_validate(parse_document(body, "the body"))
-    except ValidationError as failure:
-        error = failure.errors()[0]
-        field = error["loc"][0] if error["loc"] else "the body"
-        raise InputError(f"{field}: {error['msg']}. The body's fields are {', '.join(kind.model_fields)}.") from None

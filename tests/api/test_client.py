@@ -10,6 +10,7 @@ from everstep.api import Client, answers
 from everstep.api.client import UnreachableError
 from everstep.api.rest.server import bind, read_tls, serving
 from everstep.service.controller.orders import Entry, EntryKind, service_event
+from everstep.service.planner import report
 from everstep.workers.contract.reports import LogLine, StepRecord
 from tests.support.certificates import make_certificate
 from tests.support.specs import tiny_document
@@ -27,6 +28,13 @@ def test_types_have_the_fields_that_the_api_gives(http, name):
 @pytest.mark.parametrize(("answer", "record"), [(answers.Step, StepRecord), (answers.LogLine, LogLine)])
 def test_types_have_the_fields_that_a_job_records(answer, record):
     assert typing.get_type_hints(answer).keys() == typing.get_type_hints(record).keys()
+
+
+@pytest.mark.parametrize(
+    ("answer", "given"), [(answers.PlanReport, report.Report), (answers.PlannedLayout, report.Entry)]
+)
+def test_types_have_the_fields_that_the_planner_gives(answer, given):
+    assert typing.get_type_hints(answer).keys() == typing.get_type_hints(given).keys()
 
 
 def test_client_steers_a_job_and_reads_its_history(served, move, tmp_path):

@@ -44,7 +44,7 @@ function askToProfile(job, act) {
   const steps = h("input", { type: "number", min: 1, max: 20, required: true, value: 2 });
   ask({
     title: `Profile ${job.name}`,
-    text: "It records its next steps on every rank. The trace then appears among its events.",
+    text: "It records its next steps on the nodes of its first ranks. The trace then appears among its events.",
     fields: h("div.fields", h("label", "Steps to record", steps)),
     confirm: "Record them",
     dismiss: "Not now",

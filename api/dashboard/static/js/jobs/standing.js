@@ -20,7 +20,6 @@ const LOOKS = {
 export const isActive = (job) => ACTIVE_STATES.includes(job.state);
 export const isStopping = (job) => isActive(job) && job.wish !== "run";
 export const faultCount = (job) => Object.values(job.faults).reduce((sum, number) => sum + number, 0);
-export const toneOf = (job) => LOOKS[job.state][0];
 export const heldDevices = (job) => (isActive(job) ? job.devices : 0);
 
 export function stateBadge(job) {
@@ -32,5 +31,5 @@ export function progressBar(job) {
   if (!job.total_steps) return null;
   const share = Math.min(100, (100 * job.step) / job.total_steps);
   const properties = { role: "progressbar", "aria-label": "Steps made", "aria-valuenow": Math.floor(share) };
-  return h("div.progress", { ...properties, class: toneOf(job) }, h("span", { style: `width: ${share}%` }));
+  return h("div.progress", { ...properties, class: LOOKS[job.state][0] }, h("span", { style: `width: ${share}%` }));
 }
