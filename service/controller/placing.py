@@ -6,7 +6,7 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from everstep.service.controller.orders import Orders
 from everstep.service.health.quarantine import WHOLE_NODE
@@ -56,7 +56,7 @@ class Placing:
         self._steps_left = 0
         self._granted_devices, self._current_devices = _DevicesOf(), _DevicesOf()
         self._avoided: dict[tuple[str, str], tuple[float, float]] = {}  # the slowdown, and until when
-        self._speeds: dict[tuple[str, str], float] = {}  # of stragglers, where 1 is that of the others
+        self._stragglers: dict[tuple[str, str], tuple[float, float]] = {}  # the speed, and until when
         self._speeds_changed_at = math.inf  # since the rows were last shared out
         self._lock = threading.Lock()
 
@@ -77,8 +77,7 @@ class Placing:
 
     @property
     def slowdowns(self) -> dict[tuple[str, str], float]:
-        now = time.monotonic()
-        return {device: slowdown for device, (slowdown, until) in self._avoided.items() if now < until}
+        return _unexpired(self._avoided)
 
     @property
     def under_notice(self) -> set[str]:
@@ -119,11 +118,11 @@ class Placing:
             self._avoided = self._avoided | {(node_id, device): (slowdown, until)}
 
     def note_speed(self, node_id: str, device: str, speed: float) -> None:
+        """1 is that of the others. It is forgotten with the slowdown, as nothing times a device that the job left."""
+        now = time.monotonic()
         if ((node_id, device) in self._speeds) != (speed < 1):
-            self._speeds_changed_at = time.monotonic()
-        self._speeds = {
-            place: known for place, known in (self._speeds | {(node_id, device): speed}).items() if known < 1
-        }
+            self._speeds_changed_at = now
+        self._stragglers = self._stragglers | {(node_id, device): (speed, now + _SLOW_SECONDS if speed < 1 else 0)}
 
     def note_steps(self, layout: Layout, step_seconds: Sequence[float], steps_left: int) -> None:
         """`step_seconds` are the recent steps on that layout."""
@@ -179,6 +178,10 @@ class Placing:
             self._plan(self.granted_nodes, share)
             self._memory_share = share
 
+    @property
+    def _speeds(self) -> dict[tuple[str, str], float]:
+        return _unexpired(self._stragglers)
+
     def _is_whole(self, devices: Devices, granted: Devices) -> bool:
         """Tuples compare the same sets at no cost, where sets would compare each device."""
         if (devices, granted) != self._last_compared[0]:
@@ -227,3 +230,8 @@ class Placing:
         # and a fault could change its layout.
         size = min(count_of(nodes), demand.max_devices or count_of(nodes))
         return plan(demand, nodes, self._measured_for_size.setdefault(size, self._measured))
+
+
+def _unexpired(figures: Mapping[tuple[str, str], tuple[float, float]]) -> dict[tuple[str, str], float]:
+    now = time.monotonic()
+    return {device: figure for device, (figure, until) in figures.items() if now < until}

@@ -1,4 +1,5 @@
 import dataclasses
+import time
 
 from everstep.service.controller.orders import Orders
 from everstep.service.controller.placing import Placing
@@ -62,6 +63,16 @@ def test_node_under_notice_is_used_only_if_the_job_cannot_do_without_it():
     assert [node.id for node in job.take("a").nodes] == ["a"]
     job.note_slowdown("a", "cpu:0", 1)
     assert job.under_notice == {"a"}, "keeping up does not end a notice"
+
+
+def test_straggler_that_is_trusted_again_gets_its_even_share_of_the_rows(monkeypatch):
+    job = placing()
+    job.note_slowdown("a", "cpu:0", 2)
+    job.note_speed("a", "cpu:0", 0.5)
+    assert job.take("abcd").layout.row_shares
+    later = time.monotonic() + 3601
+    monkeypatch.setattr(time, "monotonic", lambda: later)
+    assert (job.slowdowns, job.take("abcd").layout.row_shares) == ({}, ())
 
 
 def test_growth_can_be_held_back_but_not_the_leaving_of_a_device_that_was_taken_away():
