@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from everstep.service.access.permits import check_permit
+from everstep.service.access.permits import check_output, check_permit
 from everstep.service.access.users import ADMIN, ForbiddenError, User
 from everstep.service.access.vault import Vault, check_secret_names
 from everstep.service.controller.orders import service_event
@@ -54,6 +54,11 @@ class Jobs:
         job = self.get(job_id)
         caller.require_ownership(job.id, job.owner, deed)
         return job
+
+    def output_of(self, job: Job, caller: User) -> Output:
+        """Checked anew, as the roots or the links in it may have changed since the job was submitted."""
+        check_output(str(job.spec.output), caller, self.settings.roots)
+        return Output(str(job.spec.output))
 
     def owner_of(self, job: Job) -> User:
         owner = self.store.accounts.user(job.owner)

@@ -4,18 +4,15 @@ import gzip
 import json
 from collections.abc import Iterator
 
-from everstep.service.access.permits import check_output
 from everstep.service.access.users import User
 from everstep.service.jobs import Jobs
 from everstep.service.refusals import NotFoundError
-from everstep.workers.storage.output import Output
 from everstep.workers.storage.place import Place
 
 
 def open_profile(jobs: Jobs, job_id: str, name: str, caller: User) -> Iterator[bytes]:
     job = jobs.get_own(job_id, caller, "profile")
-    check_output(str(job.spec.output), caller, jobs.settings.roots)
-    files = sorted((Output(str(job.spec.output)).profiles / name).glob("rank-*.json.gz"), key=str)
+    files = sorted((jobs.output_of(job, caller).profiles / name).glob("rank-*.json.gz"), key=str)
     if not files:
         raise NotFoundError(f"job {job.id} has no profile {name}. Its log says why, if one could not be written.")
     return _joined(files)

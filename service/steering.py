@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.access.permits import check_output
 from everstep.service.access.users import User
 from everstep.service.controller.orders import service_event
 from everstep.service.job_state import Act, ActKind, JobState, Wish
@@ -136,8 +135,8 @@ def _ask(jobs: Jobs, job: Job, act: Act) -> Job:
 @contextlib.contextmanager
 def _opened(jobs: Jobs, job_id: str, caller: User) -> Iterator[tuple[Job, Output]]:
     job = jobs.get_own(job_id, caller)
-    check_output(str(job.spec.output), caller, jobs.settings.roots)
-    with _reading(output := Output(str(job.spec.output))):
+    output = jobs.output_of(job, caller)
+    with _reading(output):
         yield job, output
 
 

@@ -6,7 +6,6 @@ import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from everstep.service.access.permits import check_output
 from everstep.service.access.users import User
 from everstep.service.job_state import JobState
 from everstep.service.jobs import Jobs
@@ -29,8 +28,7 @@ class TrainedModel:
 
 def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> TrainedModel:
     job = jobs.get_own(job_id, caller, "download")
-    output = Output(str(job.spec.output))
-    check_output(str(job.spec.output), caller, jobs.settings.roots)
+    output = jobs.output_of(job, caller)
     output.read_record()  # which refuses a run of own code
     is_final = job.status.state is JobState.SUCCEEDED and step in (None, job.status.step)
     if is_final and (output.model / "config.json").exists():

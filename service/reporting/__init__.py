@@ -1,1 +1,1 @@
-"""Metrics."""
+"""What is told of jobs: metrics, charts, webhooks and trackers."""

@@ -61,7 +61,7 @@ def demand_of(spec: JobSpec, architecture: Architecture, precision: Precision) -
         code_demand(spec),
         architecture=architecture,
         seq_len=spec.data.seq_len,
-        global_batch_size=spec.train.global_batch_size,
+        global_batch_size=spec.largest_batch_size,
         precision=precision,
         micro_batch_size=pinned(spec.train.micro_batch_size),
         tp=pinned(parallel.tp),

@@ -1,4 +1,4 @@
-"""Reads YAML and JSON as people write them."""
+"""Reads YAML and JSON as people write them, and writes YAML that reads back the same."""
 
 import json
 import re
@@ -44,6 +44,17 @@ _Loader.yaml_implicit_resolvers = {
 _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$"), "-+0123456789")
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
+
+
+class _Dumper(yaml.SafeDumper):
+    """Quotes text that `_Loader` would take for a number, such as 1e3 and 08."""
+
+
+_Dumper.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+.\d][-+.\deE_]*$"), "-+.0123456789")
+
+
+def dump_document(document: Any, allow_unicode: bool = False) -> str:
+    return yaml.dump(document, Dumper=_Dumper, sort_keys=False, width=120, allow_unicode=allow_unicode)
 
 
 def parse_document(content: bytes | str, origin: str) -> Any:

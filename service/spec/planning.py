@@ -1,7 +1,6 @@
 """From a spec to a plan's report. Of all that the spec names, only the model's config.json is read."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -55,7 +54,7 @@ def plan_report(spec: JobSpec, terms: Terms, nodes: Sequence[Node] = ()) -> Repo
         raise InputError(f"{problem}\nName a cluster to plan for, such as 16x8:h100-80gb.")
     auto = Precision.BF16 if cluster.has_bf16 else Precision.FP32
     precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
-    demand = replace(demand_of(spec, _shape_of(spec.model), precision), global_batch_size=spec.largest_batch_size)
+    demand = demand_of(spec, _shape_of(spec.model), precision)
     check_pins(demand, Path(spec.model.source).name, None)
     own_tokens = spec.train.steps and spec.train.steps * demand.global_batch_size * demand.seq_len
     return report_on(demand, cluster, terms, terms.tokens or own_tokens)

@@ -1,7 +1,7 @@
 """All checks that can be made in seconds, with no cluster started."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from everstep.service.planner.demand import Demand
@@ -45,6 +45,6 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         files, architecture = inputs.files, inputs.model.architecture
     precision = record.config.train.precision if record else choose_precision(spec, nodes)
     check_train(spec)
-    demand = replace(demand_of(spec, architecture, precision), global_batch_size=spec.largest_batch_size)
+    demand = demand_of(spec, architecture, precision)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, len(files), record is not None)

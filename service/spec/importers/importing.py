@@ -1,12 +1,10 @@
 """From another tool's file to a fragment of a spec, with an account of all that was left out."""
 
-import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import yaml
-
+from everstep.service.spec.documents import dump_document
 from everstep.service.spec.importers.accelerate import import_accelerate
 from everstep.service.spec.importers.axolotl import import_axolotl
 from everstep.service.spec.importers.batch import settle_batch
@@ -45,15 +43,7 @@ class Imported:
     def as_yaml(self) -> str:
         head = [f"Imported from {self.tool}.", *self.notes]
         tail = [f"  {entry.setting}: {entry.reason}" for entry in self.not_carried]
-        body = yaml.dump(self.spec, Dumper=_Dumper, sort_keys=False, width=120)
-        return _comments(head) + body + (_comments(["Not carried over:", *tail]) if tail else "")
-
-
-class _Dumper(yaml.SafeDumper):
-    """Quotes text such as `1e5` and `08`, which a spec's reader takes for numbers."""
-
-
-_Dumper.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"[-+]?[\d._]+([eE][-+]?\d+)?$"), "-+.0123456789")
+        return _comments(head) + dump_document(self.spec) + (_comments(["Not carried over:", *tail]) if tail else "")
 
 
 def import_config(file: Path, processes: int | None = None) -> Imported:
