@@ -10,7 +10,7 @@ STAGES = {"full_shard": 3, "shard_grad_op": 2, "no_shard": 0, "hybrid_shard": 3,
 _NUMBERED = {str(number): name for number, name in enumerate(STAGES, 1)}
 _RESHARDING = {"true": "full_shard", "false": "shard_grad_op"}  # FSDP2
 _STRATEGIES = {name: name for name in STAGES} | _RESHARDING | _NUMBERED
-_NO_GROUPS = "Its sharding is carried, but not the split into groups that are sharded inside and replicated across."
+_NO_GROUPS = "Its sharding is carried, but not its groups of replicas. Set parallel.shard_size to the ranks of one."
 
 
 def import_fsdp(source: Source, fragment: Fragment, tool: str) -> None:

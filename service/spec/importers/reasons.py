@@ -38,7 +38,10 @@ _NOT_CARRIED = {
     r"(special_)?tokens(\..*)?": "The tokenizer is used as it is. Save a changed one, and name it in model.tokenizer.",
     r"evals_per_epoch": "The steps of an epoch depend on the data. Set train.eval_every_steps.",
     r"saves_per_epoch": "The steps of an epoch depend on the data. Set checkpoint.every_steps, or leave it at auto.",
-    r"\w+\[\d+\]\.(split|name|data_files|revision|shards)": "The data set is named whole. Give this part as files.",
+    r"\w+\[\d+\]\.(split|name|revision)": (
+        "The data set is named whole. Write it as {path, config, split, revision}, or give a slice as files."
+    ),
+    r"\w+\[\d+\]\.(data_files|shards)": "The data set is named whole. Give this part as files.",
     r"hub_\w+": "Everstep does not upload. The finished model is in the output's model folder.",
     r"wandb_\w+": "Everstep sends only metrics, to a run that it names after its own.",
     r"activation_checkpointing\.\w+": "It only tunes what the script turns on. Set parallel.recompute if it does.",
