@@ -30,13 +30,13 @@ _EPOCH = 1
 
 
 class Job:
-    def __init__(self, config: RunConfig, protection: Protection) -> None:
+    def __init__(self, config: RunConfig, protection: Protection, compiles: bool) -> None:
         if "pynvml" not in sys.modules and not importlib.util.find_spec("pynvml"):
-            sys.modules["pynvml"] = mock.MagicMock()  # the GPU is named by its index, so NVML is never asked
+            sys.modules["pynvml"] = mock.MagicMock(**{"nvmlDeviceGetMemoryInfo.return_value.used": 0})
         from everstep.workers.agent.agent import Agent, AgentSettings
 
-        self._config, self._protection = config, protection
-        self._agent = Agent(AgentSettings(config, "127.0.0.1", os.urandom(16).hex()))
+        self._config, self._protection, self._compiles = config, protection, compiles
+        self._agent = Agent(AgentSettings(config, "127.0.0.1", os.urandom(16).hex(), compiles=compiles))
         self._cursor = self._generation = 0
         self.peak_flops = 0.0
         while not (report := self._agent.poll(_EPOCH, 0)).ready:
@@ -46,7 +46,7 @@ class Job:
         """From the newest snapshot. Gives the trainer's pid."""
         report, held = self._agent.halt(_EPOCH, self._cursor)
         self._cursor, self._generation = report.cursor, self._generation + 1
-        layout = Layout(zero=1, micro_batch_size=MICRO_BATCH_ROWS)
+        layout = Layout(zero=1, micro_batch_size=MICRO_BATCH_ROWS, compile=self._compiles)
         source = choose_source({"node": held}, None, lambda _: True).state
         launch = Launch(self._config, self._generation, layout, held.rendezvous, source, self._protection)
         return self._agent.launch(_EPOCH, launch, [Seat(0, first_device())], None, _SNAPSHOT_BYTES)[0]
@@ -69,8 +69,10 @@ def first_device() -> str:
     return "cpu:0" if IS_TINY else os.environ.get("CUDA_VISIBLE_DEVICES", "0").split(",")[0]
 
 
-def measure(folder: Path, name: str, protection: Protection, deterministic: bool = False) -> float:
-    job = Job(new_run(folder, SHAPE, ROWS, SEQ_LEN, Precision.BF16, deterministic), protection)
+def measure(
+    folder: Path, name: str, protection: Protection, deterministic: bool = False, compiles: bool = False
+) -> float:
+    job = Job(new_run(folder, SHAPE, ROWS, SEQ_LEN, Precision.BF16, deterministic), protection, compiles)
     pid = job.launch()
     steps = job.wait_for(StepRecord, WARM_STEPS + TIMED_STEPS)
     seconds = statistics.mean(step.seconds for step in steps[WARM_STEPS:])
@@ -94,6 +96,7 @@ def main() -> None:
         bare = measure(Path(name), "bare", Protection())
         protected = measure(Path(name), "protected", Protection(snapshots=True, verification=True))
         deterministic = measure(Path(name), "deterministic", Protection(), deterministic=True)
+        measure(Path(name), "compiled", Protection(), compiles=True)
     print(f"Snapshots cost {protected / bare - 1:.1%}, and train.deterministic {deterministic / bare - 1:.1%}.")
 
 

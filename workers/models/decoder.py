@@ -43,12 +43,18 @@ class Attention(nn.Module):
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor | None) -> Tensor:
-    if queries.is_cuda and (mask is not None or queries.dtype == torch.float32):
-        # Flash attention takes neither, and the fused kernel that does has no grouped queries.
+    if queries.is_cuda and not _has_flash_attention(queries, mask):
+        # The fused kernel that every GPU has takes no grouped queries.
         group = queries.shape[1] // keys.shape[1]
         keys, values = keys.repeat_interleave(group, dim=1), values.repeat_interleave(group, dim=1)
     return functional.scaled_dot_product_attention(
         queries, keys, values, attn_mask=mask, is_causal=mask is None, enable_gqa=keys.shape[1] < queries.shape[1]
+    )
+
+
+def _has_flash_attention(queries: Tensor, mask: Tensor | None) -> bool:
+    return (
+        mask is None and queries.dtype != torch.float32 and torch.cuda.get_device_capability(queries.device) >= (8, 0)
     )
 
 
@@ -74,7 +80,7 @@ class Decoder(nn.Module):
     """The whole model, or the pipeline stage that holds `layers`.
 
     It takes token ids if it has the first layer, and gives logits if it has the last. Otherwise, hidden states.
-    The trainer runs its parts one by one, so that it can fetch and free their weights.
+    `forward` is the plain walk. The trainer runs the parts one by one, so that it can fetch and free their weights.
     """
 
     def __init__(self, shape: Architecture, layers: range | None = None, own_experts: range | None = None) -> None:

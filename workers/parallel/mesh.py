@@ -71,7 +71,10 @@ def _form_teams(layout: Layout, rank: int, device: torch.device, progress: Progr
         for other, place in enumerate(places):
             members.setdefault(key(*place), []).append(other)
         partition = tuple(tuple(ranks) for ranks in members.values() if len(ranks) > 1)
-        if partition and partition not in groups:
+        if partition and partition not in groups and device.type == "cuda":
+            # One collective, where the other way takes one for each group. Gloo lacks it.
+            groups[partition] = dist.split_group(split_ranks=list(members.values()), timeout=TIMEOUT)
+        elif partition and partition not in groups:
             groups[partition] = dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout=TIMEOUT)[0]
         own = members[key(*places[rank])]
         return Team(kind, len(own), own.index(rank), groups.get(partition), progress, trace)

@@ -40,14 +40,16 @@ class CudaCopier:
             self._pinned.add(target.data_ptr())
         self._stream.wait_stream(torch.cuda.current_stream())
         with torch.cuda.stream(self._stream):
-            enqueue_copy(state, checksums, target, slot_map)
+            enqueue_copy(state, checksums, target, slot_map, is_pinned=True)
         return False
 
     def wait(self) -> None:
         self._stream.synchronize()
 
 
-def enqueue_copy(state: Sequence[Tensor], checksums: Tensor, target: Tensor, slot_map: SlotMap) -> None:
+def enqueue_copy(
+    state: Sequence[Tensor], checksums: Tensor, target: Tensor, slot_map: SlotMap, is_pinned: bool = False
+) -> None:
     for tensor, start in zip([checksums, *state], [len(slot_map.description), *slot_map.starts], strict=True):
         if tensor.nbytes:
-            target[start : start + tensor.nbytes].copy_(tensor.view(-1).view(torch.uint8), non_blocking=True)
+            target[start : start + tensor.nbytes].copy_(tensor.view(-1).view(torch.uint8), non_blocking=is_pinned)

@@ -5,8 +5,17 @@ import os
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.utils.deterministic
 
 from everstep.workers.contract.launch import Seat
+
+# Each is read once, as its library starts. The user's own values stand.
+_GPU_SETTINGS = {
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic products need it, and so each replay does
+    "NCCL_NVLS_ENABLE": "0",  # sums in the switch may round differently each time, which a replay takes for corruption
+    "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or a rank that has only lost its peer aborts, and is blamed for a crash
+    "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # or the abort comes before the trainer's own report
+}
 
 
 def claim_device(seat: Seat, node_devices: Sequence[str]) -> torch.device:
@@ -27,7 +36,9 @@ def claim_core() -> torch.device:
 
 
 def choose_kernels(deterministic: bool) -> None:
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")  # read once, and a replay needs it too
+    for name, value in _GPU_SETTINGS.items():
+        os.environ.setdefault(name, value)
+    torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
     if deterministic:
         torch.use_deterministic_algorithms(True)
 
@@ -41,5 +52,12 @@ def deterministic_kernels(device: torch.device) -> Iterator[None]:
     torch.use_deterministic_algorithms(True)
     try:
         yield
+    except RuntimeError as error:
+        if "deterministic implementation" not in str(error):
+            raise
+        kernel = str(error).split()[0]
+        raise RuntimeError(
+            f"this model cannot be replayed, as {kernel} has no deterministic form. Set health.verify_every_steps to 0."
+        ) from None
     finally:
         torch.use_deterministic_algorithms(False)

@@ -44,14 +44,16 @@ class DeviceFollower:
         self._ahead: collections.deque[tuple[Event, Position]] = collections.deque()
         progress.on_move = lambda position: self._ahead.append((mark(), position))
 
-    def start(self) -> None:
-        threading.Thread(target=self._follow, name="device follower", daemon=True).start()
+    def start(self, device: torch.device | None = None) -> None:
+        threading.Thread(target=self._follow, args=[device], name="device follower", daemon=True).start()
 
     def catch_up(self) -> None:
         while self._ahead and self._ahead[0][0].query():
             self._progress.show(self._ahead.popleft()[1])
 
-    def _follow(self) -> None:
+    def _follow(self, device: torch.device | None) -> None:
+        if device:
+            torch.cuda.set_device(device)  # a new thread has the node's first GPU
         with contextlib.suppress(RuntimeError):  # a device error, which the trainer meets too, and reports
             while True:
                 self.catch_up()
@@ -61,9 +63,11 @@ class DeviceFollower:
 class DeviceClock:
     """Times some modules' forward passes, in which no stream waits for another rank, and scales that to all compute."""
 
-    def __init__(self, shape: Architecture, modules: Iterable[nn.Module], mark: Mark) -> None:
+    def __init__(self, shape: Architecture, modules: Iterable[nn.Module], mark: Mark, are_blocks: bool = False) -> None:
         width = shape.heads * shape.head_size if shape.experts else 3 * shape.mlp_size
-        timed_share = 1 if shape.foreign else shape.hidden_size * width / shape.active_block_parameter_count
+        timed_share = (
+            1 if are_blocks or shape.foreign else shape.hidden_size * width / shape.active_block_parameter_count
+        )
         self._scale = 3 / timed_share  # a backward pass costs two forward
         self._events: list[Event] = []
 

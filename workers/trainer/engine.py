@@ -39,6 +39,8 @@ class Engine:
         self.loss_scale = LossScale(config, mesh)
         self.balance = Balance(shape, shape.experts, mesh, self._tally) if shape.experts else None
         self.timed_modules: list[nn.Module] = []  # which are typical of the rank's computing
+        # A hook within a compiled block would cut its graph. One with collectives is cut at those anyway.
+        self.times_blocks = layout.compile and layout.tp == layout.cp == 1 and not shape.experts
         self._stages: dict[int, Stage[MicroBatch]] = {}
         for stage in layout.stages_of(mesh.at.pp):
             self._stages[stage] = self._foreign_stage(config) if shape.foreign else self._native_stage(config, stage)
@@ -91,7 +93,9 @@ class Engine:
         if self.balance:
             self.balance.watch(model)
         timed = "self_attn.q_proj" if self._shape.experts else "mlp"  # experts wait for other ranks
-        self.timed_modules += [block.get_submodule(timed) for block in model.layers.values()]
+        self.timed_modules += [
+            block if self.times_blocks else block.get_submodule(timed) for block in model.layers.values()
+        ]
         return NativeStage(model, self.shards, self._mesh, products, self._tally, self.balance)
 
     def _foreign_stage(self, config: RunConfig) -> ForeignStage:

@@ -18,6 +18,8 @@ _OWN_KINDS = {
     errors.PassingNonFiniteError: ErrorKind.PASSING_NON_FINITE,
     errors.WrongAnswerError: ErrorKind.WRONG_ANSWER,
 }
+# From malloc; from CUDA and NCCL, which allocate outside PyTorch's cache; and from cuBLAS and cuDNN.
+_NO_MEMORY = "can't allocate memory", "out of memory", "_ALLOC_FAILED"
 
 
 def report_of(error: BaseException, generation: int, rank: int, step: int, while_waiting: bool) -> TrainerError:
@@ -30,7 +32,7 @@ def report_of(error: BaseException, generation: int, rank: int, step: int, while
 
 
 def classify(error: BaseException, while_waiting: bool) -> tuple[ErrorKind, str]:
-    """The kind, and one line about the error. PyTorch's pipeline wraps errors, so the innermost counts."""
+    """The kind, and one line about the error. Of errors that wrap each other, the innermost counts."""
     while error.__cause__:
         error = error.__cause__
     text = str(error).strip()
@@ -38,9 +40,9 @@ def classify(error: BaseException, while_waiting: bool) -> tuple[ErrorKind, str]
     for own_class, kind in _OWN_KINDS.items():
         if isinstance(error, own_class):
             return kind, text
-    if isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in text:
+    if isinstance(error, torch.OutOfMemoryError | MemoryError) or any(sign in text for sign in _NO_MEMORY):
         return ErrorKind.OUT_OF_MEMORY, summary
-    if isinstance(error, torch.AcceleratorError):
+    if isinstance(error, torch.AcceleratorError) or "_STATUS_EXECUTION_FAILED" in text:  # cuBLAS or cuDNN
         # A failed assertion in a kernel is the program's doing, not the device's.
         return (ErrorKind.EXCEPTION if "device-side assert" in text else ErrorKind.DEVICE), summary
     if isinstance(error, ConnectionError | StoreError | torch.distributed.DistError) or (

@@ -61,7 +61,7 @@ def _train(assignment: Assignment, listener: int | None, link: AgentLink, progre
     device = claim_device(seat, assignment.node_devices)
     check_device(device)
     if seat.on_gpu:
-        DeviceFollower(progress, mark_cuda_stream).start()
+        DeviceFollower(progress, mark_cuda_stream).start(device)
     # The store looks up the name of each address for its log, and a slow name server would hold up every recovery.
     with progress.waiting(Group.WORLD), linux.without_dns():
         store = dist.TCPStore(

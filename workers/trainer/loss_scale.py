@@ -20,9 +20,8 @@ class LossScale:
         self.is_used = config.train.precision is Precision.FP16
         # The gradients are those of a sum.
         self._first = _FIRST_EXPONENT - round(math.log2(completed(config).sizes[0].rows * config.data.seq_len))
-        self.state = allocate_state(
-            LOSS_SCALE.size, torch.float32, mesh
-        ).zero_()  # doublings so far, and steps since the last
+        # The doublings so far, and the steps since the last.
+        self.state = allocate_state(LOSS_SCALE.size, torch.float32, mesh).zero_()
 
     @property
     def value(self) -> float:

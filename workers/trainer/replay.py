@@ -91,8 +91,6 @@ class Replayer:
             loss_sum = self._engine.forward_backward(rows)
             for result in (loss_sum, *self._engine.gradients()):
                 self._mesh.trace.note(Origin.COMPUTED, result)
-        if self._mesh.device.type == "cuda":
-            torch.cuda.synchronize()  # the checksums were taken on several streams
         return loss_sum, notes
 
     def _replica_checksums(self) -> list[int]:

@@ -4,7 +4,6 @@ import math
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -64,8 +63,9 @@ class SpikeWatch:
         return None if step in self._fresh_starts else find_excess(self.state.cpu().numpy(), loss, grad_norm)
 
     def remember(self, step: int, loss: float, grad_norm: float) -> None:
-        earlier = self.state[1:] * (step not in self._fresh_starts)
-        self.state.copy_(torch.cat([earlier, earlier.new_tensor([[loss, grad_norm]])]))
+        self.state[:-1] = self.state[1:] * (step not in self._fresh_starts)
+        self.state[-1, 0].fill_(loss)  # a copy from the host would wait for the update
+        self.state[-1, 1].fill_(grad_norm)
 
 
 def suspect_rows(config: RunConfig, batches: Batches, step: int, summed_losses: Tensor) -> tuple[SuspectRow, ...]:
