@@ -25,7 +25,7 @@ def simulate(
     cluster: Annotated[str, Option(metavar="NxG:GPU", help="Such as 2048x8:h100-80gb.")],
     trace: Annotated[Path | None, Option(metavar="FILE", help="Faults to replay, as JSON.", readable=False)] = None,
     faults: Annotated[int | None, Option(min=0, help="So many faults in --days, with Llama 3's causes.")] = None,
-    faults_per_day: Annotated[float | None, Option(help="Likewise, as a rate for the whole cluster.")] = None,
+    faults_per_day: Annotated[float | None, Option(help="Likewise, as a rate for the whole job.")] = None,
     days: Annotated[float | None, Option(help="How long the job runs.  [default: as long as the trace]")] = None,
     spares: Annotated[
         int | None, Option(min=0, max=100_000, help="Warm nodes beyond the cluster.  [default: resources.spares]")

@@ -22,7 +22,7 @@ from everstep.service.controller.spike_answers import SpikeAnswers
 from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose_gpu
 from everstep.service.job_state import JobState, Wish
 from everstep.service.planner.search import NoLayoutError, Plan
-from everstep.service.recovery.cadence import afford_protection, checkpoint_interval_seconds
+from everstep.service.recovery.cadence import PROBATION_STEPS, afford_protection, checkpoint_interval_seconds
 from everstep.service.recovery.retention import Keeping
 from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
@@ -333,6 +333,7 @@ class Controller:
             milestone_every_steps=self._settings.milestone_every_steps,
             stops_at_spikes=self._spikes.stops_trainers,
             accepted_spike=self._spikes.accepted_batch,
+            replays_until_step=source.step + PROBATION_STEPS if self._response.suspects_a_device else 0,
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
         self._chronicle.launched(generation, protection)

@@ -32,6 +32,7 @@ class Response:
         self.trained_on: Devices = frozenset()
         self.failure: str | None = None
         self.restart_at = 0.0
+        self.suspects_a_device = False  # the last fault was wrong arithmetic
 
     @property
     def may_grow(self) -> bool:
@@ -44,6 +45,7 @@ class Response:
         self.failure = self.failure or reason
 
     def answer(self, fault: Diagnosis, generation: Generation, noticed_at: float) -> None:
+        self.suspects_a_device = (fault.cause, fault.distrust) == (Cause.CORRUPTION, Distrust.UNVERIFIED)
         device, state = generation.device_of(fault.rank), generation.source.state
         if fault.distrust is Distrust.SOURCE and state:
             self._resumption.distrust(state, fault.summary)

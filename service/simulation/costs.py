@@ -69,6 +69,9 @@ class Costs:
     resume_seconds: float = _assumed(1800, "until someone resumes a job that has failed")
     timeout_seconds: float = _assumed(600, "until the baseline notices a hang or a broken link")
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "save_slowdown", min(1, self.save_slowdown))  # a share, however much worse
+
     def worse(self, times: float, origin: Origin = Origin.ASSUMED) -> "Costs":
         changes = {
             cost.name: cost.value / times if _is_rate(cost.name) else cost.value * times

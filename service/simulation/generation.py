@@ -43,8 +43,16 @@ class Mishap:
 
 
 def save_seconds(allotment: Allotment, costs: Costs) -> float:
-    """Reading a checkpoint takes as long."""
-    return max(allotment.total_bytes / costs.storage_rate, allotment.node_bytes / costs.node_copy_rate)
+    """Of replicas that hold the same, only one writes."""
+    return _storage_seconds(allotment.stored_bytes, allotment, costs)
+
+
+def load_seconds(allotment: Allotment, costs: Costs) -> float:
+    return _storage_seconds(allotment.total_bytes, allotment, costs)
+
+
+def _storage_seconds(size_bytes: int, allotment: Allotment, costs: Costs) -> float:
+    return max(size_bytes / costs.storage_rate, allotment.node_bytes / costs.node_copy_rate)
 
 
 @dataclass

@@ -18,6 +18,7 @@ from everstep.service.spec.resolving import choose_precision
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.launch import Protection
+from everstep.workers.contract.layout import Layout
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Allotment:
     rank_bytes: int  # of state, on the fullest
     node_bytes: int
     total_bytes: int
+    stored_bytes: int  # in a checkpoint
 
 
 class Job:
@@ -80,6 +82,7 @@ class Job:
             rank_bytes=max(stage_bytes),
             node_bytes=max(stage_bytes) * len(chosen.nodes[0].devices),
             total_bytes=sum(stage_bytes) * layout.devices // layout.pp,
+            stored_bytes=state_bytes(demand.shape, Layout(), 0),
         )
 
 
@@ -99,7 +102,7 @@ def like_nodes(cluster: str, host_bytes_a_gpu: float) -> list[Node]:
 def job_of(spec: JobSpec, nodes: list[Node]) -> Job:
     """The named cluster counts as having the GPUs and labels that the spec asks for."""
     demand = demand_of(spec, open_model(spec.model).architecture, choose_precision(spec, nodes))
-    demand = replace(demand, global_batch_size=spec.largest_batch_size, spares=0, gpu=None, labels=(), spot="allow")
+    demand = replace(demand, spares=0, gpu=None, labels=(), spot="allow")
     check_demand(demand, Path(spec.model.source).name, nodes)
     every = spec.health.verify_every_steps
     replay_every_steps = AUTO_REPLAY_EVERY_STEPS if every == "auto" else every or None

@@ -9,12 +9,12 @@ from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust
 from everstep.service.health.limits import RECENT_STEPS, learn_limits
 from everstep.service.health.quarantine import Strike, deserves_quarantine, strike_for
 from everstep.service.planner.moving import is_worth_moving
-from everstep.service.recovery.cadence import checkpoint_interval_seconds
+from everstep.service.recovery.cadence import PROBATION_STEPS, checkpoint_interval_seconds
 from everstep.service.recovery.policy import Fail, decide
 from everstep.service.recovery.sources import Source, Tier
 from everstep.service.simulation.costs import Costs
 from everstep.service.simulation.faults import Fault, History, Kind
-from everstep.service.simulation.generation import Generation, Loss, Mishap, save_seconds
+from everstep.service.simulation.generation import Generation, Loss, Mishap, load_seconds, save_seconds
 from everstep.service.simulation.job import Allotment, Job
 from everstep.service.simulation.noticing import Notice, notice
 from everstep.service.simulation.pool import Pool
@@ -114,6 +114,9 @@ class Replay:
         devices, save = allotment.plan.layout.devices, save_seconds(allotment, self._costs)
         interval = checkpoint_interval_seconds(save, devices, self._now, self._causes.total())
         every, protection = self._every or math.ceil(interval / allotment.step_seconds), self._protection(allotment)
+        if self._streak and self._streak[-1].distrust is Distrust.UNVERIFIED and protection.replay_every_steps:
+            protection = replace(protection, replays_until_step=self._step + PROBATION_STEPS)
+            start = [*start, (Loss.REPLAYS, allotment.step_seconds * (1 if self._erring else PROBATION_STEPS))]
         nodes = tuple(self._pool.ready[: len(allotment.plan.nodes)])
         return Generation(number, allotment, protection, self._costs, nodes, self._step, self._now, start, every)
 
@@ -127,7 +130,7 @@ class Replay:
         costs, protection, nodes = self._costs, self._protection(allotment), allotment.plan.nodes
         restore = allotment.rank_bytes / costs.device_copy_rate
         if source is None or source.tier is Tier.STORAGE:
-            restore += save_seconds(allotment, costs)
+            restore += load_seconds(allotment, costs)
         elif tuple(self._pool.ready[: len(nodes)]) != self._last.nodes:
             restore += allotment.node_bytes / costs.node_copy_rate
         set_up = costs.cuda_seconds_a_gpu * len(nodes[0].devices)
@@ -143,7 +146,7 @@ class Replay:
     def _strike(self, fault: Fault) -> None:
         generation = self._generation
         nodes = generation.nodes if generation else self._pool.ready
-        if fault.node is None and not nodes:
+        if fault.node is None and not nodes:  # no node is at work, so none fails
             return
         node = nodes[int(fault.place * len(nodes))] if fault.node is None else fault.node
         if not generation or node not in nodes:
@@ -157,8 +160,8 @@ class Replay:
             self._stall(generation, fault, node)
 
     def _expect_mismatch(self, generation: Generation) -> None:
-        if (every := generation.protection.replay_every_steps) and any(one in generation.nodes for one in self._erring):
-            replayed = (generation.step_at(self._now) // every + 1) * every
+        replayed = generation.protection.next_replay(generation.step_at(self._now) + 1)
+        if replayed and any(one in generation.nodes for one in self._erring):
             generation.mismatch_at = max(self._now, generation.time_of(replayed - 0.001))  # the step is never applied
 
     def _stall(self, generation: Generation, fault: Fault, node: int) -> None:

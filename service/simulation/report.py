@@ -120,6 +120,9 @@ def _warnings(job: Job, history: History) -> list[str]:
         warnings.append("Host memory cannot hold snapshots, so each fault goes back to a checkpoint.")
     elif not protection.peer_copies:
         warnings.append("There are no peer copies, so a lost node goes back to a checkpoint.")
-    if not job.replay_every_steps and any(fault.kind is Kind.CORRUPTION for fault in history.faults):
+    is_replayed = (job.replay_every_steps or math.inf) * job.whole.step_seconds < history.seconds
+    if not is_replayed and any(fault.kind is Kind.CORRUPTION for fault in history.faults):
         warnings.append("With no replays, silent corruption is never found, and its wrong steps count as useful.")
+    if (used := len(job.whole.plan.nodes)) < len(job.nodes) and any(fault.node is None for fault in history.faults):
+        warnings.append(f"The job uses {used:,} of the {len(job.nodes):,} nodes, and all the faults strike those.")
     return warnings

@@ -95,7 +95,21 @@ def test_without_memory_for_snapshots_a_crash_goes_back_to_storage():
 def test_erring_device_sends_the_job_back_to_the_verified_step_until_it_is_quarantined():
     outcome = replay(Fault(NOON, Kind.CORRUPTION, 0))
     assert (outcome.causes, outcome.most_nodes_down) == ({"corruption": STRIKES}, 1)
-    assert seconds(outcome, "unverified_steps") == pytest.approx(STRIKES * 249 * STEP)
+    assert seconds(outcome, "unverified_steps") == pytest.approx(249 * STEP)  # the other strikes come at once
+
+
+def test_checkpoint_is_written_once_however_many_replicas_read_it():
+    replicated = Job(dataclasses.replace(DEMAND, zero=0), JOB.nodes).whole
+    assert replicated.stored_bytes == 12 * SHAPE.parameter_count()
+    assert replicated.total_bytes == pytest.approx(8 * replicated.stored_bytes, rel=0.01)
+
+
+def test_notes_say_that_a_small_job_takes_all_faults_and_that_rare_replays_find_nothing():
+    small = Job(dataclasses.replace(DEMAND, max_devices=16), JOB.nodes, replay_every_steps=10**6)
+    history = History((Fault(NOON, Kind.CORRUPTION),), DAY_SECONDS)
+    notes = " ".join(simulate(small, history, Costs(), 0).notes)
+    assert "corruption is never found" in notes
+    assert "uses 2 of the 8 nodes" in notes
 
 
 def test_job_with_no_spare_runs_slower_until_the_repair_and_restarts_to_grow():

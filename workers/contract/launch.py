@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from everstep.workers.contract.config import AnyConfig, RunConfig
-from everstep.workers.contract.layout import Layout
+from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.contract.snapshots import Address, CheckpointId, SnapshotId, SnapshotSource
 
 
@@ -20,6 +20,13 @@ class Protection:
     milestone_every_steps: int | None = None  # the trainers stop there, until the checkpoint is committed
     stops_at_spikes: bool = False  # before the update
     accepted_spike: int = 0  # the batch of one at which the job was suspended, and which is now trained
+    replays_until_step: int = 0  # each step up to it, while a device is under suspicion
+
+    def next_replay(self, step: int) -> int | None:
+        """The first step from that one on that is replayed, milestones apart."""
+        if not (every := self.replay_every_steps):
+            return None
+        return step if step <= self.replays_until_step else ceil_div(step, every) * every
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,8 @@ class Trainer:
         self._gauges = Gauges(mesh.device, self._train.precision)
         self._take_compute_seconds = mesh.progress.take_busy_seconds
         if on_gpu:
-            clock = DeviceClock(shape, engine.timed_modules, functools.partial(mark_cuda_stream, timed=True))
+            mark = functools.partial(mark_cuda_stream, timed=True)
+            clock = DeviceClock(shape, engine.timed_modules, mark, engine.times_blocks)
             self._take_compute_seconds = clock.take_seconds
 
     def load(self, local_shards: Mapping[ShardId, str], transfer_secret: str) -> None:
@@ -141,8 +142,9 @@ class Trainer:
         )
 
     def _is_replayed(self, step: int) -> bool:
-        every = self._launch.protection.replay_every_steps
-        return every is not None and (step % every == 0 or self._is_milestone(step))
+        return self._launch.protection.next_replay(step) == step or (
+            self._launch.protection.replay_every_steps is not None and self._is_milestone(step)
+        )
 
     def _is_milestone(self, step: int) -> bool:
         every = self._launch.protection.milestone_every_steps
