@@ -35,6 +35,29 @@ GRID: list[Constants] = [
     )
 ]
 
+# Eager Llamas under FSDP on A100-80GB, from torchtitan's docs/performance.md (commit 0413364) and fms-fsdp's README
+# (commit 0d31998). Neither gives its network there. The last column is tokens a second on each GPU.
+_SIZES = ("layers", "hidden", "ffn", "heads", "kv_heads", "vocab")
+_RUN = ("source", "gpus", "seq_len", "micro_batch_size", "shard_size", "recompute", "tokens_per_second_per_gpu")
+_LLAMA_2_13B, _LLAMA_2_70B = (40, 5120, 13824, 40, 40, 32000), (80, 8192, 28672, 64, 8, 32000)
+_EAGER_LLAMAS = [
+    (_LLAMA_2_13B, ("torchtitan", 64, 4096, 2, 64, "none", 2162)),
+    (_LLAMA_2_70B, ("torchtitan", 64, 4096, 2, 64, "full", 353)),
+    ((80, 8192, 28672, 64, 8, 128256), ("torchtitan", 64, 8192, 1, 64, "full", 331)),
+    ((32, 4096, 11008, 32, 32, 32000), ("fms-fsdp", 128, 4096, 2, 8, "none", 3760)),
+    (_LLAMA_2_13B, ("fms-fsdp", 128, 4096, 1, 8, "none", 1700)),
+    ((48, 8192, 22016, 64, 8, 32000), ("fms-fsdp", 128, 4096, 8, 128, "full", 772)),
+    (_LLAMA_2_70B, ("fms-fsdp", 128, 4096, 6, 128, "full", 380)),
+]
+
+
+def eager_llama_rows() -> Iterator[Row]:
+    for sizes, run in _EAGER_LLAMAS:
+        row = dict(zip((*_SIZES, *_RUN), map(str, (*sizes, *run)), strict=True))
+        rows = str(int(row["gpus"]) * int(row["micro_batch_size"]))
+        rest = {"family": "llama", "gpu": "a100-80gb", "network_gbps_per_node": "", "global_batch_size": rows}
+        yield row | rest | {"tp": "1", "pp": "1", "cp": "1", "zero": "3"}
+
 
 def read_rows(path: Path = PUBLISHED) -> list[Row]:
     with path.open() as file:
@@ -79,6 +102,7 @@ def planned(row: Row, dropout: float = 0) -> Report:
         cp=int(row["cp"]),
         zero=int(row["zero"]),
         recompute=row["recompute"],
+        shard_size=int(row.get("shard_size", 0)) or None,
     )
     return report_on(demand, named_cluster(terms), terms, None)
 
@@ -139,6 +163,8 @@ def main() -> None:
     timed = [pair for pair in fitting if pair[0]["use"] == "throughput"]
     print(f"throughput: {summary([error_of(*pair) for pair in timed])}")
     print(*held_out(timed), sep="\n")
+    errors = [error_of(row, planned(row)) for row in eager_llama_rows()]
+    print(f"eager Llamas: {summary(errors)}: {', '.join(f'{error:+.1%}' for error in errors)}")
 
 
 if __name__ == "__main__":

@@ -10,6 +10,7 @@ from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from everstep.service.cluster.actors import NAMESPACE
+from everstep.service.cluster.measurements import with_measurements
 from everstep.service.planner.hardware import Node, cpu_node, gpu_node
 from everstep.workers.agent.gpus import Gpu, visible_gpus
 from everstep.workers.contract.errors import InputError
@@ -52,7 +53,7 @@ class NodeList:
                 nodes.append(cpu_node(node_id, address, count, memory_bytes, node.get("Labels")))
             elif count and (gpus := self._gpus_of(node_id, timeout_seconds)[:count]):
                 nodes.append(gpu_node(node_id, address, gpus, memory_bytes, node.get("Labels")))
-        return nodes
+        return with_measurements(nodes)
 
     def _gpus_of(self, node_id: str, timeout_seconds: float) -> list[Gpu]:
         """Empty until the node has answered."""

@@ -8,6 +8,7 @@ from ray._private.parameter import RayParams
 from ray._private.state import available_resources_per_node, state
 from ray._raylet import GcsClient  # type: ignore[attr-defined]
 from ray.core.generated import autoscaler_pb2, gcs_pb2
+from ray.experimental import internal_kv
 
 
 def start_node(is_head: bool, **options: Any) -> list[int]:
@@ -29,6 +30,16 @@ def available_resources() -> dict[str, dict[str, float]]:
 def draining_nodes() -> list[str]:
     """Those that Ray has been told it will lose, as by a cloud's preemption notice."""
     return list(state.get_draining_nodes())
+
+
+def store_value(key: str, value: bytes) -> None:
+    """In the head."""
+    internal_kv._internal_kv_put(key, value)
+
+
+def stored_value(key: str) -> bytes | None:
+    value: bytes | None = internal_kv._internal_kv_get(key) if internal_kv._internal_kv_initialized() else None
+    return value
 
 
 class Head:

@@ -6,10 +6,11 @@ from dataclasses import replace
 from typing import Any
 
 from everstep.service.planner import choices
-from everstep.service.planner.machines import GPUS
+from everstep.service.planner.machines import GPUS, Device, Machine
 from everstep.service.planner.memory import memory_of
 from everstep.service.planner.pins import native_only_setting
 from everstep.service.planner.ranking import Estimate, Question, rank_layouts
+from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 
 _TIME_PARTS = {
@@ -40,6 +41,8 @@ def why_it_wins(found: Sequence[Estimate], devices: int) -> str:
     if len(found) == 1:
         return words
     other = next((one for one in found if str(one.layout) != str(best.layout)), found[1])
+    if other.time.total == best.time.total:
+        return words
     gaps = {name: theirs - own for name, theirs, own in zip(best.time._fields, other.time, best.time, strict=True)}
     return (
         f"{words} {_named(other.layout)} is {other.time.total / best.time.total - 1:.1%} slower, mostly from "
@@ -52,9 +55,10 @@ def why_none_fits(question: Question) -> str:
     layouts = [choices.leanest(demand, work, split) for split in question.splits()]
     if not layouts:
         needed = max(demand.min_devices, demand.replica_devices)
+        multiple = f"in a multiple of {demand.replica_devices}, " * (demand.replica_devices > 1)
         return (
             f"No layout is possible: resources.devices and {demand.multiple_fields} need at least {needed:,} devices, "
-            f"in a multiple of {demand.replica_devices}, and the cluster has {question.devices:,}."
+            f"{multiple}and the cluster has {question.devices:,}."
         )
     memory, layout = min(((memory_of(work, layout), layout) for layout in layouts), key=lambda pair: pair[0].total)
     size, part = max(zip(memory, memory._fields, strict=True))
@@ -69,6 +73,24 @@ def smallest_changes(question: Question) -> list[str]:
     unpinned = next(_unpinnings(question), None)
     others = _more_nodes(question), _offloading(question), _larger_gpu(question), _shorter_rows(question)
     return [change for change in (unpinned, *others) if change]
+
+
+def on_precision(precision: Precision, device: Device) -> Iterator[str]:
+    if not device.memory_bytes:
+        return
+    if precision in (Precision.BF16, Precision.FP8) and not device.has_bf16:
+        yield f"A {device.name} has no bf16, so it would be far slower than this. Set train.precision to fp16."
+    elif precision is Precision.FP8 and not device.has_fp8:
+        yield f"A {device.name} has no fp8 units, so it would be slower than these figures, which are bf16's."
+    elif precision is Precision.FP32 and not device.has_bf16:
+        yield f"With train.precision fp16, a {device.name} is several times as fast."
+
+
+def on_speed(machine: Machine) -> Iterator[str]:
+    if machine.speed != 1:
+        flops = machine.device.flops if machine.has_gpus else machine.device.fp32_flops
+        tflops = machine.speed * flops * machine.device.product_share / 1e12
+        yield f"A device is taken to reach {tflops:.3g} TFLOP/s, which is {machine.speed:.3g} times the table's figure."
 
 
 def _named(layout: Layout) -> str:

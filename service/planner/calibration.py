@@ -1,12 +1,13 @@
 """Corrects the table's figures by what has been measured on the cluster itself."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 from everstep.service.planner.collectives import LINK_SHARE
-from everstep.service.planner.machines import Machine
+from everstep.service.planner.hardware import Node
+from everstep.service.planner.machines import Machine, device_of, machine_of
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import Workload
 from everstep.workers.contract.layout import Layout
@@ -38,7 +39,24 @@ def measured_by_doctor(checks: Sequence[Mapping[str, Any]]) -> Measured:
     return measured
 
 
+def as_measured(nodes: Sequence[Node]) -> Machine:
+    """With what `everstep doctor` has found on them."""
+
+    def middle(figures: Iterable[float | None]) -> float | None:
+        return statistics.median(known) if (known := list(filter(None, figures))) else None
+
+    machine = machine_of(nodes)
+    flops = middle(node.product_flops for node in nodes if node.product_flops and device_of(node) == machine.device)
+    rates = middle(node.link_rate for node in nodes), middle(node.network_rate for node in nodes)
+    return _with_figures(machine, Measured(flops, *rates))
+
+
 def calibrated(machine: Machine, work: Workload, measured: Measured) -> Machine:
+    machine = _with_figures(machine, measured)
+    return _explaining(machine, work, *measured.step) if measured.step else machine
+
+
+def _with_figures(machine: Machine, measured: Measured) -> Machine:
     device = machine.device
     if measured.product_flops:
         peak_flops = device.flops if machine.has_gpus else device.fp32_flops
@@ -47,7 +65,7 @@ def calibrated(machine: Machine, work: Workload, measured: Measured) -> Machine:
         machine = replace(machine, device=replace(device, link_rate=measured.link_rate / LINK_SHARE))
     if measured.network_rate:
         machine = replace(machine, network_rate=measured.network_rate / LINK_SHARE)
-    return _explaining(machine, work, *measured.step) if measured.step else machine
+    return machine
 
 
 def _explaining(machine: Machine, work: Workload, layout: Layout, seconds: float) -> Machine:

@@ -24,6 +24,10 @@ class Node:
     has_bf16: bool = False
     labels: Labels = ()
     gpu_name: str = ""  # NVML's
+    # What `everstep doctor` last measured here, as in the planner's `Measured`.
+    product_flops: float | None = None
+    link_rate: float | None = None
+    network_rate: float | None = None
 
     def with_devices(self, devices: Iterable[str]) -> "Node":
         chosen = tuple(devices)

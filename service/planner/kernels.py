@@ -23,8 +23,9 @@ _CPU_HALF_SIZE = 24
 _LAUNCH_SECONDS = 1e-3  # the host takes this long to start a block's kernels
 _LOGIT_PASSES = 8
 _SCORE_PASSES = 25
-_FUSED_SHARE = 0.6  # of the passes over memory, with the native decoder's fused norms and gate
-_SELECTIVE_SHARE = 0.15  # of those
+# A Llama's passes over memory, as multiples of a GPT's. The gap is what compiling gains torchtitan on 8 H100s.
+_FUSED_PASSES, _EAGER_PASSES = 0.6, 1.8
+_SELECTIVE_PASSES = 0.09
 
 
 @functools.lru_cache(4096)
@@ -59,8 +60,10 @@ def kernel_times(
     scores = tokens * _keys_seen(work) * shape.heads / tp
     attention = 12 * scores * shape.head_size / (device.peak_flops(plain) * attention_share)
     values = tokens * (8 * hidden + 2 * mlp_width(shape)) / tp
-    moving = efficiency.passes * (1 if shape.foreign else _FUSED_SHARE) * values * size / device.memory_rate
-    again = {"none": 0, "selective": _SELECTIVE_SHARE * moving, "full": forward + (attention + moving) / 3}[recompute]
+    passes = efficiency.passes * values * size / device.memory_rate
+    is_fused = work.is_tuned or work.is_compiled or not machine.has_gpus  # a CPU's caches hide the further passes
+    moving = passes * (1 if shape.foreign else _FUSED_PASSES if is_fused else _EAGER_PASSES)
+    again = {"none": 0, "selective": _SELECTIVE_PASSES * passes, "full": forward + (attention + moving) / 3}[recompute]
 
     head_parameters = sizes.embedding if shape.tied else sizes.head
     head = with_backward(plain, head_parameters, tokens, hidden)

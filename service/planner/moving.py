@@ -1,8 +1,7 @@
 """Whether a running job gains by going to another plan."""
 
-from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, calibrated
+from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, as_measured, calibrated
 from everstep.service.planner.demand import Demand
-from everstep.service.planner.machines import machine_of
 from everstep.service.planner.memory import state_bytes
 from everstep.service.planner.pace import pace_of
 from everstep.service.planner.search import Plan
@@ -35,4 +34,4 @@ def _relative_time(demand: Demand, chosen: Plan, measured: Measured) -> float:
     if not (demand.architecture and chosen.nodes[0].gpu_memory_bytes):
         return pace_of(demand, chosen.layout)
     work = workload_of(demand, on_gpus=True)
-    return step_time(work, calibrated(machine_of(chosen.nodes), work, measured), chosen.layout).total
+    return step_time(work, calibrated(as_measured(chosen.nodes), work, measured), chosen.layout).total

@@ -15,6 +15,7 @@ from everstep.service.planner.memory import Memory, memory_of
 from everstep.service.planner.timing import StepTime, least_seconds, step_time
 from everstep.service.planner.workload import Workload
 from everstep.workers.contract.layout import Layout
+from everstep.workers.contract.schedules import SPLITTING_SCHEDULES
 
 # Devices are left idle only for a gain that the model's error and the noise of a short step cannot explain.
 WORTHWHILE_GAIN = 1.05
@@ -56,6 +57,12 @@ def rank_layouts(question: Question, count: int) -> list[Estimate]:
             others = {split for split in (*splits, *_halved(question, devices, seconds)) if math.prod(split) < devices}
             return (_fastest(question, others, max(1, count - 1), seconds) + found)[:count]
     return []
+
+
+def nearly_as_fast(question: Question, best: Estimate) -> Estimate | None:
+    """The fastest on half of its devices or fewer, if that is hardly slower."""
+    seconds = best.time.total * WORTHWHILE_GAIN
+    return next(iter(_fastest(question, set(_halved(question, best.layout.devices, seconds)), 1, seconds)), None)
 
 
 def _halved(question: Question, devices: int, below_seconds: float) -> Iterator[Split]:
@@ -106,7 +113,8 @@ def _best_variant(question: Question, split: Split, zero: int, below_seconds: fl
 def _hopes(question: Question, split: Split) -> dict[str, float]:
     """The least seconds of a step, for each schedule that the split may have."""
     work, pinned = question.work, question.demand.schedule
-    schedules = _GPU_SCHEDULES if split.pp > 1 and question.machine.has_gpus and not pinned else (pinned or "1f1b",)
+    useful = [name for name in _GPU_SCHEDULES if work.puts_gradients_off or name not in SPLITTING_SCHEDULES]
+    schedules = useful if split.pp > 1 and question.machine.has_gpus and not pinned else [pinned or "1f1b"]
     layouts = (Layout(*split, schedule=schedule) for schedule in schedules)
     return {
         layout.schedule: least_seconds(work, question.machine, layout)

@@ -7,12 +7,13 @@ from everstep.service.planner import advice
 from everstep.service.planner.calibration import calibrated
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import USABLE_GPU_MEMORY
-from everstep.service.planner.memory import resident_bytes
+from everstep.service.planner.memory import memory_of, resident_bytes
 from everstep.service.planner.pins import native_only_setting
-from everstep.service.planner.ranking import Estimate, Question, rank_layouts
+from everstep.service.planner.ranking import Estimate, Question, nearly_as_fast, rank_layouts
 from everstep.service.planner.terms import Cluster, Terms
 from everstep.service.planner.workload import workload_of
 from everstep.workers.contract.config import Precision
+from everstep.workers.contract.layout import Layout
 
 _FULLEST_GPU = 0.97  # the rest is CUDA's and NCCL's own, with nothing for fragmentation
 _DAY_SECONDS = 86400
@@ -63,6 +64,14 @@ def report_on(demand: Demand, cluster: Cluster, terms: Terms, tokens: int | None
     asked, found, notes = _first_that_fits(usual, terms.top)
     if (demand.tp or 1) > cluster.machine.node_devices:
         notes.append(f"TP {demand.tp} would span nodes. Everstep keeps a TP group within one, and refuses this.")
+    if found and (fewer := nearly_as_fast(asked, found[0])):
+        notes.append(
+            f"On {fewer.layout.devices:,} devices, {fewer.layout} takes {fewer.time.total:.3g} s a step, for much less "
+            "money. Set resources.devices, or a larger train.global_batch_size."
+        )
+    if terms.state_bytes:
+        notes.append("Memory is for the given bytes of a parameter. `runs_in_everstep` goes by the engine's own.")
+    notes += [*advice.on_precision(demand.precision, cluster.machine.device), *advice.on_speed(usual.machine)]
     price = cluster.machine.device.dollars_an_hour if terms.price is None else terms.price
     return Report(
         parameters=demand.shape.parameter_count(),
@@ -73,7 +82,7 @@ def report_on(demand: Demand, cluster: Cluster, terms: Terms, tokens: int | None
         layouts=[_entry(asked, estimate, tokens, price) for estimate in found],
         why=advice.why_it_wins(found, cluster.devices) if found else advice.why_none_fits(usual),
         notes=[*cluster.notes, *notes],
-        changes=[] if found and not asked.work.is_tuned else advice.smallest_changes(usual),
+        changes=[] if found and asked is usual else advice.smallest_changes(usual),
     )
 
 
@@ -135,5 +144,10 @@ def _entry(question: Question, estimate: Estimate, tokens: int | None, price: fl
         mfu=tokens_per_second * work.shape.flops_per_token(work.seq_len) / (layout.devices * peak_flops),
         days=days,
         dollars=days and days * 24 * layout.devices * price,
-        runs_in_everstep=not work.is_tuned and layout.tp <= machine.node_devices,
+        runs_in_everstep=not work.is_tuned and layout.tp <= machine.node_devices and _engine_fits(question, layout),
     )
+
+
+def _engine_fits(question: Question, layout: Layout) -> bool:
+    device_bytes = question.machine.device.memory_bytes * _FULLEST_GPU or question.room_bytes
+    return memory_of(replace(question.work, state_bytes=None), layout).total <= max(device_bytes, question.room_bytes)

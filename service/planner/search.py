@@ -6,11 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, calibrated
+from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, as_measured, calibrated
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.layouts import best_layout, nearest_miss
-from everstep.service.planner.machines import machine_of
 from everstep.service.planner.matching import conditions, matching, why_none_match
 from everstep.service.planner.memory import memory_of
 from everstep.service.planner.ranking import Question, rank_layouts
@@ -85,7 +84,7 @@ def _refined(demand: Demand, plain: Plan, measured: Measured) -> Plan:
         return plain
     room_bytes = min(node.trainer_memory_bytes for node in plain.nodes) * demand.memory_share
     work = workload_of(demand, on_gpus=True)
-    machine = calibrated(machine_of(plain.nodes), work, measured)
+    machine = calibrated(as_measured(plain.nodes), work, measured)
     tp_multiple = math.gcd(*(len(node.devices) for node in plain.nodes))
     if not (layout := _fastest(Question(demand, work, machine, plain.layout.devices, room_bytes, tp_multiple))):
         return plain

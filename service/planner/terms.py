@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from everstep.service.planner.calibration import Measured, measured_by_doctor
+from everstep.service.planner.calibration import Measured, as_measured, measured_by_doctor
 from everstep.service.planner.collectives import LINK_SHARE
 from everstep.service.planner.demand import StateBytes
 from everstep.service.planner.hardware import Node, memory_for_a_trainer
@@ -17,7 +17,6 @@ from everstep.service.planner.machines import (
     BYTES_A_GIGABIT,
     Machine,
     listed_gpu,
-    machine_of,
     parse_cluster,
     usual_machine,
 )
@@ -69,9 +68,12 @@ def terms_of_doctor(file: Path) -> dict[str, float]:
         measured, gbps = measured_by_doctor(json.loads(file.read_bytes())["checks"]), LINK_SHARE * BYTES_A_GIGABIT
         figures = [("tflops", measured.product_flops, 1e12), ("link_gbps", measured.link_rate, gbps)]
         figures.append(("network_gbps", measured.network_rate, gbps))
-        return {name: value / unit for name, value, unit in figures if value}
+        terms = {name: value / unit for name, value, unit in figures if value}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
         raise InputError(f"--doctor {file} is not a readable report. Save one with `everstep doctor --json`.") from None
+    if not terms:
+        raise InputError(f"--doctor {file} has no measurement. Run `everstep doctor --json` while devices are idle.")
+    return terms
 
 
 def read_terms(values: dict[str, Any]) -> Terms:
@@ -107,7 +109,7 @@ def named_cluster(terms: Terms) -> Cluster:
 
 def live_cluster(terms: Terms, nodes: Sequence[Node]) -> Cluster:
     """Nodes that lack some of their devices are left out, so that TP is open to the others."""
-    machine = _with_links(machine_of(nodes), terms)
+    machine = _with_links(as_measured(nodes), terms)
     whole = [node for node in nodes if len(node.devices) >= machine.node_devices]
     devices, all_devices = len(whole) * machine.node_devices, sum(len(node.devices) for node in nodes)
     unlisted = sorted({node.gpu_name or "A GPU" for node in whole if node.gpu_memory_bytes and not listed_gpu(node)})

@@ -48,7 +48,7 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
     compute += _ACCUMULATION_BYTES * trained / machine.device.memory_rate
     recompute = held.layers * times.recomputed
     tp, cp, ep = (held.layers * seconds for seconds in _within_a_block(work, machine, layout, tokens, times))
-    busy, idle = compute + recompute + tp + cp + ep, bubble_micro_batches(layout, count)
+    busy, idle = compute + recompute + tp + cp + ep, bubble_micro_batches(layout, count, work.puts_gradients_off)
     return StepTime(
         compute=count * compute,
         recompute=count * recompute,
@@ -62,12 +62,12 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
     )
 
 
-def bubble_micro_batches(layout: Layout, count: int) -> float:
+def bubble_micro_batches(layout: Layout, count: int, puts_gradients_off: bool = True) -> float:
     """A rank's idle time, in the time that it takes for one micro-batch. `bubble_ratio` is exact, and slow."""
     others, missing = layout.pp - 1, max(0, layout.pp - count)
-    if layout.schedule == "interleaved":
+    if layout.schedule == "interleaved" or (layout.schedule == "dualpipe" and not puts_gradients_off):
         return (others + missing) / 2
-    if layout.schedule == "zero_bubble":
+    if layout.schedule == "zero_bubble" and puts_gradients_off:
         return (others + missing) / 3
     if layout.schedule == "dualpipe":
         return (others + 2 * missing + max(0, min(others, 2 * layout.pp - count))) / 6

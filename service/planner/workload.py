@@ -23,6 +23,7 @@ class Workload:
     # gathered tokens kept.
     is_tuned: bool = False
     state_bytes: StateBytes | None = None  # in place of the engine's
+    is_compiled: bool = False
 
     def __hash__(self) -> int:
         """A foreign model's shape lists all its parameters, and caches would hash those in each look-up."""
@@ -50,13 +51,19 @@ class Workload:
         return self.shape.foreign is not None and not self.is_tuned
 
     @property
+    def puts_gradients_off(self) -> bool:
+        """As `zero_bubble` and `dualpipe` need."""
+        return self.is_tuned or not (self.is_compiled or self.precision is Precision.FP8)
+
+    @property
     def goes_row_by_row(self) -> bool:
         """Dropout is seeded for each row, so that the layout does not change the run."""
         return bool(self.shape.foreign and self.shape.foreign.has_dropout) and not self.is_tuned
 
 
 def workload_of(demand: Demand, on_gpus: bool) -> Workload:
-    return Workload(demand.shape, demand.seq_len, demand.global_batch_size, demand.precision, on_gpus)
+    sizes = demand.seq_len, demand.global_batch_size
+    return Workload(demand.shape, *sizes, demand.precision, on_gpus, is_compiled=demand.compile)
 
 
 @functools.lru_cache(4096)

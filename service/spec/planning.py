@@ -9,7 +9,8 @@ from everstep.service.planner.matching import matching, why_none_match
 from everstep.service.planner.pins import check_pins
 from everstep.service.planner.report import Report, report_on
 from everstep.service.planner.terms import Terms, live_cluster, named_cluster
-from everstep.service.spec.changes import without_mixtures
+from everstep.service.spec.changes import BATCH_SIZE, stages, without_mixtures
+from everstep.service.spec.course import first_size
 from everstep.service.spec.demand import code_demand, demand_of
 from everstep.service.spec.gpt_config import GPT_TYPES, read_gpt
 from everstep.service.spec.lora import with_lora
@@ -17,7 +18,9 @@ from everstep.service.spec.model_inputs import open_model
 from everstep.service.spec.schema import JobSpec, ModelSpec
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import Precision
+from everstep.workers.contract.data_config import SizePhase
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.timetable import rows_in
 from everstep.workers.storage import hub
 
 _UNREAD_DATA = {"train": "sample:python-stdlib", "eval": None, "chat_template": None}
@@ -56,8 +59,18 @@ def plan_report(spec: JobSpec, terms: Terms, nodes: Sequence[Node] = ()) -> Repo
     precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
     demand = demand_of(spec, _shape_of(spec.model), precision)
     check_pins(demand, Path(spec.model.source).name, None)
-    own_tokens = spec.train.steps and spec.train.steps * demand.global_batch_size * demand.seq_len
-    return report_on(demand, cluster, terms, terms.tokens or own_tokens)
+    return report_on(demand, cluster, terms, terms.tokens or _own_tokens(spec))
+
+
+def _own_tokens(spec: JobSpec) -> int | None:
+    """None for a length in epochs, which only the data can tell."""
+    all_stages = stages(spec)
+    if not (steps := all_stages[-1].train.steps):
+        return None
+    resized = (stage for stage in all_stages if BATCH_SIZE in stage.changed)
+    sizes = [first_size(spec.train), *(SizePhase(one.first_step, one.train.global_batch_size) for one in resized)]
+    ends = [*(size.first_step for size in sizes[1:]), steps + 1]
+    return spec.data.seq_len * sum(rows_in(size, end - size.first_step) for size, end in zip(sizes, ends, strict=True))
 
 
 def _shape_of(model: ModelSpec) -> Architecture:

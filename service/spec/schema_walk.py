@@ -26,7 +26,7 @@ def job_schema() -> Schema:
 
 def all_fields(schema: Schema | None = None, prefix: str = "") -> dict[str, Schema]:
     """By dotted path, each before those within it."""
-    found = {}
+    found: dict[str, Schema] = {}
     for name, field in fields_of(job_schema() if schema is None else schema).items():
         found |= {prefix + name: field, **all_fields(field, f"{prefix}{name}.")}
     return found

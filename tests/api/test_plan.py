@@ -102,6 +102,43 @@ def test_bytes_for_each_parameter_are_an_input(plan):
     assert parts["weights"] + parts["gradients"] + parts["optimizer"] == pytest.approx(31.4e9, rel=0.01)
 
 
+@pytest.mark.parametrize(
+    ("settings", "rows"),
+    [
+        (['changes=[{"at_step": 901, "set": {"train.global_batch_size": 640}}]'], 900 * 512 + 100 * 640),
+        (['changes=[{"at_step": 901, "set": {"train.steps": 2000}}]'], 2000 * 512),
+        (["train.batch_ramp={start: 256, steps: 2}"], 256 + 384 + 998 * 512),
+    ],
+)
+def test_budget_follows_the_batch_and_the_length_as_they_change(plan, settings, rows):
+    arguments = [word for setting in ("train.steps=1000", *settings) for word in ("--set", setting)]
+    assert json.loads(plan("--cluster", "1x8:h200", *arguments, "--json").out)["tokens"] == rows * 2048
+
+
+@pytest.mark.parametrize(
+    ("arguments", "config", "note"),
+    [
+        (("1x8:v100-32gb", "--set", "train.precision=bf16"), TINY, "has no bf16"),
+        (("1x8:v100-32gb",), TINY, "With train.precision fp16"),
+        (("1x8:a100-80gb", "--set", "train.precision=fp8"), TINY, "has no fp8 units"),
+        (("1x8:h100-80gb", "--tflops", "6.7252"), TINY, "0.01 times the table's figure"),
+        (("64x8:h100-80gb", "--set", "data.seq_len=64"), TINY, "for much less money"),
+    ],
+)
+def test_notes_say_what_the_figures_hide(plan, arguments, config, note):
+    assert note in " ".join(json.loads(plan("--cluster", *arguments, "--json", config=config).out)["notes"])
+
+
+def test_layout_that_fits_only_with_fewer_bytes_than_the_engines_is_marked(plan):
+    report = json.loads(plan("--cluster", "1x1:h100-80gb", "--bytes-per-parameter", "2,2,2", "--json").out)
+    assert not report["layouts"][0]["runs_in_everstep"]
+
+
+def test_doctors_report_with_no_measurement_is_refused(plan, tmp_path):
+    (tmp_path / "doctor.json").write_text('{"ok": true, "checks": []}')
+    assert "has no measurement" in plan("--cluster", "1x8:h200", "--doctor", tmp_path / "doctor.json").err
+
+
 def test_doctors_report_calibrates_a_plan(plan, tmp_path):
     checks = [
         {"check": "device", "flops_per_second": 3e14},

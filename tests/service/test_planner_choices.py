@@ -62,6 +62,18 @@ def test_devices_stay_idle_where_the_network_makes_them_a_loss():
     assert plan(wanted, nodes, SLOW_NETWORK).layout.devices == 8
 
 
+def test_auto_goes_by_what_doctor_has_measured_on_the_nodes():
+    wanted, nodes = demand(LLAMA_1B, tp=1, pp=1), gpus(*[8] * 4)
+    examined = [dataclasses.replace(node, network_rate=1e9) for node in nodes[:2]]
+    assert plan(wanted, [*examined, *nodes[2:]]).layout == plan(wanted, nodes, SLOW_NETWORK).layout
+
+
+def test_compiled_pipeline_gets_no_schedule_that_puts_gradients_off():
+    wanted = demand(LLAMA_70B, batch=64, devices=64, tp=8, pp=8)
+    eager, compiled = (plan(dataclasses.replace(wanted, compile=on), gpus(*[8] * 8)).layout for on in (False, True))
+    assert (eager.schedule in ("zero_bubble", "dualpipe"), compiled.schedule) == (True, "interleaved")
+
+
 def test_experts_are_spread_when_that_is_faster():
     assert plan(demand(MIXTRAL, batch=512), gpus(*[8] * 8)).layout.ep > 1
 

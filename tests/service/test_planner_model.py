@@ -6,7 +6,7 @@ import statistics
 
 import pytest
 
-from benchmarks.planner_published import error_of, planned, read_rows
+from benchmarks.planner_published import eager_llama_rows, error_of, planned, read_rows
 from everstep.service.planner.activations import layer_bytes, micro_batches_under_way
 from everstep.service.planner.choices import layout_of, micro_batch_sizes
 from everstep.service.planner.demand import StateBytes
@@ -89,6 +89,12 @@ def test_pruned_search_finds_what_trying_everything_does():
 )
 def test_gpt_configs_are_counted_without_transformers(config, parameters):
     assert read_gpt(config, {}).parameter_count() == parameters
+
+
+def test_eager_llamas_of_other_publications_fit_and_are_predicted():
+    errors = [abs(error_of(row, planned(row))) for row in eager_llama_rows()]
+    assert statistics.median(errors) <= 0.1
+    assert max(errors) <= 0.25
 
 
 @needs_shared

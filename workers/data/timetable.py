@@ -116,7 +116,7 @@ class _Sizes:
         self._phases = data.sizes
         self._first_batches = [_first_batch(data, phase.first_step) for phase in data.sizes]
         lengths = [end - first for first, end in itertools.pairwise(self._first_batches)]
-        self._first_rows = list(itertools.accumulate(map(_rows_in, data.sizes, lengths), initial=0))
+        self._first_rows = list(itertools.accumulate(map(rows_in, data.sizes, lengths), initial=0))
         short = {batch_of_step(data, short.step): short.rows for short in data.short_steps}
         self._lacking = {batch: max(0, self.of_batch(batch) - rows) for batch, rows in short.items()}
 
@@ -129,7 +129,7 @@ class _Sizes:
 
     def _if_all_whole(self, batch: int) -> int:
         phase = bisect.bisect_right(self._first_batches, batch) - 1
-        return self._first_rows[phase] + _rows_in(self._phases[phase], batch - self._first_batches[phase])
+        return self._first_rows[phase] + rows_in(self._phases[phase], batch - self._first_batches[phase])
 
 
 def _added(some: Sequence[int], others: Sequence[int]) -> list[int]:
@@ -141,7 +141,8 @@ def _first_batch(data: DataConfig, step: int) -> int:
     return batch_of_step(data, step - 1) + 1
 
 
-def _rows_in(phase: SizePhase, batches: int) -> int:
+def rows_in(phase: SizePhase, batches: int) -> int:
+    """In so many of its first batches."""
     rising = min(batches, phase.ramp_steps)
     growth = _floor_sum(rising, phase.rows - phase.ramp_start, 0, phase.ramp_steps)
     return rising * phase.ramp_start + growth + (batches - rising) * phase.rows

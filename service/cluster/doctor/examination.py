@@ -14,6 +14,7 @@ from everstep.service.cluster.doctor.findings import Check, Finding, Status
 from everstep.service.cluster.doctor.link_checks import check_collectives
 from everstep.service.cluster.doctor.node_findings import judge_answer, judge_dead, judge_shared_memory, judge_versions
 from everstep.service.cluster.doctor.storage_checks import check_storage
+from everstep.service.cluster.measurements import keep_measurements
 from everstep.service.planner.hardware import Node, cpu_node, gpu_node
 from everstep.service.scheduler.allocation import devices_of, shares_of
 from everstep.workers.agent.examiner import NodeFacts, installed_versions
@@ -51,6 +52,7 @@ def examine(folder: Path, on_stage: Callable[[str], None]) -> list[Finding]:
         for node_id, answer in (answers | examiners.lost).items():
             gpus_in_ray = int(live[node_id]["Resources"].get("GPU", 0))
             findings.append(judge_answer(node_id, addresses[node_id], answer, gpus_in_ray))
+    keep_measurements([finding.as_json() for finding in findings])
     return sorted(findings, key=lambda finding: list(Check).index(finding.check))
 
 

@@ -10,7 +10,7 @@ import subprocess
 import psutil
 import pytest
 
-from tests.support.specs import wait_for
+from tests.support.specs import tiny_document, wait_for
 from tests.support.system import EVERSTEP, Command, signal_all
 
 pytestmark = pytest.mark.slow
@@ -56,6 +56,10 @@ def test_a_sound_cluster_passes_and_a_job_on_it_is_not_disturbed(cluster, tmp_pa
     assert [check["bytes_per_second"] > 0 for check in checks["link"]] == [True] * 6
     assert [(check["status"], check["devices"], check["nodes"]) for check in checks["all_reduce"]] == [("ok", 7, 4)]
 
+    def plan_is_calibrated():
+        return "TFLOP/s" in " ".join(cluster.service.client.plan(tiny_document(tmp_path))["notes"])
+
+    wait_for(plan_is_calibrated, "the planner to have the measurements")
     assert list((tmp_path / "shared").iterdir()) == []
     wait_for(lambda: not doctors_processes(cluster), "its processes to end", seconds=10)
     assert cluster.reserved_cpus() == reserved

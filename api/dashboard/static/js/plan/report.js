@@ -20,7 +20,8 @@ export function reportCards({ parameters, cluster, precision, layouts, why, note
   const about = h("span.muted", `${compact(parameters)} parameters in ${precision}, on ${cluster}`);
   const lead = h("p", "Everstep could run it after any one of these:");
   const remedies = [lead, changes.map((change) => notice("info", change))];
-  const verdict = [notice(layouts.length ? "good" : "bad", why), notes.map((note) => notice("warn", note))];
+  const tone = layouts[0]?.runs_in_everstep ? "good" : layouts.length ? "warn" : "bad";
+  const verdict = [notice(tone, why), notes.map((note) => notice("warn", note))];
   const rows = layouts.map((layout, index) => row(layout, index === chosen, () => choose(index)));
   const shown = layouts[chosen];
   return [
