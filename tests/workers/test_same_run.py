@@ -11,12 +11,20 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data.batches import Batch
 from everstep.workers.models.export import export_model
+from everstep.workers.parallel.mesh import join_mesh
+from everstep.workers.processes.progress import Progress
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import read_piece
 from everstep.workers.storage.output import Output
+from everstep.workers.trainer.agreement import Votes, agree
+from everstep.workers.trainer.engine import Engine
+from everstep.workers.trainer.micro_batches import Share
+from everstep.workers.trainer.optimizer import Optimizer
 from tests.support.local_training import LocalJob, ending_at, train
+from tests.support.models import short_chats
 from tests.support.reference import assert_bit_for_bit, assert_same_run, column, first_model, plain_loop
 from tests.support.specs import start_run, tiny_spec
 
@@ -78,6 +86,37 @@ def test_short_last_batch_is_trained_though_a_replica_has_no_token(tmp_path, war
     records = train(config, warm_parent, layout)
     assert_same_run(records, plain_loop(config)[0])
     assert (len(records), sum(column(records, "tokens"))) == (2, 33 * 9)
+
+
+def test_batch_with_no_trained_token_has_no_loss_and_leaves_the_state_finite(tmp_path):
+    config = start_run(tiny_spec(tmp_path))
+    mesh = join_mesh(Layout(), 0, torch.device("cpu"), torch.distributed.HashStore(), Progress())
+    try:
+        optimizer = Optimizer(engine := Engine(config, mesh), config.train, mesh)
+        for tensor in optimizer.state():
+            tensor.fill_(0.01)
+        loss_sum = engine.forward_backward(Share(Batch.blank(2, 32), 0, 2))
+        agreed = agree(mesh, loss_sum, optimizer.squared_gradient_norm(), 0, Votes())
+        optimizer.update(1, 1e-3, agreed.tokens, agreed.grad_norm)
+    finally:
+        torch.distributed.destroy_process_group()
+    assert (agreed.loss, agreed.grad_norm, agreed.tokens) == (0, 0, 0)
+    assert all(tensor.isfinite().all() for tensor in optimizer.state())
+
+
+def test_base_model_tuned_on_chats_is_exported_with_the_template_and_stops_at_a_turns_end(tmp_path, warm_parent):
+    template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    template += "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
+    model = {"tokenizer": "HuggingFaceTB/SmolLM2-135M", "overrides": {"vocab_size": 49152}}
+    data = short_chats(tmp_path) | {"chat_template": template}
+    config = start_run(tiny_spec(tmp_path, model=model, data=data, train={"steps": 1, "warmup_steps": 0}))
+    with LocalJob(config, warm_parent) as job:
+        job.launch(Layout()).finish()
+        export_model(config, job.save(), tmp_path / "model")
+    tokenizer = AutoTokenizer.from_pretrained(tmp_path / "model")
+    stops = AutoModelForCausalLM.from_pretrained(tmp_path / "model").generation_config.eos_token_id
+    assert tokenizer.chat_template == template
+    assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
 
 
 def test_random_first_weights_are_identical_on_every_layout(tmp_path, warm_parent):

@@ -1,6 +1,7 @@
 """Every pair of techniques equals the plain transformers loop, and hands its state to another layout."""
 
 import dataclasses
+import functools
 import itertools
 import random
 
@@ -12,13 +13,15 @@ from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Evaluation
 from everstep.workers.models.export import export_model
 from tests.support.local_training import LocalJob, ending_at
-from tests.support.models import pretrained_run, short_chats
+from tests.support.models import FAMILIES, pretrained_run, short_chats
 from tests.support.reference import assert_same_run, column, held_out_loss, plain_loop
+from tests.support.specs import TINY
 
 pytestmark = pytest.mark.slow
 
 STEPS_EACH = 2
 MOST_DEVICES = 8
+FOR_FP8 = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}  # multiples of 16 under TP
 JOBS = {
     "dense": ("llama", {}),
     "packed": ("qwen2", {"data": short_chats}),
@@ -55,10 +58,14 @@ def pairs_in(case):
     return set(itertools.combinations(enumerate(case), 2))
 
 
+@functools.cache
+def valid_cases():
+    return [case for case in itertools.product(*CHOICES.values()) if layout_of(*case)]
+
+
 def covering_cases():
     """Greedily, until each pair of values that any valid case has is in one."""
-    valid = [case for case in itertools.product(*CHOICES.values()) if layout_of(*case)]
-    draw, chosen = random.Random(0), []
+    valid, draw, chosen = valid_cases(), random.Random(0), []
     missing = {
         (one, other)
         for i, j in itertools.combinations(range(len(CHOICES)), 2)
@@ -74,6 +81,16 @@ def covering_cases():
             )
         )
         missing -= pairs_in(chosen[-1])
+    return chosen
+
+
+def cases_with_each_value():
+    """What holds for a whole run, or is slow, meets each of the other values in one of these."""
+    missing, chosen = {(at, value) for at, values in enumerate(CHOICES.values()) for value in values}, []
+    while missing:
+        gains = {case: (len(missing & set(enumerate(case))), -layout_of(*case).devices) for case in valid_cases()}
+        chosen.append(max(gains, key=gains.get))
+        missing -= set(enumerate(chosen[-1]))
     return chosen
 
 
@@ -110,3 +127,34 @@ def test_every_pair_of_techniques(tmp_path, warm_parent, cases, job):
     assert_relay_matches(
         tmp_path, warm_parent, job, [*(layout_of(*case) for case in cases if case[0] == job), Layout()]
     )
+
+
+@pytest.mark.long
+@pytest.mark.timeout(1800)
+@pytest.mark.parametrize("job", JOBS)
+def test_compiled_blocks_with_each_technique(tmp_path, warm_parent, job):
+    layouts = [
+        dataclasses.replace(layout_of(*case), compile=True) for case in cases_with_each_value() if case[0] == job
+    ]
+    assert_relay_matches(tmp_path, warm_parent, job, [*layouts, Layout()])
+
+
+@pytest.mark.long
+@pytest.mark.timeout(900)
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize(("precision", "rounding"), [("fp16", 2**-10), ("bf16", 2**-7), ("fp8", 2**-5)])
+def test_fewer_bits_with_each_technique(tmp_path, warm_parent, job, precision, rounding):
+    layouts = [*(layout_of(*case) for case in cases_with_each_value() if case[0] == job), Layout()]
+    family, changes = JOBS[job]
+    train = {"steps": STEPS_EACH * len(layouts), "global_batch_size": 5, "precision": precision}
+    data = changes["data"](tmp_path) if "data" in changes else {}
+    settings = TINY | FAMILIES[family]
+    settings |= {name: size for name, size in FOR_FP8.items() if name in settings}
+    config = pretrained_run(tmp_path, settings, **changes | {"data": data, "train": train})
+    with LocalJob(config, warm_parent) as relay:
+        for number, layout in enumerate(layouts, 1):
+            relay.config = ending_at(config, STEPS_EACH * number)
+            made = relay.launch(layout, relay.source().state, verification=True, replay_every_steps=1000).finish()
+    records = plain_loop(config)[0]
+    assert column(made, "loss") == pytest.approx(column(records, "loss"), rel=0, abs=rounding)
+    assert column(made, "grad_norm") == pytest.approx(column(records, "grad_norm"), rel=0.05)

@@ -1,4 +1,4 @@
-"""A step's rows, as a pure function of the configuration and the step. The trainer needs no other data module."""
+"""A step's rows, as a pure function of the configuration and the step."""
 
 import dataclasses
 from collections.abc import Sequence

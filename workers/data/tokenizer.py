@@ -197,6 +197,7 @@ def _unpickled(files: tuple[tuple[str, bytes], ...], origin: str) -> Tokenizer:
     return Tokenizer(dict(files), origin)
 
 
+@functools.cache
 def _byte_files() -> dict[str, bytes]:
     """A token's id is its UTF-8 byte. Text has no use for byte 0, so that one ends a document."""
     # Byte-level tokenizers spell a printable byte as itself, and the others as U+0100 onwards.
