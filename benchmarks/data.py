@@ -1,6 +1,6 @@
 """Tokenising against the `tokenizers` library's own batch speed, its peak memory, and the cost of a late step.
 
-Usage: python -m benchmarks.data [--megabytes SMALL LARGE]
+Usage: python -m benchmarks.data [--megabytes SMALL LARGE] [--no-memory]
 """
 
 import argparse
@@ -32,7 +32,8 @@ from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
 from everstep.workers.storage import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-DOCUMENT_CHARACTERS, PEER_BATCH, REPEATS = 3000, 1000, 3
+DOCUMENT_CHARACTERS, PEER_BATCH = 3000, 1000
+TURNS, TURN_MEGABYTES = 9, 15  # short, as the machine's speed drifts
 SUFFIXES = (".jsonl", ".txt")
 
 
@@ -76,20 +77,15 @@ def apart(function: Callable[..., Any], *arguments: object) -> Any:
         return pool.submit(function, *arguments).result()
 
 
-def measure_tokenising(folder: Path, small: int, large: int) -> None:
-    source = hub.pin(MODEL, "main", DEFINITION)
-    assert source is not None
-    print(f"| file | MB/s | `tokenizers`, MB/s | ratio | peak at {small} MB | peak at {large} MB |\n{'|---' * 6}|")
-    for suffix in SUFFIXES:
-        path = write_corpus(folder / f"corpus{suffix}", small)
-        pairs = [
-            (apart(peer_seconds, source, small), *apart(own_seconds_and_peak, source, path)) for _ in range(REPEATS)
-        ]
-        peer, own, peak = map(statistics.median, zip(*pairs, strict=True))
-        _, large_peak = apart(own_seconds_and_peak, source, write_corpus(path, large))
-        path.unlink()
-        speeds = f"{small / own:.1f} | {small / peer:.1f} | {peer / own:.0%}"
-        print(f"| `{suffix}` | {speeds} | {peak / 1e6:.0f} MB | {large_peak / 1e6:.0f} MB |")
+def measure_speed(source: ModelSource, path: Path) -> None:
+    write_corpus(path, TURN_MEGABYTES)
+    turns = [(peer_seconds(source, TURN_MEGABYTES), own_seconds_and_peak(source, path)[0]) for _ in range(TURNS)]
+    peer, own = (TURN_MEGABYTES / statistics.median(seconds) for seconds in zip(*turns, strict=True))
+    ratios = [theirs / ours for theirs, ours in turns]
+    print(
+        f"{path.suffix}: {own:.1f} MB/s against {peer:.1f}. By turns, {statistics.median(ratios):.0%} of its speed, "
+        f"from {min(ratios):.0%} to {max(ratios):.0%}."
+    )
 
 
 def measure_resuming(folder: Path) -> None:
@@ -117,8 +113,15 @@ def measure_resuming(folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--megabytes", type=int, nargs=2, default=(100, 1000), metavar=("SMALL", "LARGE"))
+    parser.add_argument("--no-memory", action="store_true", help="leave out the part that takes ten minutes")
+    options, source = parser.parse_args(), hub.pin(MODEL, "main", DEFINITION)
     with tempfile.TemporaryDirectory() as folder:
-        measure_tokenising(Path(folder), *parser.parse_args().megabytes)
+        for path in (Path(folder, f"corpus{suffix}") for suffix in SUFFIXES):
+            measure_speed(source, path)
+            for megabytes in () if options.no_memory else options.megabytes:
+                _, peak = apart(own_seconds_and_peak, source, write_corpus(path, megabytes))
+                print(f"  peak memory for {megabytes} MB: {peak / 1e6:.0f} MB")
+            path.unlink()
         measure_resuming(Path(folder))
 
 

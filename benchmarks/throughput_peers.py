@@ -1,6 +1,7 @@
 """The peers of benchmarks.throughput: the transformers model, trained as each one's manual shows.
 
 Usage: throughput_peers.py NAME FOLDER [RAY_ADDRESS]. Rank 0 writes a line to FOLDER/steps.jsonl after each step.
+After NAME, +onednn lends the peer the CPU kernel that Everstep multiplies with.
 """
 
 import itertools
@@ -15,13 +16,21 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
+from everstep.workers.parallel.products import Products
+
 MODEL, SEQ_LEN, DEVICES, ROWS_A_DEVICE = "HuggingFaceTB/SmolLM2-135M", 1024, 2, 2
 ADAMW = {"lr": 2e-5, "betas": (0.9, 0.95), "weight_decay": 0.1, "fused": True}
+WITH_ONEDNN = "+onednn"
+HAS_ONEDNN = any(argument.endswith(WITH_ONEDNN) for argument in sys.argv)
 
 
 def new_model() -> torch.nn.Module:
     torch.set_num_threads(1)
-    return AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False).train()
+    model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False).train()
+    for layer in model.modules() if HAS_ONEDNN else ():
+        if isinstance(layer, torch.nn.Linear):
+            layer.forward = lambda inputs, layer=layer: Products(remakes_inputs=False).multiply(inputs, layer.weight)
+    return model
 
 
 def keep_stepping(folder: Path, micro_step: Callable[[torch.Tensor, bool], None]) -> None:
@@ -103,4 +112,5 @@ def deepspeed(folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    {peer.__name__: peer for peer in (fsdp2, ray_train, accelerate, deepspeed)}[sys.argv[1]](Path(sys.argv[2]))
+    peers = {peer.__name__: peer for peer in (fsdp2, ray_train, accelerate, deepspeed)}
+    peers[sys.argv[1].removesuffix(WITH_ONEDNN)](Path(sys.argv[2]))
