@@ -255,6 +255,7 @@ def test_device_that_keeps_erring_is_quarantined_and_none_of_its_steps_stay(clus
     for count in range(1, 4):
         assert_named(run.wait_for_event("fault", count), "corruption", bad)
         assert run.wait_for_event("recovered", count)["step"] >= 25
+    assert max(run.wait_for_event("recovered", count)["steps_lost"] for count in (2, 3)) <= 10, "caught again at once"
     run.advance(30)
     run.assert_unbroken(warm_parent, faults=3, quarantined=1)
 
