@@ -8,7 +8,6 @@ import dataclasses
 import re
 import statistics
 import tempfile
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +24,8 @@ from everstep.workers.processes.warm_parent import WarmParent
 from tests.support.local_training import LocalJob, start_warm_parent
 from tests.support.specs import start_run, tiny_spec
 
-STEPS, WARM_STEPS = 5, 1
+STEPS, WARM_STEPS = 3, 1
+ROUNDS = 3  # the heap differs from run to run, and the machine drifts
 HOST_BYTES = 1 << 34
 
 
@@ -61,12 +61,13 @@ def config_of(job: Job, folder: Path) -> RunConfig:
     return config
 
 
-def rivals(chosen: Layout, batch: int) -> Iterator[Layout]:
+def rivals(devices: int, batch: int) -> list[Layout]:
     changes: list[dict[str, Any]] = [{}, {"micro_batch_size": 1}, {"recompute": "selective"}, {"recompute": "full"}]
-    if chosen.devices > 1:
+    if devices > 1:
         changes += [{"zero": 0}, {"zero": 2}, {"zero": 3}, {"dp": 1, "pp": 2, "micro_batch_size": 1}]
         changes += [{"dp": 1, axis: 2, "micro_batch_size": batch} for axis in ("tp", "cp")]
-    return (dataclasses.replace(chosen, **change) for change in changes)
+    plain = Layout(dp=devices, zero=1, micro_batch_size=batch // devices)
+    return [dataclasses.replace(plain, **change) for change in changes]
 
 
 def run(config: RunConfig, parent: WarmParent, layout: Layout) -> Run:
@@ -85,14 +86,18 @@ def compare(job: Job, devices: int, parent: WarmParent) -> list[float]:
         demand = Demand(config.model.architecture, job.seq_len, job.batch, Precision.FP32)
         chosen, work = plan(demand, nodes).layout, workload_of(demand, on_gpus=False)
         print(f"{demand.shape.parameter_count() / 1e6:.0f}M parameters, {job.batch} rows of {job.seq_len} tokens")
+        layouts = list(dict.fromkeys([chosen, *rivals(devices, job.batch)]))
+        rounds = [[run(config, parent, layout) for layout in layouts] for _ in range(ROUNDS)]
         runs, errors = {}, []
-        for layout in rivals(chosen, job.batch):
-            runs[layout] = measured = run(config, parent, layout)
+        for layout, *repeats in zip(layouts, *rounds, strict=True):
+            peaks, seconds = zip(*repeats, strict=True)
+            runs[layout] = measured = Run(statistics.median(peaks), min(seconds))
             predicted = resident_bytes(memory_of(work, layout))
             errors.append(predicted / measured.peak_bytes - 1)
             print(
                 f"  {layout}, ZeRO {layout.zero}, micro-batch {layout.micro_batch_size}, recompute {layout.recompute}: "
-                f"{measured.peak_bytes / 1e6:.0f} MB, predicted {predicted / 1e6:.0f} ({errors[-1]:+.1%}); "
+                f"{measured.peak_bytes / 1e6:.0f} MB ({min(peaks) / 1e6:.0f} to {max(peaks) / 1e6:.0f}), "
+                f"predicted {predicted / 1e6:.0f} ({errors[-1]:+.1%}); "
                 f"{measured.step_seconds:.2f} s, predicted {step_time(work, machine_of(nodes), layout).total:.2f}",
                 flush=True,
             )
@@ -109,7 +114,7 @@ def main() -> None:
         sizes = [abs(error) for job in JOBS for error in compare(job, devices, parent)]
     finally:
         parent.close()
-    print(f"Memory over {len(sizes)} runs: median error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}.")
+    print(f"Memory over {len(sizes)} layouts: median error {statistics.median(sizes):.1%}, worst {max(sizes):.1%}.")
 
 
 if __name__ == "__main__":

@@ -10,8 +10,10 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.layout import Layout, ceil_div
 
 _LOGITS_AT_ONCE = {False: 1 << 24, True: 1 << 28}  # in the engine's chunked loss, on a CPU and on a GPU
-_CPU_RUNTIME_BYTES = 310_000_000  # Python, PyTorch and transformers
-_HEAP_SLACK = 0.25  # what malloc holds beside the tensors that come and go, as a share of them
+# These three are fitted to `benchmarks.planner`.
+_CPU_RUNTIME_BYTES = 245_000_000  # Python, PyTorch and transformers
+_HEAP_SLACK = 0.5  # what malloc holds beside the tensors that come and go, as a share of them
+_STATE_SLACK = 0.1  # and the gaps that making the model's state leaves, as a share of that
 _BACKWARD_SHARE = 0.4  # the gradients of a block's activations that exist at once, as a share of what it keeps
 
 
@@ -41,7 +43,8 @@ def memory_of(work: Workload, layout: Layout) -> Memory:
 
 def resident_bytes(memory: Memory) -> int:
     """Of a trainer on a CPU, without its snapshots."""
-    return memory.total + int(_HEAP_SLACK * (memory.total - memory.state)) + _CPU_RUNTIME_BYTES
+    slack = _HEAP_SLACK * (memory.total - memory.state) + _STATE_SLACK * memory.state
+    return memory.total + int(slack) + _CPU_RUNTIME_BYTES
 
 
 def state_bytes(shape: Architecture, layout: Layout, pp_rank: int) -> int:

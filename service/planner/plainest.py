@@ -1,4 +1,4 @@
-"""The plainest layout that fits and keeps the devices busy. It is quick to find, and all that CPU devices need."""
+"""The plainest layout that fits and keeps the devices busy. It is quick to find."""
 
 import itertools
 import math

@@ -17,7 +17,7 @@ from everstep.service.planner.workload import Workload
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.schedules import SPLITTING_SCHEDULES
 
-# Devices are left idle only for a gain that the model's error and the noise of a short step cannot explain.
+# A gain that the model's error and the noise of a short step cannot explain.
 WORTHWHILE_GAIN = 1.05
 _WORTHWHILE_SECONDS = 0.05
 _GPU_SCHEDULES = ("dualpipe", "zero_bubble", "interleaved", "1f1b")  # the smallest bubble first
@@ -53,10 +53,14 @@ def rank_layouts(question: Question, count: int) -> list[Estimate]:
     splits = sorted(question.splits(), key=math.prod, reverse=True)
     for devices, fullest in itertools.groupby(splits, key=math.prod):
         if found := _fastest(question, fullest, count, math.inf):
-            seconds = min(found[0].time.total / WORTHWHILE_GAIN, found[0].time.total - _WORTHWHILE_SECONDS)
+            seconds = clearly_below(found[0].time.total)
             others = {split for split in (*splits, *_halved(question, devices, seconds)) if math.prod(split) < devices}
             return (_fastest(question, others, max(1, count - 1), seconds) + found)[:count]
     return []
+
+
+def clearly_below(seconds: float) -> float:
+    return min(seconds / WORTHWHILE_GAIN, seconds - _WORTHWHILE_SECONDS)
 
 
 def nearly_as_fast(question: Question, best: Estimate) -> Estimate | None:

@@ -4,7 +4,7 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, as_measured, calibrated
 from everstep.service.planner.demand import Demand
@@ -12,8 +12,9 @@ from everstep.service.planner.hardware import Node
 from everstep.service.planner.layouts import best_layout, nearest_miss
 from everstep.service.planner.matching import conditions, matching, why_none_match
 from everstep.service.planner.memory import memory_of
-from everstep.service.planner.ranking import Question, rank_layouts
+from everstep.service.planner.ranking import Question, clearly_below, rank_layouts
 from everstep.service.planner.stock import Stock, stock_of
+from everstep.service.planner.timing import step_time
 from everstep.service.planner.topology import pipelines_in_racks
 from everstep.service.planner.workload import workload_of
 from everstep.workers.contract.errors import InputError
@@ -38,7 +39,7 @@ class Plan:
 
 
 def plan(demand: Demand, nodes: Sequence[Node], measured: Measured = NOTHING_MEASURED) -> Plan:
-    """On GPUs, the fastest layout that fits in memory. On CPUs, the plainest.
+    """The fastest layout that fits in memory. On CPUs, the plainest unless another is clearly faster.
 
     Earlier nodes and devices are preferred. GPUs with less memory than others are left out if nothing fits on them.
     """
@@ -80,16 +81,35 @@ def why_no_layout(demand: Demand, allowed: Stock, nodes: Sequence[Node]) -> str:
 
 
 def _refined(demand: Demand, plain: Plan, measured: Measured) -> Plan:
-    if not (demand.architecture and plain.nodes[0].gpu_memory_bytes):
+    if not demand.architecture:
         return plain
-    room_bytes = min(node.trainer_memory_bytes for node in plain.nodes) * demand.memory_share
-    work = workload_of(demand, on_gpus=True)
-    machine = calibrated(as_measured(plain.nodes), work, measured)
-    tp_multiple = math.gcd(*(len(node.devices) for node in plain.nodes))
-    if not (layout := _fastest(Question(demand, work, machine, plain.layout.devices, room_bytes, tp_multiple))):
+    on_gpus = bool(plain.nodes[0].gpu_memory_bytes)
+    if not (layout := _fastest_on_gpus(demand, plain, measured) if on_gpus else _faster_on_cpus(demand, plain)):
         return plain
     placed = _place(layout, plain.nodes)
     return Plan(layout, tuple(pipelines_in_racks(placed, layout.devices // layout.dp)))
+
+
+def _fastest_on_gpus(demand: Demand, plain: Plan, measured: Measured) -> Layout | None:
+    question = _question(demand, plain)
+    return _fastest(replace(question, machine=calibrated(question.machine, question.work, measured)))
+
+
+def _faster_on_cpus(demand: Demand, plain: Plan) -> Layout | None:
+    """Their times are rough, so it takes a clear gain, on the same devices, over links whose speed is known."""
+    if len(plain.nodes) > 1 and not all(node.network_rate for node in plain.nodes):
+        return None
+    question = _question(replace(demand, min_devices=plain.layout.devices), plain)
+    seconds = functools.partial(step_time, question.work, question.machine)
+    layout = _fastest(question)
+    return layout if layout and seconds(layout).total < clearly_below(seconds(plain.layout).total) else None
+
+
+def _question(demand: Demand, plain: Plan) -> Question:
+    room_bytes = min(node.trainer_memory_bytes for node in plain.nodes) * demand.memory_share
+    work = workload_of(demand, on_gpus=bool(plain.nodes[0].gpu_memory_bytes))
+    tp_multiple = math.gcd(*(len(node.devices) for node in plain.nodes))
+    return Question(demand, work, as_measured(plain.nodes), plain.layout.devices, room_bytes, tp_multiple)
 
 
 @functools.lru_cache(64)

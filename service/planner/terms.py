@@ -117,7 +117,7 @@ def live_cluster(terms: Terms, nodes: Sequence[Node]) -> Cluster:
     if devices < all_devices:
         notes.append(f"The nodes differ in size, so this plan is for {devices:,} of the {all_devices:,} devices.")
     if not machine.has_gpus:
-        notes.append("Times on CPUs are rough, and there `auto` takes the plainest layout that uses all devices.")
+        notes.append("Times on CPUs are rough, so there `auto` leaves the plainest layout only for a clear gain.")
     room_bytes = min(node.trainer_memory_bytes for node in whole)
     return Cluster(machine, devices, room_bytes, all(node.has_bf16 for node in whole), tuple(notes))
 

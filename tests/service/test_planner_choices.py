@@ -38,6 +38,16 @@ def test_small_job_on_cpus_is_plain_data_parallel(devices):
     assert layout == Layout(dp=devices, zero=1, micro_batch_size=-(-8 // devices))
 
 
+def test_cpus_split_the_weights_where_sending_gradients_would_take_much_of_a_step():
+    few_tokens = demand(LLAMA_1B, 64, batch=4)
+    together, apart = (cpus(*sizes, memory_bytes=1 << 40) for sizes in ([2], [1, 1]))
+    assert plan(few_tokens, together).layout.tp == 2
+    assert plan(demand(LLAMA_1B, 2048, batch=64), together).layout.dp == 2
+    assert plan(few_tokens, apart).layout.dp == 2, "the network's speed is not known"
+    slow, fast = ([dataclasses.replace(node, network_rate=rate) for node in apart] for rate in (1e7, 1e12))
+    assert (plan(few_tokens, slow).layout.pp, plan(few_tokens, fast).layout.dp) == (2, 2)
+
+
 def test_cpus_take_context_parallelism_only_for_memory():
     wanted = demand(LLAMA_1B, 32768, batch=1, tp=1, pp=1)
     assert plan(wanted, cpus(1, 1, 1, 1, memory_bytes=1 << 40)).layout.cp == 1
