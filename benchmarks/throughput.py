@@ -1,7 +1,7 @@
 """Tokens a second and peak memory, beside other trainers. Usage: python -m benchmarks.throughput [PEER ...]
 
 All train SmolLM2-135M in fp32 on two cores, one after another. Everstep goes first and last, as the machine drifts.
-The fastest peer runs again with Everstep's CPU kernel, to show how much of the ratio is special to CPUs.
+Where Everstep multiplies with oneDNN, the fastest peer runs again with it, to show how much is special to CPUs.
 Memory is the most private memory that a training process has had, so snapshots, which are shared, count apart.
 """
 
@@ -23,7 +23,8 @@ from benchmarks.systems import Training
 from benchmarks.throughput_peers import DEVICES, MODEL, ROWS_A_DEVICE, SEQ_LEN, WITH_ONEDNN
 from everstep.service.spec.model_inputs import open_model
 from everstep.service.spec.schema import ModelSpec
-from everstep.workers.parallel.products import product
+from everstep.workers.parallel.products import USES_ONEDNN
+from everstep.workers.parallel.torch_private import onednn_linear
 from everstep.workers.storage.json_lines import read_lines
 
 PEERS = ("fsdp2", "ray_train", "accelerate", "deepspeed")
@@ -97,7 +98,7 @@ def peak_flops() -> dict[str, float]:
     torch.set_num_threads(1)
     matrix, best = torch.randn(2048, 2048), {"default": 0.0, "oneDNN": 0.0}
     for _ in range(5):
-        for name, multiply in (("default", torch.nn.functional.linear), ("oneDNN", product)):
+        for name, multiply in (("default", torch.nn.functional.linear), ("oneDNN", onednn_linear)):
             began = time.perf_counter()
             multiply(matrix, matrix)
             best[name] = max(best[name], 2 * 2048**3 / (time.perf_counter() - began))
@@ -121,7 +122,9 @@ def main() -> None:
 
     first, peers = run("everstep"), {name: run(name) for name in names}
     fastest = max(peers, key=lambda name: peers[name].tokens_per_second)
-    rivals = {fastest: peers[fastest], fastest + WITH_ONEDNN: run(fastest + WITH_ONEDNN)}
+    rivals = {fastest: peers[fastest]}
+    if USES_ONEDNN:
+        rivals[fastest + WITH_ONEDNN] = run(fastest + WITH_ONEDNN)
     own = first, run("everstep")
     for name, rival in rivals.items():
         speed = statistics.mean(found.tokens_per_second for found in own) / rival.tokens_per_second

@@ -11,13 +11,14 @@ from everstep.workers.models.layers import recipe_of
 from everstep.workers.parallel.torch_private import onednn_linear
 
 _ONEDNN_FROM_OPERATIONS = 1 << 24  # below this, setting it up costs more than it gains
-_USES_ONEDNN = torch.backends.mkldnn.is_available()
+# The default, MKL, is the faster on Intel's processors and the slower on AMD's. Timing them would let runs differ.
+USES_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
     """`left` times the transpose of `right`."""
     is_large = left.numel() * len(right) >= _ONEDNN_FROM_OPERATIONS
-    if _USES_ONEDNN and is_large and left.is_cpu and left.dtype == torch.float32:
+    if USES_ONEDNN and is_large and left.is_cpu and left.dtype == torch.float32:
         return onednn_linear(left, right)
     return functional.linear(left, right)
 
