@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 
 from everstep.service.spec.changes import all_entries
-from everstep.service.spec.data_sources import Entry
+from everstep.service.spec.data_sources import EVAL, Entry
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.contract.errors import InputError
@@ -33,7 +33,7 @@ class Sample:
     """What needs no tokenizer is checked as it is made, so that a fault in the data waits for no download."""
 
     def __init__(self, spec: JobSpec) -> None:
-        self.locations: list[str] = []
+        self._locations_of: dict[Entry, list[str]] = {}
         self._data = spec.data
         self._chats: list[tuple[str, list[Chat]]] = []
         self._token_files: list[tuple[str, list[Place]]] = []
@@ -41,6 +41,20 @@ class Sample:
         for entry in sources:
             with about(entry.field):
                 self._look_at(entry, Output(str(spec.output)), max(2, _FILES // len(sources)))
+
+    @property
+    def locations(self) -> list[str]:
+        return list(itertools.chain(*self._locations_of.values()))
+
+    def check_held_out_is_apart(self) -> None:
+        """A folder or glob may take in a held-out file unnoticed. A source that names only such files means it."""
+        held_out = {file for entry, files in self._locations_of.items() if entry.field == EVAL for file in files}
+        for entry, files in self._locations_of.items():
+            if entry.source.weight != 0 and (both := held_out.intersection(files)) and len(both) < len(files):
+                raise InputError(
+                    f"{min(both)} is in {EVAL}, but {entry.field} is {entry.source.path}, which takes it in too. "
+                    "Move it out, or name only the files to train on."
+                )
 
     def check_with(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         for field, files in self._token_files:
@@ -60,11 +74,11 @@ class Sample:
     def _look_at(self, entry: Entry, output: Output, most_files: int) -> None:
         if entry.is_on_hub:
             sizes = entry.hub_files()
-            self.locations += sizes
+            self._locations_of[entry] = list(sizes)
             files = [open_location(first) for first in list(sizes)[:1] if sizes[first] <= _LARGEST_DOWNLOAD_BYTES]
         else:
             files = entry.files(output)
-            self.locations += map(str, files)
+            self._locations_of[entry] = list(map(str, files))
         if not files:
             return
         first_files, is_all = files[:most_files], len(files) <= most_files and not entry.is_on_hub

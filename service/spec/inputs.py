@@ -23,6 +23,7 @@ class Inputs:
 def open_inputs(spec: JobSpec) -> Inputs:
     """Quick: it reads a sample of the data, and fetches no weights."""
     sample, template = Sample(spec), read_template(spec.data)
+    sample.check_held_out_is_apart()
     model = open_model(spec.model)
     tokenizer = open_tokenizer(spec.model, model)
     if template is not None:

@@ -157,6 +157,8 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -
         merged["rope_scaling"] = overrides.get("rope_scaling", {k: v for k, v in newer.items() if k != "rope_theta"})
     elif "rope_parameters" in overrides:
         merged.pop("rope_scaling", None)
+        if isinstance(replaced := settings.get("rope_parameters"), dict) and replaced.get("rope_theta"):
+            merged["rope_theta"] = replaced["rope_theta"]  # for an override that gives none
     return merged
 
 
@@ -277,6 +279,8 @@ def _rope(values: Mapping[str, Any]) -> Rope:
         raise InputError(f"model.from: {key} is not supported in RoPE scaling of type {kind}. {_FIX}")
     rope = {"rope_theta": values["rope_theta"], "original_max_position_embeddings": values["max_position_embeddings"]}
     rope |= {"beta_slow": 1, "beta_fast": 32} | given
+    if values.get("original_max_position_embeddings") is not None:  # at the top level, it wins in transformers
+        rope["original_max_position_embeddings"] = values["original_max_position_embeddings"]
     theta, factor = _positive(rope, "rope_theta"), 1.0 if kind == "default" else _positive(rope, "factor")
     if kind in ("default", "linear"):
         return Rope(kind, theta, factor)

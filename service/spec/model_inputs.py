@@ -3,6 +3,7 @@
 import dataclasses
 import os
 from collections.abc import Sequence
+from typing import Any
 
 from everstep.service.spec.foreign_config import describe_foreign
 from everstep.service.spec.llama_config import apply_overrides, is_native, read_architecture
@@ -13,7 +14,7 @@ from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import tokenizer as tokenizers
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.models.first_weights import base_sha256, open_pretrained
+from everstep.workers.models.first_weights import base_sha256, check_tied, open_pretrained
 from everstep.workers.storage import hub
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.place import Place
@@ -28,7 +29,7 @@ def model_files(model: ModelSpec) -> list[Place]:
         weights = _present(model.source, [hub.SINGLE_FILE])
         if not weights and (index := _present(model.source, [hub.INDEX])):
             weights = index + _present(model.source, hub.indexed_names(index[0]))
-        files += weights
+        files += weights + _present(model.source, [hub.GENERATION_SETTINGS])
     return files
 
 
@@ -61,7 +62,9 @@ def open_model(spec: ModelSpec) -> ModelConfig:
     if shape.foreign and spec.lora and not model.pretrained:
         raise InputError(f"model.lora needs pretrained weights with a {shape.model_class}. Remove it, or model.init.")
     if model.pretrained and source.revision is None:
-        open_pretrained(source, model.architecture)
+        files = open_pretrained(source, model.architecture)
+        if "tie_word_embeddings" not in spec.overrides:
+            check_tied(files, model.architecture)
     return model
 
 
@@ -81,6 +84,12 @@ def check_model_can_learn(model: ModelConfig, data: DataConfig) -> None:
 def settled(model: ModelConfig) -> ModelConfig:
     """With what only a run's first start adds."""
     return dataclasses.replace(model, base_sha256=base_sha256(model))
+
+
+def generation_settings(model: ModelConfig) -> dict[str, Any]:
+    """A pretrained model's stop tokens and sampling, which its export keeps."""
+    file = hub.find_file(model.source, hub.GENERATION_SETTINGS) if model.pretrained else None
+    return hub.read_json_object(file) if file else {}
 
 
 def open_tokenizer(spec: ModelSpec, model: ModelConfig) -> Tokenizer:

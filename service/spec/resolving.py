@@ -1,8 +1,10 @@
 """Turns a spec into the configuration of its run. Each `auto` that changes results is settled here, once."""
 
+import json
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 from everstep.service.planner.hardware import Node
 from everstep.service.spec.changes import at_step, stages, with_skips
@@ -10,7 +12,7 @@ from everstep.service.spec.course import Course, auto_lr, course_of, first_size,
 from everstep.service.spec.data_resolving import DataReader
 from everstep.service.spec.forking import Parent, clear_for_fork, open_parent
 from everstep.service.spec.inputs import open_inputs
-from everstep.service.spec.model_inputs import check_model_can_learn, settled
+from everstep.service.spec.model_inputs import check_model_can_learn, generation_settings, settled
 from everstep.service.spec.pinning import pinned, with_revisions
 from everstep.service.spec.records import write_run
 from everstep.service.spec.resuming import run_to_resume, same_data
@@ -39,6 +41,7 @@ class Resolved:
     spec: JobSpec  # as it now stands: a new run of it would be the same
     resumes: bool = False
     parent: Parent | None = None  # of a fork whose checkpoint is yet to be copied
+    generation_settings: dict[str, Any] = field(default_factory=dict)  # of a new run
 
 
 def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: int | None = None) -> Resolved:
@@ -64,7 +67,9 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     config = RunConfig(uuid.uuid4().hex, str(spec.output), settled(inputs.model), course.data, train, revisions, fork)
     config = with_revisions(config, spec)
     batches = Batches(course.data, train.seed, reader.training, reader.held_out)
-    return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), parent=parent)
+    return Resolved(
+        config, inputs.tokenizer, batches, pinned(spec, config), False, parent, generation_settings(inputs.model)
+    )
 
 
 def check_train(spec: JobSpec) -> None:
@@ -88,6 +93,7 @@ def record_run(spec: JobSpec, resolved: Resolved) -> None:
         if resolved.parent or output.checkpoints.exists():
             clear_for_fork(output)
         resolved.tokenizer.save(output.tokenizer)
+        output.generation_settings.overwrite(json.dumps(resolved.generation_settings).encode())
     write_run(output, RunRecord(resolved.spec.plain(), resolved.config))
     if resolved.parent:
         resolved.parent.copy_checkpoint(output)

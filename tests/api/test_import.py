@@ -158,6 +158,8 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         ("warmup_ratio: 0.1", "train.warmup_steps", None, ["warmup_ratio"]),
         ("val_set_size: 200", "data.eval", None, ["val_set_size"]),
         ("test_datasets: [{path: held.jsonl}]", "data.eval", "held.jsonl", []),
+        ("test_datasets: [{path: held.jsonl, split: train}]", "data.eval", "held.jsonl", []),
+        ("test_datasets: [{path: Org/Held, split: train}]", "data.eval", "Org/Held", ["test_datasets[0].split"]),
         ("datasets: [{path: a, type: completion, field: body}]", "data.format", "text", ["datasets[0].field"]),
         ("datasets: [{path: a, type: chatml.intel}]\nrl: dpo", "data.format", None, ["datasets[0].type", "rl"]),
         ("lora_r: 8", "model.lora", None, ["lora_r"]),
@@ -173,6 +175,11 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
 def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, listed):
     spec, left, _ = imported(AXOLOTL + settings)
     assert (field(spec, name), list(left)) == (value, listed)
+
+
+def test_checkpoint_to_resume_from_is_listed_as_lost(imported):
+    _, left, _ = imported(AXOLOTL + "resume_from_checkpoint: out/checkpoint-500")
+    assert left["resume_from_checkpoint"].startswith("Another tool's checkpoint cannot be resumed")
 
 
 @pytest.mark.parametrize(

@@ -96,6 +96,15 @@ def test_held_out_share_is_never_trained_on_and_follows_no_seed(folder, pack, do
     )
 
 
+@pytest.mark.parametrize("train", ["parts", "parts/*.jsonl", ["a.txt", "parts"]])
+def test_held_out_file_among_the_training_files_is_refused(folder, train):
+    for name in ("train", "valid"):
+        write_lines(folder / f"parts/{name}.jsonl", [{"text": name * 30}])
+    with pytest.raises(InputError, match=r"valid\.jsonl is in data\.eval, but data\.train is .*parts"):
+        validate(tiny_spec(folder, data={"train": train, "eval": "parts/valid.jsonl"}), ())
+    assert validate(tiny_spec(folder, data={"train": train, "eval": train}), ()).data_files >= 2
+
+
 @pytest.mark.parametrize(("sources", "rows"), [(["a.txt", "b.txt"], [100, 10]), (weighted(a_txt=2, b_txt=1), [20, 10])])
 def test_held_out_sources_keep_to_their_weights(folder, sources, rows):
     batches = Batches.of_run(start_run(tiny_spec(folder, data={"eval": sources})))

@@ -33,6 +33,8 @@ CONFIGS = [
     TINY | {"rope_scaling": {"type": "linear", "factor": 2.0}},
     TINY | {"rope_theta": 5e5, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
     TINY | {"rope_parameters": {"rope_type": "yarn", "rope_theta": 1e3, "factor": 4.0}},
+    TINY | {"original_max_position_embeddings": 8, "rope_scaling": {"rope_type": "llama3", **LLAMA3}},
+    TINY | {"original_max_position_embeddings": 8, "rope_scaling": {"rope_type": "yarn", "factor": 4.0}},
 ]
 
 
@@ -54,6 +56,7 @@ def test_architecture_equals_that_of_transformers(settings):
     rope = config.rope_parameters
     assert (ours.rope.kind, ours.rope.theta) == (rope["rope_type"], rope["rope_theta"])
     assert (ours.rope.factor, ours.rope.amplitude) == (rope.get("factor", 1), model.model.rotary_emb.attention_scaling)
+    assert ours.rope.original_positions == rope.get("original_max_position_embeddings", 0)
     assert read_architecture(json.loads(config.to_json_string())) == ours
     assert from_plain(Architecture, json.loads(json.dumps(dataclasses.asdict(ours)))) == ours
 
@@ -89,6 +92,7 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
         ({"rope_parameters": LINEAR | {"rope_theta": 50.0}}, {"rope_scaling": None}, Rope("default", 50)),
         ({"rope_parameters": LINEAR, "rope_theta": 50.0}, {"rope_scaling": None}, Rope("default", 50)),
         ({"rope_scaling": LINEAR}, {"rope_parameters": {"rope_theta": 70.0}}, Rope("default", 70)),
+        ({"rope_parameters": {"rope_theta": 50.0}}, {"rope_parameters": LINEAR}, Rope("linear", 50, 2)),
     ],
 )
 def test_rope_override_wins_under_its_older_or_newer_name(settings, overrides, rope):

@@ -25,6 +25,10 @@ def code_spec(folder, **fields):
         ("python -m torch.distributed.run --rdzv-backend c10d -m package.train", "python -m package.train"),
         ("torchrun --no_python ./train.sh", "./train.sh"),
         ("/opt/python train.py", "/opt/python train.py"),
+        ("/opt/venv/bin/torchrun --nnodes 2 train.py", "/opt/venv/bin/python train.py"),
+        ("/opt/python3 -u -m torch.distributed.run --standalone train.py", "/opt/python3 -u train.py"),
+        ("python -m torch.distributed.launch --use_env --nproc_per_node 2 train.py", "python train.py"),
+        ("python -m package.train --standalone", "python -m package.train --standalone"),
     ],
 )
 def test_torchrun_and_its_placing_options_are_dropped(typed, run):
@@ -44,6 +48,9 @@ def test_torchrun_and_its_placing_options_are_dropped(typed, run):
         ({"command": None}, "model is missing"),
         ({"command": "python train.py"}, "command cannot be .* a list"),
         ({"command": ["accelerate", "launch", "train.py"]}, "command begins with accelerate"),
+        ({"command": ["/opt/venv/bin/deepspeed", "train.py"]}, "command begins with deepspeed"),
+        ({"command": ["python", "-m", "accelerate.commands.launch", "train.py"]}, "command begins with accelerate"),
+        ({"command": ["python", "-m", "torch.distributed.launch", "train.py"]}, "passes no --local-rank"),
         ({"command": ["torchrun", "--tee", "3", "train.py"]}, "command gives torchrun --tee"),
         ({"command": ["python", "trian.py"]}, "command runs trian.py, which is not in workdir"),
         ({"workdir": "nowhere"}, "workdir is .*nowhere, which is not a folder"),

@@ -1,6 +1,7 @@
 """The three-line spec, on a real model and real chats."""
 
 import json
+import math
 import os
 import signal
 
@@ -32,6 +33,7 @@ def test_smollm2_instruct_survives_a_kill_lowers_held_out_loss_and_answers(tmp_p
     before, *_, after = run.events("evaluation")
     print(before["message"], after["message"])
     assert after["loss"] < before["loss"]
+    assert after["perplexity"] == pytest.approx(math.exp(after["loss"]))
     model, tokenizer = (kind.from_pretrained(run.output.model) for kind in (AutoModelForCausalLM, AutoTokenizer))
     chat = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_tensors="pt")

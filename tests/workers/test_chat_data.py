@@ -66,6 +66,11 @@ def messages_in(path):
     return [[turn.message for turn in read.turns] for read in read_chats(place_of(path))]
 
 
+def test_nan_that_pandas_wrote_for_a_missing_field_is_no_text(tmp_path):
+    record = {"instruction": "a", "input": float("nan"), "system": float("nan"), "output": "b"}
+    assert messages_in(save(tmp_path / "a.jsonl", [record])) == [chat("a", "b")["messages"]]
+
+
 def test_list_that_pandas_wrote_in_a_cell_is_read(tmp_path):
     assert messages_in(save(tmp_path / "a.csv", [{"messages": CLEAN}], cell=repr)) == [CLEAN]
 

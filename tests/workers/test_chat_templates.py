@@ -165,6 +165,17 @@ def test_chat_that_the_template_refuses_is_named_with_the_reason(tmp_path):
         Family("mistral", tmp_path).encode([TURNS[0], *TURNS])
 
 
+@pytest.mark.parametrize(
+    ("name", "ends"), [("gptoss", ("<|return|>", "<|end|>", "<|call|>")), ("gemma4", ("<turn|>",))]
+)
+def test_template_under_which_a_tools_result_would_be_trained_refuses_the_chat(tmp_path, monkeypatch, name, ends):
+    monkeypatch.setitem(FAMILIES, name, (ends[0], "<bos>", *ends))
+    family = Family(name, tmp_path)
+    assert "minus three" not in "".join(family.trained(family.encode(CALLING, tools=TOOLS)))
+    with pytest.raises(InputError, match="line 1 does not fit the chat template: the tool's result in message 3"):
+        family.encode([CALLING[0], CALLING[1] | {"content": "Let me see."}, *CALLING[2:]], tools=TOOLS)
+
+
 def trained_under(template, folder):
     chats = list(read_chats(place_of(write_lines(folder / "a.jsonl", [chat("q", "one", "r", "two")]))))
     encoded = ChatEncoder(Tokenizer.of_bytes().with_chat_template(template)).encode(chats)

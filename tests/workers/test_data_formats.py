@@ -140,6 +140,7 @@ def test_json_may_be_cut_into_blocks_anywhere(save, monkeypatch, name):
         ("a.jsonl.zst", zstd(FILES["lines.jsonl"])[:-4], "is damaged or cut short"),
         ("a.jsonl", zstd(b"{}"), "is compressed. Add .zst"),
         ("a.jsonl (1).gz", gzip.compress(b'{"text": "a"}'), "starts like JSON"),
+        *((name, b'{"text": "a"}', "starts like JSON") for name in ("a.jsonlines", "a.jsonl.1", "a.NDJSON~")),
         ("a.npy.gz", gzip.compress(b"a"), "is a .npy file"),
         ("a.parquet", FILES["a.parquet"][:-9], "is damaged or cut short"),
         ("a.parquet", FILES["a.parquet"].replace(b"Text", b"T\xffxt"), "is damaged or cut short"),

@@ -24,6 +24,14 @@ def test_tensor_in_a_dict_comes_back_on_the_device_of_the_one_that_it_replaces()
     assert (extra["seen"].tolist(), extra["later"].tolist()) == ([1, 1], [1])
 
 
+def test_parameter_in_a_dict_is_still_the_one_that_its_optimizer_trains():
+    extra = {"scale": (scale := torch.nn.Parameter(torch.zeros(2)))}
+    restore({"extra": {"scale": torch.nn.Parameter(torch.ones(2))}}, {"extra": extra})
+    extra["scale"].sum().backward()
+    torch.optim.SGD([scale], lr=0.25).step()
+    assert extra["scale"].tolist() == [0.75, 0.75]
+
+
 def test_model_gets_its_weights_from_the_host_so_that_its_device_holds_them_once():
     saved, model, given = torch.nn.Linear(2, 2), torch.nn.Linear(2, 2, device="meta"), {}
     model.load_state_dict = given.update

@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import json
+import math
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -25,13 +26,14 @@ class BadChatError(Exception):
 
 
 def value_of(fields: Mapping[str, object], *keys: str) -> object:
-    """Of the first of `keys` that is there, in any letter case, and not null."""
+    """Of the first of `keys` that is there, in any letter case, and not null. pandas writes a missing value as NaN."""
     for key in keys:
         names = [key] if key in fields else spellings(key, map(str, fields))
         if len(names) > 1:
             raise BadChatError(why_not_one(key, names, "field"))
-        if names and fields[names[0]] is not None:
-            return fields[names[0]]
+        value = fields[names[0]] if names else None
+        if value is not None and not (isinstance(value, float) and math.isnan(value)):
+            return value
     return None
 
 
@@ -84,7 +86,8 @@ def link_results(messages: Sequence[Message]) -> None:
 def text_of(content: object) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    if isinstance(content, int | float):  # an answer such as 42, which a spreadsheet or pandas took for a number
+    # An answer such as 42, which a spreadsheet or pandas took for a number.
+    if isinstance(content, int) or (isinstance(content, float) and math.isfinite(content)):
         return json.dumps(content)
     if isinstance(content, list):
         texts = [part.get("text") if isinstance(part, dict) else None for part in content]

@@ -65,6 +65,7 @@ class ChatTemplate:
             for index in (index for index, turn in enumerate(turns) if turn.is_trained):
                 start = self._start(text, messages, index, chat, spans[-1][1])
                 spans.append((start, self._stop(text, messages, index, chat, start)))
+                self._check_result_is_outside(text, messages, index + 1, chat, spans[-1][1])
         except (_RefusedError, LimitError) as error:
             raise DataError(
                 f"{chat.where} does not fit the chat template: {str(error).rstrip('.')}. "
@@ -132,6 +133,15 @@ class ChatTemplate:
         elif (content := messages[index]["content"].strip()) and (at := text.find(content, start)) >= 0:
             return at + len(content)
         raise _RefusedError(f"where it ends message {index + 1} cannot be told")
+
+    def _check_result_is_outside(
+        self, text: str, messages: Sequence[Message], index: int, chat: Chat, stop: int
+    ) -> None:
+        if index < len(messages) and messages[index]["role"] == "tool":
+            marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
+            before, found, _ = (self._attempt(marked, chat) or "").partition(_MARK)
+            if found and len(before) < stop and text.startswith(before):
+                raise _RefusedError(f"the tool's result in message {index + 1} would be trained as the assistant's")
 
     def _attempt(self, messages: Sequence[Message], chat: Chat, prompt: bool = False) -> str | None:
         try:

@@ -21,7 +21,7 @@ from everstep.workers.data.token_files import read_tokens
 from everstep.workers.data.tokenizer import Piece, Tokenizer
 from everstep.workers.storage.place import Place
 
-_CHAT_RULES_VERSION = 1
+_CHAT_RULES_VERSION = 2
 
 
 class Encoder(Protocol):

@@ -16,6 +16,7 @@ from everstep.workers.storage.places import place_of
 TEXT = "text"
 _MAX_BYTES_A_CHARACTER = 4
 _BLOCK_CHARACTERS = 1 << 20
+_NAME_OF_JSON = re.compile(r"\.(nd)?json", re.IGNORECASE)
 _START_OF_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
@@ -63,12 +64,13 @@ def read_records(path: Place, columns: Sequence[str], sample_bytes: int | None) 
 def read_blocks(path: Place, characters: int = _BLOCK_CHARACTERS) -> Iterator[str]:
     """Plain text, that many characters at a time."""
     file_format = FileFormat.of(path.name)
+    packed = file_format.compression_suffix
+    may_be_misnamed = file_format.suffix.lower() != ".txt" and (packed or _NAME_OF_JSON.search(path.name))
     with open_text(path, None) as file:
         for number, block in enumerate(iter(lambda: file.read(characters), "")):
             if "\0" in block:
                 raise DataError(f"{path} holds NUL bytes, so it is not UTF-8 text. Remove it, or save it as such.")
-            packed = file_format.compression_suffix
-            if not number and packed and file_format.suffix.lower() != ".txt" and _START_OF_JSON.match(block):
+            if not number and may_be_misnamed and _START_OF_JSON.match(block):
                 raise DataError(
                     f"{path} starts like JSON, but its name does not say so. "
                     f"End the name with .jsonl{packed}, or with .txt{packed} to train on it as it stands."

@@ -67,10 +67,8 @@ def model_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
             files.append(_small_file(name, code.read_bytes()))
     files += [_small_file(name, content) for name, content in tokenizer.files.items()]
     settings = _settings(config, tokenizer)
-    stops: dict[str, Any] = {
-        key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings
-    }
-    return [*files, _json_file("generation_config.json", stops), _json_file("config.json", settings)]
+    generation = _json_file(hub.GENERATION_SETTINGS, _generation_settings(output, settings))
+    return [*files, generation, _json_file("config.json", settings)]
 
 
 def _small_file(name: str, content: bytes) -> ModelFile:
@@ -86,13 +84,29 @@ def _settings(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     settings["dtype"] = _STORED_AS[config.train.precision][1]
     settings["architectures"] = [config.model.architecture.model_class]
     # Generation must stop at the tokens that ended each document and turn, even if the config came with others.
-    stops = given if isinstance(given := settings.get("eos_token_id"), list) else [given]
-    if tokenizer.end_id not in stops:
-        stops = [tokenizer.end_id]
+    if tokenizer.end_id not in _stops(settings):
         settings |= {"eos_token_id": tokenizer.end_id, "bos_token_id": tokenizer.start_id}
-    if missing := [token for token in config.data.turn_end_ids if token not in stops]:
-        settings["eos_token_id"] = [*stops, *missing]
-    return settings
+    return _stopping_at(config.data.turn_end_ids, settings)
+
+
+def _generation_settings(output: Output, settings: dict[str, Any]) -> dict[str, Any]:
+    own = hub.read_json_object(output.generation_settings) if output.generation_settings.status() else {}
+    own = {key: value for key, value in own.items() if key not in ("transformers_version", "_from_model_config")}
+    tokens = {key: settings[key] for key in ("bos_token_id", "eos_token_id", "pad_token_id") if key in settings}
+    # Its own ids are those of another tokenizer, unless they agree with the run's on some end.
+    if not set(_stops(own)) & set(_stops(settings)):
+        return own | tokens
+    return _stopping_at(_stops(settings), tokens | own)
+
+
+def _stops(settings: Mapping[str, Any]) -> list[int]:
+    given = settings.get("eos_token_id")
+    return [token for token in (given if isinstance(given, list) else [given]) if isinstance(token, int)]
+
+
+def _stopping_at(tokens: Sequence[int], settings: dict[str, Any]) -> dict[str, Any]:
+    missing = [token for token in tokens if token not in _stops(settings)]
+    return settings | {"eos_token_id": [*_stops(settings), *missing]} if missing else settings
 
 
 def _weight_files(config: RunConfig, open_weights: OpenWeights) -> list[ModelFile]:

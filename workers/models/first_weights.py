@@ -17,6 +17,7 @@ from everstep.workers.storage import hub
 from everstep.workers.storage.places import place_of
 
 _BLOCK = 256
+_COMPARED_ROWS = 512
 
 
 def first_weights(config: RunConfig, wanted: Sequence[Piece]) -> Iterator[tuple[Piece, Values]]:
@@ -59,6 +60,22 @@ def open_pretrained(source: ModelSource, architecture: Architecture) -> list[Wei
                 "Correct model.overrides, or set model.init to random."
             )
     return files
+
+
+def check_tied(files: Sequence[WeightFile], architecture: Architecture) -> None:
+    """Where a tied model's files hold a head of its own, transformers uses that, and tying would drop it."""
+    stored = {piece.name: (file, piece) for file in files for piece in file.pieces}
+    if not (architecture.tied and architecture.head in stored):
+        return
+    embedding, head = (
+        file.read(piece, piece.narrow(0, range(min(_COMPARED_ROWS, piece.shape[0]))))
+        for file, piece in (stored[architecture.embedding], stored[architecture.head])
+    )
+    if not np.array_equal(embedding, head, equal_nan=True):
+        raise InputError(
+            f"model.from: its config ties the head to the embedding, but its weights have another {architecture.head}. "
+            "Set model.overrides.tie_word_embeddings to false to keep that, or to true to drop it."
+        )
 
 
 def keeps_frozen_weights(model: ModelConfig) -> bool:

@@ -68,12 +68,15 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
     templates, targets = _templates(objects), dict[str, tuple[Piece, Tensor, Tensor]]()
     # These copy what they are given to their own devices. Others may keep it as it is.
     copying = tuple(f"/{name}/" for name, thing in objects.items() if isinstance(thing, nn.Module | Optimizer))
+    plain = tuple(f"/{name}/" for name, thing in objects.items() if isinstance(thing, dict))
 
     def make(_: str, stored: Any) -> Any:
         if not isinstance(stored, _Stored):
             return stored
         like = templates.get(stored.name, templates.get(stored.name.rpartition("/")[0]))
-        if isinstance(like, DTensor) and like.shape == stored.shape:
+        if _is_learnt(templates.get(stored.name), stored) and stored.name.startswith(plain):
+            tensor: Tensor = templates[stored.name]  # an optimizer holds this very object
+        elif isinstance(like, DTensor) and like.shape == stored.shape:
             tensor = torch.empty_like(like, dtype=stored.dtype)
         else:
             device = like.device if isinstance(like, Tensor) and not stored.name.startswith(copying) else "cpu"
@@ -100,6 +103,11 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
 def gpu_of(objects: Mapping[str, Any]) -> torch.device:
     """A script need not have made it the current one."""
     return _first_gpu(_templates(objects).values())
+
+
+def _is_learnt(value: Any, stored: _Stored) -> bool:
+    is_leaf = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
+    return is_leaf and (value.shape, value.dtype) == (stored.shape, stored.dtype)
 
 
 def _first_gpu(values: Iterable[Any]) -> torch.device:

@@ -4,6 +4,7 @@ import contextlib
 import importlib
 import inspect
 import json
+import numbers
 import os
 import sys
 import threading
@@ -106,7 +107,7 @@ class _Reporter(ray.train.UserCallback):
         self._news = news
 
     def after_report(self, run_context: Any, metrics: list[dict[str, Any]], checkpoint: Any) -> None:
-        plain = {name: value for name, value in metrics[0].items() if isinstance(value, int | float)}
+        plain = {name: value for name, value in metrics[0].items() if isinstance(value, numbers.Real)}
         self._news.put(_Report(plain, checkpoint is not None))
 
     def after_exception(self, run_context: Any, worker_exceptions: dict[int, Exception]) -> None:

@@ -22,6 +22,7 @@ from everstep.workers.storage.places import place_of
 
 SINGLE_FILE = "model.safetensors"
 INDEX = "model.safetensors.index.json"
+GENERATION_SETTINGS = "generation_config.json"
 GATED_FIX = (
     "Accept its terms on the hub, store your token with `everstep secret set HF_TOKEN`, "
     "and list HF_TOKEN in the job's `secrets`."

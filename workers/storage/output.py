@@ -47,6 +47,10 @@ class Output:
         self.spec = self.root / "spec.yaml"
         self.tensorboard = self.root / "tensorboard"
 
+    @property
+    def generation_settings(self) -> Place:
+        return self.tokenizer / "generation_config.json"
+
     def written(self) -> list[Place]:
         """All that a run writes."""
         return [place for name, place in vars(self).items() if name != "root"]

@@ -1,6 +1,7 @@
 """Axolotl's data sets, and how it makes rows of them."""
 
 import itertools
+import re
 
 from everstep.service.spec.importers.fragment import Fragment
 from everstep.service.spec.importers.source import Setting, Source
@@ -8,9 +9,9 @@ from everstep.service.spec.importers.source import Setting, Source
 _FORMATS = {"alpaca": "chat", "chat_template": "chat", "sharegpt": "chat", "completion": "text", "pretrain": "text"}
 _TOO_LONG = {"drop": "drop", "truncate": "cut", "raise": "fail"}
 _LOADERS = ("json", "csv", "parquet", "text", "arrow")
+_FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
 # What Everstep does unasked.
 _USUAL = {
-    "split": ("train",),
     "field": ("text",),
     "text_column": ("text",),
     "field_messages": ("messages", "conversations"),
@@ -75,7 +76,10 @@ def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> Non
         origins.append(path)
         formats.add("text" if name == "pretraining_dataset" else None)
         formats.add(_format(source.get(f"{entry}.type"), fragment))
-        for key, usual in _USUAL.items():
+        # A file has no splits, and Axolotl calls all of it "train". Held-out data on the hub has other defaults.
+        is_file = paths[-1] != path.text() or source.given(f"{entry}.ds_type") or _FILE_NAME.fullmatch(path.text())
+        splits = ("train",) if field == "data.train" or is_file else ("validation",)
+        for key, usual in (_USUAL | {"split": splits}).items():
             if (setting := source.get(f"{entry}.{key}")) and setting.value in usual:
                 setting.is_carried = True
     if paths:

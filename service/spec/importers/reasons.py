@@ -25,13 +25,14 @@ _NOT_NEEDED = {
     ),
     r"attn_implementation|\w+_attention|flash_attn_\w+|liger_\w+|lora_\w+_kernel": "Everstep chooses its kernels",
     r"logging_steps|steps_per_print|wall_clock_breakdown|debug": "Everstep records every step and its time",
-    r"(auto_)?resume_from_checkpoints?": "a job resumes the run in its output, though not another tool's checkpoint",
+    r"auto_resume_from_checkpoints": "a job resumes the run in its output",
     r"dataset_prepared_path": "tokens are cached by content",
     r"model_type|tokenizer_type|is_\w+_derived_model|ds_type": "it is read from the files themselves",
     r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
 }
 _NOT_CARRIED = {
     r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": "Everstep does not quantise weights, so the model needs more memory.",
+    r"resume_from_checkpoint": "Another tool's checkpoint cannot be resumed. Name its weights in model.from.",
     r"lora_dropout": "Everstep's LoRA has no dropout.",
     r"lora_model_dir": "An adapter cannot be loaded. Merge it into the model, and name that in model.from.",
     r"rl|reward_model|process_reward_model": "Everstep trains on next tokens only, so this spec trains something else.",
