@@ -1,5 +1,7 @@
 """The database, and the stored token."""
 
+import contextlib
+import itertools
 import json
 import os
 import subprocess
@@ -7,6 +9,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import psycopg
 import pytest
 import sqlalchemy as sa
 from alembic import command
@@ -22,10 +25,10 @@ from everstep.service.store import database
 from everstep.service.store.database import connect_to_database, open_database
 from everstep.service.store.store import Change, Store, TakenError
 from everstep.service.store.tables import Base
-from everstep.service.store.transactions import DeposedError
+from everstep.service.store.transactions import DeposedError, Transactions
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
-from tests.support.specs import tiny_spec
+from tests.support.specs import tiny_spec, wait_for
 
 
 @pytest.fixture
@@ -195,6 +198,22 @@ def test_follower_leads_once_the_leader_is_still_and_the_old_one_can_then_write_
     with pytest.raises(DeposedError):
         leader.update(job, entries=[event(1)])
     assert (records(store, job), first.stand()) == ([], None)
+
+
+def test_lead_passes_from_a_leader_that_froze_while_it_sent_many_rows(engine, store, monkeypatch):
+    if engine.dialect.name == "sqlite":
+        pytest.skip("SQLite has one service")
+    monkeypatch.setattr("everstep.service.store.lead._FROZEN_SECONDS", 0)
+    clock = itertools.count(step=SILENCE_SECONDS).__next__
+    first, second = (Election(store.lead, clock, json.dumps({"pids": name, "pid": 1})) for name in "ab")
+    term = first.stand()
+    new_term = None
+    with contextlib.suppress(*database.OUTAGES), Transactions(engine, term).writing() as connection:
+        driver = connection.connection.driver_connection
+        with contextlib.suppress(psycopg.OperationalError), driver.pipeline():  # as `executemany` does
+            driver.execute("SELECT 1").fetchone()
+            new_term = wait_for(second.stand, "the lead", seconds=30)
+    assert new_term == term + 1
 
 
 def test_lead_passes_at_once_when_it_is_given_up_or_its_holder_is_dead(store):

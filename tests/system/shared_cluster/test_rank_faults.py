@@ -55,7 +55,11 @@ def test_each_fault_of_a_rank_is_named(cluster, tmp_path, warm_parent, layout):
         fault, recovered = run.recovery(count)
         assert_named(fault, cause, culprit)
         assert recovered["source"] == "memory"
-        assert recovered["step"] % 4 == 0 if trouble in ("backward", "gradient") else recovered["steps_lost"] <= 1
+        if trouble in ("backward", "gradient"):
+            is_on_probation = trouble == "gradient" and recovered["steps_lost"] == 0  # so each step is verified
+            assert recovered["step"] % 4 == 0 or is_on_probation
+        else:
+            assert recovered["steps_lost"] <= 1
     assert "spin_for_ever" in fault["evidence"]["stacks"]["1"]
     run.assert_unbroken(warm_parent, faults=len(faults))
 
