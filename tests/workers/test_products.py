@@ -1,3 +1,5 @@
+import platform
+
 import pytest
 import torch
 
@@ -17,3 +19,12 @@ def test_large_product_and_its_gradients_are_right_with_either_cpu_kernel(monkey
     exact = inputs.double() @ weight.double().T
     expected = exact.float(), *torch.autograd.grad(exact, (inputs, weight), gradient.double())
     torch.testing.assert_close(found, expected, rtol=0, atol=2e-4)
+
+
+@pytest.mark.parametrize(
+    ("name", "has_avx512", "expected"),
+    [("AMD EPYC", True, True), ("AMD EPYC", False, False), ("Intel Xeon", True, False)],
+)
+def test_onednn_is_chosen_only_where_it_is_the_faster(name, has_avx512, expected):
+    assert {"cpu_name", "avx512_f"} <= torch.cpu.get_capabilities().keys() or platform.machine() != "x86_64"
+    assert products.prefers_onednn({"cpu_name": name, "avx512_f": has_avx512}) is expected

@@ -1,6 +1,6 @@
 """The linear layers' products, with a backward pass that can keep less, and can put its weights' gradients off."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -11,8 +11,14 @@ from everstep.workers.models.layers import recipe_of
 from everstep.workers.parallel.torch_private import onednn_linear
 
 _ONEDNN_FROM_OPERATIONS = 1 << 24  # below this, setting it up costs more than it gains
-# The default, MKL, is the faster on Intel's processors and the slower on AMD's. Timing them would let runs differ.
-USES_ONEDNN = torch.backends.mkldnn.is_available() and "AMD" in str(torch.cpu.get_capabilities().get("cpu_name"))
+
+
+def prefers_onednn(cpu: Mapping[str, Any]) -> bool:
+    """The default, MKL, is slower only where it leaves AMD's AVX-512 unused. Timing the two would let runs differ."""
+    return "AMD" in str(cpu.get("cpu_name")) and bool(cpu.get("avx512_f"))
+
+
+USES_ONEDNN = torch.backends.mkldnn.is_available() and prefers_onednn(torch.cpu.get_capabilities())
 
 
 def product(left: Tensor, right: Tensor) -> Tensor:
