@@ -82,7 +82,9 @@ def measure_fault(training: Training, inject: Callable[[int], None], number: int
     new_seconds = statistics.median(step_seconds(after))
     passed = next(line for line in after if line["step"] > last["step"])
     repeated = sum(line["step"] <= last["step"] for line in after)
-    lost_seconds = passed["time"] - last["time"] - new_seconds
+    # The fault may have held up the last step too, so the clock starts at one that surely came before it.
+    due = recent[-1]["time"] + (last["step"] - recent[-1]["step"]) * usual_seconds
+    lost_seconds = passed["time"] - min(due, last["time"]) - new_seconds
     return Cost(lost_seconds - repeated * new_seconds, repeated, repeated * new_seconds, usual_seconds)
 
 

@@ -44,9 +44,9 @@ def _measured(value: float, about: str) -> Any:
 class Costs:
     """Rates are bytes a second."""
 
-    fork_seconds: float = _measured(0.37, "from a killed trainer to new ones")
+    fork_seconds: float = _measured(0.25, "from a killed trainer to new ones")
     agent_start_seconds: float = _measured(8.1, "until a node with no agent is warm")
-    cold_start_seconds: float = _measured(6.3, "the baseline's new processes, as under torchrun")
+    cold_start_seconds: float = _measured(6.1, "the baseline's new processes, as under torchrun")
     cuda_seconds_a_gpu: float = _cost(
         1, Origin.PUBLISHED, "for each GPU of a node; 'over 1 s' in github.com/rapidsai/dask-cuda/issues/198"
     )

@@ -1,5 +1,6 @@
 """A job, its run and the database of a release, taken over by this code while the job trains."""
 
+import re
 import subprocess
 
 import pytest
@@ -11,7 +12,7 @@ from tests.support.system import ENDLESS, Run, Service
 
 pytestmark = pytest.mark.slow
 
-RELEASES = [pytest.param("e642662", marks=pytest.mark.long), "2b21bfa"]
+RELEASES = [*(pytest.param(older, marks=pytest.mark.long) for older in ("e642662", "2b21bfa")), "1242864"]
 
 
 @pytest.mark.parametrize("loses_its_controller", [False, pytest.param(True, marks=pytest.mark.long)])
@@ -27,6 +28,9 @@ def test_job_of_an_earlier_release_goes_on_without_losing_a_step(tmp_path, warm_
     with Service(tmp_path, "--devices-per-node", 2, environment=environment) as old:
         run = old.submit(tmp_path, train=ENDLESS, checkpoint={"every_steps": 5})
         run.wait_for_event("checkpoint")
+        old_actors = [
+            process for process in old.processes() if re.match("ray::(Agent|Controller)", process.cmdline()[0])
+        ]
         old.process.kill()
         old.wait()
         if loses_its_controller:
@@ -36,7 +40,8 @@ def test_job_of_an_earlier_release_goes_on_without_losing_a_step(tmp_path, warm_
             run = Run(run.output.root, new.client, run.id)
             wait_for(lambda: run.events("started")[1:], "a start with the new code")
             run.advance()
-            assert run.events("started")[0]["layout"].keys() < run.events("started")[1]["layout"].keys()
+            assert len(old_actors) > 1
+            wait_for(lambda: not any(process.is_running() for process in old_actors), "the old actors to end")
             run.suspend()
             assert list(new.client.feed(run.id, "steps").read()) == run.lines()
     assert column(run.lines(), "step") == list(range(1, list_checkpoints(run.output)[-1].step + 1))

@@ -7,7 +7,7 @@ from everstep.workers.contract.gpu_reports import GpuReport
 from everstep.workers.contract.snapshots import Address, CheckpointId, ShardId, SnapshotId
 from everstep.workers.contract.usage import Usage
 
-PROTOCOL = 4  # of all that the service, controllers, agents and trainers say to each other
+PROTOCOL = 5  # of all that the service, controllers, agents and trainers say to each other
 
 
 class Phase(IntEnum):
