@@ -12,7 +12,7 @@ from everstep.workers.contract.layout import Layout, ceil_div
 _LOGITS_AT_ONCE = {False: 1 << 24, True: 1 << 28}  # in the engine's chunked loss, on a CPU and on a GPU
 # These three are fitted to `benchmarks.planner`.
 _CPU_RUNTIME_BYTES = 245_000_000  # Python, PyTorch and transformers
-_HEAP_SLACK = 0.5  # what malloc holds beside the tensors that come and go, as a share of them
+_HEAP_SLACK = 0.4  # what malloc holds beside the tensors that come and go, as a share of them
 _STATE_SLACK = 0.1  # and the gaps that making the model's state leaves, as a share of that
 _BACKWARD_SHARE = 0.4  # the gradients of a block's activations that exist at once, as a share of what it keeps
 
