@@ -29,7 +29,7 @@ def new_run(
     deterministic: bool = False,
 ) -> RunConfig:
     text, output = folder / "text.txt", Output(folder / uuid.uuid4().hex)
-    text.write_text("".join(random.Random(0).choices(string.printable, k=_TEXT_BYTES)))
+    text.write_text("".join(random.Random(0).choices(string.ascii_letters, k=_TEXT_BYTES)))
     data = DataConfig((fingerprint(text),), seq_len, _TEXT_BYTES + 1, None)
     train = TrainConfig(
         100_000, rows, precision, 0, 1e-4, Schedule.CONSTANT, 0, 0, 0, (0.9, 0.95), 1e-8, 0.1, 1.0, deterministic
