@@ -3,6 +3,7 @@
 A Python script runs in this very process, where torch is already imported. Any other command replaces the process.
 """
 
+import atexit
 import contextlib
 import os
 import runpy
@@ -14,6 +15,8 @@ import traceback
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
+from types import ModuleType
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,6 +41,7 @@ __all__ = ["main", "warm_up", "works_in_fork"]
 
 _LOST_PEER = ("gloo/transport", "Connection closed by peer", "Connection reset by peer")
 _UNLIMITED_RESTARTS = 2**31 - 1
+_LAST_TURN_SECONDS = 0.1  # for gloo's threads, which abort the process if they want the GIL once Python is ending
 
 
 def main(descriptors: Sequence[int]) -> None:
@@ -113,13 +117,21 @@ def _run(config: CodeConfig, attachment: Attachment) -> None:
     torch.set_num_threads(int(os.environ[THREADS].partition(",")[0]))
     np.random.seed()  # or all forks would draw the same numbers
     torch.default_generator.seed()
+    atexit.register(time.sleep, _LAST_TURN_SECONDS)
     if arguments[0] == "-m":
         sys.argv, sys.path[:0] = arguments[1:], [os.getcwd()]
-        runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        variables = runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
     else:
         script = Path(arguments[0]).absolute()
         sys.argv, sys.path[:0] = arguments, [str(script.resolve().parent)]
-        runpy.run_path(str(script), run_name="__main__")
+        variables = runpy.run_path(str(script), run_name="__main__")
+    _keep_until_exit(variables)
+
+
+def _keep_until_exit(variables: dict[str, Any]) -> None:
+    """As Python does. A DDP model that is freed at once waits, with the GIL, for a thread of gloo's that needs it."""
+    sys.modules["__main__"] = ModuleType("__main__")
+    vars(sys.modules["__main__"]).update(variables)
 
 
 def _become(program: str, arguments: Sequence[str]) -> None:

@@ -62,6 +62,19 @@ def test_unchanged_torchrun_script_is_restarted_after_a_kill_and_stopped_by_susp
     assert sum(line.startswith("step 50:") for line in printed(run)) == 1, "it resumed from its own checkpoint"
 
 
+def test_scripts_variables_live_until_its_process_ends_as_under_python(cluster, tmp_path):
+    script = """
+        import atexit, pickle, weakref
+        class Model:
+            pass
+        model = Model()
+        atexit.register(lambda kept: print(type(pickle.loads(pickle.dumps(kept()))).__name__), weakref.ref(model))
+    """
+    run = submit_script(cluster, tmp_path, script)
+    run.wait_for_state("succeeded")
+    assert (printed(run), run.events("fault")) == (["Model"] * 2, [])
+
+
 def test_any_program_gets_torchruns_variables_and_leaves_no_process_and_its_bug_fails_the_job(cluster, tmp_path):
     script = """
         import json, os, subprocess, sys, time
