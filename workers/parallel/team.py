@@ -58,8 +58,16 @@ class Team:
             return self._start(
                 whole, own, lambda: [dist.reduce_scatter_single(own, whole, group=self.group, async_op=True)]
             )
-        parts = self.start_all_to_all(whole)  # gloo's own is an all-reduce, which sends twice as much
-        return lambda: parts().unflatten(0, (self.size, -1)).sum(dim=0)
+        parts = whole.unflatten(0, (self.size, -1))
+        received = self._start_swapping(parts)  # gloo's own is an all-reduce, which sends twice as much
+
+        def add_up() -> Tensor:
+            total, *others = received().unbind()
+            for part in (*others, parts[self.index]):
+                total += part
+            return total
+
+        return add_up
 
     def start_all_to_all(self, sent: Tensor, counts: tuple[list[int], list[int]] | None = None) -> Pending:
         """`counts` are the rows that go to each rank, and those that come from each."""
@@ -83,6 +91,15 @@ class Team:
 
     def start_receiving(self, buffer: Tensor, sender: int) -> Pending:
         return self._start(None, buffer, lambda: [dist.irecv(buffer, group=self.group, group_src=sender)])
+
+    def _start_swapping(self, parts: Tensor) -> Pending:
+        """An all-to-all that leaves out this rank's own part, whose copy would take as long as the rest."""
+        received, at = parts.new_empty((self.size - 1, *parts.shape[1:])), self.index
+        lower, higher = [int(rank < at) for rank in range(self.size)], [int(rank > at) for rank in range(self.size)]
+        ways = (received[at:], parts[:at], higher, lower), (received[:at], parts[at + 1 :], lower, higher)
+        return self._start(
+            parts, received, lambda: [dist.all_to_all_single(*way, self.group, async_op=True) for way in ways]
+        )
 
     def _start(self, sent: Tensor | None, result: Tensor, post: Callable[[], Sequence[Any]]) -> Pending:
         if sent is not None:
