@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.planner.machines import machine_of
-from everstep.service.planner.memory import memory_of, resident_bytes
+from everstep.service.planner.memory import resident_bytes
 from everstep.service.planner.search import plan
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import workload_of
@@ -37,8 +37,8 @@ class Job(NamedTuple):
     batch: int
 
 
-# In the first, activations take most of the memory; in the second, the model's state.
-JOBS = Job(256, 8, 8192, 512, 4), Job(640, 6, 16384, 64, 4)
+# Activations take most of the memory in the first, state in the second and logits in the third. The last is even.
+JOBS = Job(256, 8, 8192, 512, 4), Job(640, 6, 16384, 64, 4), Job(384, 4, 32768, 256, 4), Job(512, 4, 12288, 384, 4)
 
 
 class Run(NamedTuple):
@@ -92,7 +92,7 @@ def compare(job: Job, devices: int, parent: WarmParent) -> list[float]:
         for layout, *repeats in zip(layouts, *rounds, strict=True):
             peaks, seconds = zip(*repeats, strict=True)
             runs[layout] = measured = Run(statistics.median(peaks), min(seconds))
-            predicted = resident_bytes(memory_of(work, layout))
+            predicted = resident_bytes(work, layout)
             errors.append(predicted / measured.peak_bytes - 1)
             print(
                 f"  {layout}, ZeRO {layout.zero}, micro-batch {layout.micro_batch_size}, recompute {layout.recompute}: "

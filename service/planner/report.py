@@ -127,7 +127,7 @@ def _lack_of_a_foreign_model(question: Question) -> str | None:
 def _entry(question: Question, estimate: Estimate, tokens: int | None, price: float) -> Entry:
     (layout, memory, time), work, machine = estimate, question.work, question.machine
     memory_parts = {name: round(size) for name, size in memory._asdict().items()}
-    memory_parts["runtime"] = 0 if work.on_gpus else resident_bytes(memory) - memory.total
+    memory_parts["runtime"] = 0 if work.on_gpus else resident_bytes(work, layout) - memory.total
     tokens_per_second = work.global_batch_size * work.seq_len / time.total
     days = tokens / tokens_per_second / _DAY_SECONDS if tokens else None
     peak_flops = machine.device.peak_flops(Precision.BF16 if work.precision is Precision.FP8 else work.precision)

@@ -6,12 +6,13 @@ import statistics
 
 import pytest
 
+from benchmarks.planner import Job, config_of
 from benchmarks.planner_published import eager_llama_rows, error_of, planned, read_rows
 from everstep.service.planner.activations import layer_bytes, micro_batches_under_way
 from everstep.service.planner.choices import layout_of, micro_batch_sizes
 from everstep.service.planner.demand import StateBytes
 from everstep.service.planner.machines import machine_of
-from everstep.service.planner.memory import memory_of
+from everstep.service.planner.memory import memory_of, resident_bytes
 from everstep.service.planner.ranking import Question, rank_layouts
 from everstep.service.planner.timing import bubble_micro_batches, step_time
 from everstep.service.planner.workload import Workload, workload_of
@@ -45,6 +46,14 @@ def test_activations_are_those_of_korthikanti_et_al():
     assert layer_bytes(unfused, 1, "none") == pytest.approx(hidden * (34 + 5 * heads * seq_len / hidden))
     assert layer_bytes(unfused, 8, "selective") == pytest.approx(34 * hidden / 8)
     assert layer_bytes(unfused, 1, "full") == 2 * hidden
+
+
+@pytest.mark.parametrize(("recompute", "measured_megabytes"), [("none", 717), ("full", 675)])
+def test_recomputing_saves_a_cpus_heap_little_where_the_logits_are_large(tmp_path, recompute, measured_megabytes):
+    job = Job(hidden=384, layers=4, vocabulary=32768, seq_len=256, batch=4)
+    work = Workload(config_of(job, tmp_path).model.architecture, job.seq_len, job.batch, Precision.FP32, on_gpus=False)
+    layout = Layout(dp=2, zero=1, micro_batch_size=2, recompute=recompute)
+    assert resident_bytes(work, layout) / 1e6 == pytest.approx(measured_megabytes, rel=0.05)
 
 
 def test_tp_beyond_a_node_is_much_slower():
