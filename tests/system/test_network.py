@@ -47,7 +47,8 @@ def elastic(layout):
 
 @on_every_layout(but=["TP"])
 def test_node_cut_off_from_the_others_is_named_and_left_out_until_it_is_back(cluster, tmp_path, parent, layout):
-    run = cluster.submit(tmp_path, health={"hang_timeout": 3}, **elastic(layout))
+    rows = {"global_batch_size": 12}  # with 8, six replicas would be no faster than four, and the job would not grow
+    run = cluster.submit(tmp_path, health={"hang_timeout": 3}, train=rows, **elastic(layout))
     run.advance(5)
     workers = run.workers()
     with cluster.ray.partition(address_of(cluster, workers[2])):
@@ -80,7 +81,7 @@ def test_node_whose_link_crawls_is_named_and_left_out(cluster, tmp_path, parent)
     run = cluster.submit(tmp_path, resources={"devices": {"min": 2, "max": 6}}, parallel={"tp": 2, "pp": 1})
     wait_for(lambda: sum(column(run.steps()[1:], "seconds")) > 6, "the usual pace to be known")
     slow = run.workers()[2]
-    with cluster.ray.throttled(address_of(cluster, slow), "8mbit"):
+    with cluster.ray.throttled(address_of(cluster, slow), "3mbit"):
         fault, _ = run.recovery(1)
         assert (fault["cause"], fault["node_id"]) == ("network", slow["node_id"])
         assert slow["node_id"] not in column(run.workers(), "node_id")

@@ -119,7 +119,7 @@ def slowed(worker):
 def test_slow_rank_is_named_and_replaced_where_another_device_is_free(cluster, tmp_path, warm_parent, layout):
     run = cluster.submit(tmp_path, **layout)
     run.advance()
-    culprit = run.workers()[-1]
+    culprit = run.workers()[1]  # not a pipeline's last, which so small a model's head allows six times as long
     with slowed(culprit):
         assert_named(run.wait_for_event("fault"), "straggler", culprit)
         if layout is LAYOUTS["all three"]:  # it has the whole cluster
