@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
-from typing import Any
 
 import numpy as np
 import torch
@@ -112,26 +111,38 @@ def _run(config: CodeConfig, attachment: Attachment) -> None:
         attachment.link.send(TrainersReady(launch.generation, time.time()))
     program, *arguments = command_of_rank(config.command)
     arguments = arguments[1:] if program == PYTHON and arguments[:1] == ["-u"] else arguments
-    if program != PYTHON or not arguments or (arguments[0].startswith("-") and arguments[0] != "-m"):
+    if program != PYTHON or not _names_source(arguments):
         _become(sys.executable if program == PYTHON else program, arguments)
     torch.set_num_threads(int(os.environ[THREADS].partition(",")[0]))
     np.random.seed()  # or all forks would draw the same numbers
     torch.default_generator.seed()
     atexit.register(time.sleep, _LAST_TURN_SECONDS)
+    _run_as_main(arguments)
+
+
+def _names_source(arguments: list[str]) -> bool:
+    """Whether Python would run a module or a source file, and not an option, a folder or an archive."""
+    match arguments:
+        case ["-m", _, *_]:
+            return True
+        case [script, *_]:
+            return script.endswith(".py") and not script.startswith("-")
+    return False
+
+
+def _run_as_main(arguments: list[str]) -> None:
+    """As Python does, and `runpy.run_path` does not, this keeps the code's variables until the process ends.
+
+    A DDP model that is freed at once waits, with the GIL, for a thread of gloo's that needs it.
+    """
+    module = sys.modules["__main__"] = ModuleType("__main__")
     if arguments[0] == "-m":
         sys.argv, sys.path[:0] = arguments[1:], [os.getcwd()]
-        variables = runpy.run_module(arguments[1], run_name="__main__", alter_sys=True)
+        runpy._run_module_as_main(arguments[1])  # type: ignore[attr-defined]  # what `python -m` calls
     else:
         script = Path(arguments[0]).absolute()
-        sys.argv, sys.path[:0] = arguments, [str(script.resolve().parent)]
-        variables = runpy.run_path(str(script), run_name="__main__")
-    _keep_until_exit(variables)
-
-
-def _keep_until_exit(variables: dict[str, Any]) -> None:
-    """As Python does. A DDP model that is freed at once waits, with the GIL, for a thread of gloo's that needs it."""
-    sys.modules["__main__"] = ModuleType("__main__")
-    vars(sys.modules["__main__"]).update(variables)
+        sys.argv, sys.path[:0], module.__file__ = arguments, [str(script.resolve().parent)], str(script)
+        exec(compile(script.read_bytes(), script, "exec"), vars(module))
 
 
 def _become(program: str, arguments: Sequence[str]) -> None:

@@ -62,15 +62,18 @@ def test_unchanged_torchrun_script_is_restarted_after_a_kill_and_stopped_by_susp
     assert sum(line.startswith("step 50:") for line in printed(run)) == 1, "it resumed from its own checkpoint"
 
 
-def test_scripts_variables_live_until_its_process_ends_as_under_python(cluster, tmp_path):
-    script = """
-        import atexit, pickle, weakref
+@pytest.mark.parametrize(("arguments", "ending"), [(["script.py"], "sys.exit()"), (["-m", "script"], "")])
+def test_scripts_variables_live_until_its_process_ends_as_under_python(cluster, tmp_path, arguments, ending):
+    script = f"""
+        import atexit, pickle, sys, weakref
         class Model:
             pass
         model = Model()
         atexit.register(lambda kept: print(type(pickle.loads(pickle.dumps(kept()))).__name__), weakref.ref(model))
+        assert sys.argv == [__file__] or sys.argv == ["script.py"]
+        {ending}
     """
-    run = submit_script(cluster, tmp_path, script)
+    run = submit_script(cluster, tmp_path, script, ["python", *arguments])
     run.wait_for_state("succeeded")
     assert (printed(run), run.events("fault")) == (["Model"] * 2, [])
 
