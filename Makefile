@@ -3,6 +3,9 @@ BIN := .venv/bin
 INSTALLED := .venv/installed
 TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_families.py
 
+# Modules are compiled at their first import, which is minutes quicker than compiling all that is installed.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: install run test test-training test-rest test-fast test-long lint fmt docs bench bench-gpu tools
 
 install: $(INSTALLED)
@@ -12,7 +15,7 @@ $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	mkdir -p .venv/src/everstep
 	for room in api service workers; do ln -sfn ../../../$$room .venv/src/everstep/$$room; done
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
 run: install
@@ -30,7 +33,6 @@ tools: .tools/bin/weed
 # What needs no cluster runs beside the tests that train, which spend much of their time waiting.
 test:
 	$(MAKE) --jobs=2 install tools
-	$(BIN)/python -m compileall -q api service workers
 	$(MAKE) --jobs=2 --keep-going --output-sync=target test-training test-rest
 
 test-training: install

@@ -29,6 +29,7 @@ def python_with_only(folder, *names):
 
 
 @pytest.mark.slow
+@pytest.mark.long
 def test_the_gpu_benchmark_needs_only_torch_and_transformers(tmp_path):
     python = python_with_only(tmp_path, "torch", "transformers")
     assert subprocess.run([python, "-c", "import ray"], capture_output=True).returncode == 1

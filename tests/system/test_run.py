@@ -31,6 +31,7 @@ def test_first_run_recovers_from_its_kill_and_learns(tmp_path):
     assert run.steps()[0]["loss"] > 5 > 2.5 > run.steps()[-1]["loss"]
 
 
+@pytest.mark.long
 def test_run_resumes_after_ctrl_c_and_after_a_kill_and_leaves_no_process(tmp_path, warm_parent):
     spec, run = write_spec(tmp_path, train=ENDLESS, checkpoint={"every_steps": 1}), Run(tmp_path / "out")
     with Command(tmp_path, "run", spec, "--nodes", 2, *ONE_DEVICE) as command:
@@ -95,6 +96,7 @@ def test_failed_run_exits_1_leaves_no_process_and_talks_only_to_loopback(tmp_pat
     assert addresses <= {"127.0.0.1", "::1", "::ffff:127.0.0.1"}
 
 
+@pytest.mark.long
 def test_job_outlives_a_killed_service_and_a_stopped_one(tmp_path, warm_parent):
     with Service(tmp_path, *ONE_DEVICE) as first:
         run = first.submit(tmp_path, train=ENDLESS)

@@ -194,6 +194,7 @@ def test_smollm2_from_the_hub_has_transformers_first_loss_under_tp_3_and_pp_2(tm
         assert record["loss"] == pytest.approx(first["loss"], rel=0, abs=1e-5)
 
 
+@pytest.mark.long
 def test_trainer_runs_under_torchrun(tmp_path, expected):
     config = start_run(tiny_spec(tmp_path))
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--local-addr=127.0.0.1"]

@@ -30,6 +30,7 @@ def test_nothing_is_a_spike_until_there_is_something_to_compare_with():
 
 @needs_shared
 @pytest.mark.slow
+@pytest.mark.long
 def test_clean_text_raises_no_alarm_in_2000_steps(tmp_path, warm_parent):
     data, model = (
         {"train": str(SHARED / "data/corpora/c4_demo.jsonl"), "seq_len": 64},

@@ -17,6 +17,7 @@ def request(cluster, method, path, token=TOKEN, **options):
     return httpx.request(method, cluster.service.client.url + path, headers=headers, trust_env=False, **options)
 
 
+@pytest.mark.long
 def test_elastic_job_shrinks_for_an_equal_and_yields_to_a_higher_and_loses_no_step(cluster, tmp_path, warm_parent):
     node_id = cluster.service.client.nodes()[2]["id"]
 

@@ -92,6 +92,7 @@ def test_fork_goes_on_as_its_parent_did_and_a_profile_shows_both_ranks(cluster, 
 
 
 @needs_shared
+@pytest.mark.long
 def test_garbage_in_real_text_is_found_named_and_skipped(cluster, tmp_path):
     pages = (SHARED / "data/corpora/c4_demo.jsonl").read_text().splitlines()
     garbage = "".join(random.Random(0).choices([chr(code) for code in range(0x100, 0x3000)], k=700))
