@@ -22,7 +22,7 @@ from everstep.service.store.cluster_records import ClusterView
 from everstep.service.store.digests import digest
 from everstep.service.store.store import Change, Job, Store, TakenError
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage.hub import using_token
+from everstep.workers.storage.hub_access import using_token
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock

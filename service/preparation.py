@@ -17,7 +17,7 @@ from everstep.service.spec.validation import validate
 from everstep.service.store.store import Job
 from everstep.workers.contract.config import AnyConfig
 from everstep.workers.data.parts import Progress, Tokenising
-from everstep.workers.storage.hub import using_token
+from everstep.workers.storage.hub_access import using_token
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputInUseError, OutputLock
 

@@ -13,7 +13,7 @@ from everstep.service.planner.report import Report
 from everstep.service.planner.terms import Terms
 from everstep.service.spec.documents import parse_document
 from everstep.service.spec.planning import for_a_plan, plan_report
-from everstep.workers.storage.hub import using_token
+from everstep.workers.storage.hub_access import using_token
 
 
 def plan_routes(jobs: Jobs) -> APIRouter:

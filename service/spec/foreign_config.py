@@ -16,7 +16,7 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage import hub
+from everstep.workers.storage import hub, hub_access
 from everstep.workers.storage.locations import is_url
 
 _PATIENCE_SECONDS = 180
@@ -43,8 +43,8 @@ def _ask(question: str) -> Architecture:
         answer = Path(folder, "answer.json")
         command = [sys.executable, "-P", "-m", "everstep.workers.models.describe", str(answer)]
         environment = without_credentials(os.environ) | {"CUDA_VISIBLE_DEVICES": ""}
-        if token := hub.access()["token"]:
-            environment |= hub.environment_for(token) | {"HF_TOKEN": token}
+        if token := hub_access.access()["token"]:
+            environment |= hub_access.environment_for(token) | {"HF_TOKEN": token}
         try:
             ended = subprocess.run(
                 command, input=question, env=environment, capture_output=True, text=True, timeout=_PATIENCE_SECONDS

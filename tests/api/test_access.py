@@ -13,7 +13,7 @@ from everstep.service.access.vault import Vault
 from everstep.service.jobs import Jobs
 from everstep.service.settings import Settings
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage.hub import environment_for
+from everstep.workers.storage.hub_access import environment_for
 from tests.support.problems import detail
 from tests.support.specs import tiny_document
 

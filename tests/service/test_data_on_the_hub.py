@@ -14,7 +14,7 @@ from everstep.service.spec.resolving import record_run, resolve
 from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import Batches
-from everstep.workers.storage.hub import using_token
+from everstep.workers.storage.hub_access import using_token
 from everstep.workers.storage.json_lines import append_lines
 from everstep.workers.storage.output import Output
 from tests.support.data import all_batches, resolved, trained_text

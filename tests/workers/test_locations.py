@@ -6,7 +6,7 @@ import pytest
 from everstep.service.spec.inputs import read_locations
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage import hub
+from everstep.workers.storage import hub, hub_access
 from everstep.workers.storage.locations import canonical, is_within
 from tests.support.specs import tiny_spec
 
@@ -70,6 +70,6 @@ def test_read_locations_are_the_files_that_the_job_opens(tmp_path):
 def test_hub_token_is_used_only_within_its_block(monkeypatch):
     monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *_, token, **__: f"/{token}")
     source = ModelSource("Org/Name", "main")
-    with hub.using_token("mine"):
+    with hub_access.using_token("mine"):
         assert hub.find_file(source, "config.json").name == "mine"
     assert hub.find_file(source, "config.json").name == "None"

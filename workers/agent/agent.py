@@ -38,7 +38,7 @@ from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.slots import SlotPool
 from everstep.workers.state.transfer import TransferClient, TransferServer
 from everstep.workers.storage.generations import SupersededError
-from everstep.workers.storage.hub import environment_for, using_token
+from everstep.workers.storage.hub_access import environment_for, using_token
 from everstep.workers.storage.store_errors import is_outage
 
 _EXIT_DEADLINE_SECONDS = 60  # a process that is stuck in a driver survives SIGKILL

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage import hub
+from everstep.workers.storage import hub, hub_access
 from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 
@@ -23,7 +23,7 @@ def list_dataset(field: str, name: str, revision: str, config: str | None, split
     from huggingface_hub import HfApi  # slow to import
 
     with _asking(f"{field}: {name} is no file or folder here, and the hub"):
-        api = HfApi(token=hub.access()["token"])
+        api = HfApi(token=hub_access.access()["token"])
         info = api.dataset_info(name, revision=revision, files_metadata=True, timeout=_ANSWER_SECONDS)
     sizes = {file.rfilename: file.size or 0 for file in info.siblings or () if _is_data(file.rfilename)}
     configs = getattr(info.card_data, "configs", None) or []
@@ -48,7 +48,7 @@ def fetch(location: str) -> Place:
     name, _, rest = location.removeprefix(HUB_PREFIX).partition("@")
     commit, _, file = rest.partition("/")
     with _asking(f"{file} of {name} cannot be fetched: the hub"):
-        return place_of(hf_hub_download(name, file, repo_type="dataset", revision=commit, **hub.access()))
+        return place_of(hf_hub_download(name, file, repo_type="dataset", revision=commit, **hub_access.access()))
 
 
 @contextlib.contextmanager
