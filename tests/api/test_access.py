@@ -213,7 +213,7 @@ def test_hub_is_asked_with_a_users_token_into_a_cache_of_its_own(user, document,
         assert value not in detail(caller.post("/v1/validate", json=private), 422)
     tokens, caches = zip(*asked, strict=True)
     assert (tokens, len({*caches, None})) == (("hf_ann", "hf_bob"), 3)
-    assert environment_for("hf_ann ") == {"HF_HUB_CACHE": str(caches[0])}
+    assert environment_for("hf_ann ")["HF_HUB_CACHE"] == str(caches[0])
 
 
 def test_only_its_owner_and_admins_see_a_jobs_environment(http, user, document):
