@@ -16,7 +16,7 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage import hub, hub_access
+from everstep.workers.storage import hub_access
 from everstep.workers.storage.locations import is_url
 
 _PATIENCE_SECONDS = 180

@@ -16,6 +16,10 @@ from everstep.workers.processes.progress import Progress
 
 Pending = Callable[[], Tensor]
 
+# PyTorch 2.13 renamed these two, and warns of the names that 2.11 has.
+_all_gather = getattr(dist, "all_gather_single", None) or dist.all_gather_into_tensor
+_reduce_scatter = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+
 
 @dataclass(frozen=True)
 class Team:
@@ -39,7 +43,7 @@ class Team:
         """Along the first dimension."""
         whole = own.new_empty((self.size * len(own), *own.shape[1:])) if whole is None else whole
         if own.is_cuda:
-            return self._start(own, whole, lambda: [dist.all_gather_single(whole, own, self.group, async_op=True)])
+            return self._start(own, whole, lambda: [_all_gather(whole, own, self.group, async_op=True)])
         # Gloo's own gathers into a second buffer, and takes twice as long.
         parts = whole.view(self.size, *own.shape)
         parts[self.index] = own
@@ -55,9 +59,7 @@ class Team:
         """Along the first dimension."""
         if whole.is_cuda:
             own = whole.new_empty((len(whole) // self.size, *whole.shape[1:]))
-            return self._start(
-                whole, own, lambda: [dist.reduce_scatter_single(own, whole, group=self.group, async_op=True)]
-            )
+            return self._start(whole, own, lambda: [_reduce_scatter(own, whole, group=self.group, async_op=True)])
         parts = whole.unflatten(0, (self.size, -1))
         received = self._start_swapping(parts)  # gloo's own is an all-reduce, which sends twice as much
 

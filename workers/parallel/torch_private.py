@@ -1,5 +1,6 @@
 """Every private name of PyTorch and transformers that Everstep uses."""
 
+import importlib
 from typing import Any
 
 import torch
@@ -16,6 +17,11 @@ def run_backward(outputs: Tensor, gradient: Tensor) -> None:
     torch.autograd.graph._engine_run_backward(
         (outputs,), (gradient,), False, False, (), allow_unreachable=True, accumulate_grad=True
     )
+
+
+def set_recompile_limit(limit: int) -> None:
+    """PyTorch 2.11 has no public name for it."""
+    importlib.import_module("torch._dynamo.config").recompile_limit = limit  # type: ignore[attr-defined]
 
 
 def count_collectives() -> int:

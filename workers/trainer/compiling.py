@@ -5,6 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
+from everstep.workers.parallel.torch_private import set_recompile_limit
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.trainer.micro_batches import MicroBatch
 
@@ -13,7 +14,7 @@ class Compiler:
     def __init__(self) -> None:
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")  # which the next generation finds
         os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's processes would outlive a killed trainer
-        torch.compiler.config.recompile_limit = 256  # beyond it, a block would quietly run uncompiled
+        set_recompile_limit(256)  # beyond it, a block would quietly run uncompiled
         self._known: set[Hashable] = set()
 
     def meets_new_case(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> bool:
