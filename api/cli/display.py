@@ -7,14 +7,16 @@ import sys
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from rich.console import Console
+from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TransferSpeedColumn
+from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
 from everstep.api.answers import Event, Job
 from everstep.api.client import Client, OnProgress
 from everstep.service.job_state import JobState
+from everstep.service.terminal import escape_standard_streams, escaped, unescaped
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.layout import Layout
 
@@ -30,6 +32,24 @@ _EVENT_STYLES = {
 }
 
 
+class _Console(Console):
+    """The one writer whose escape sequences reach the terminal. Those in the text that it is given do not."""
+
+    def __init__(self, to_stderr: bool = False, width: int | None = None) -> None:
+        super().__init__(file=unescaped(sys.stderr if to_stderr else sys.stdout), highlight=False, width=width)
+
+    def render(self, renderable: RenderableType, options: ConsoleOptions | None = None) -> Iterable[Segment]:
+        for segment in super().render(renderable, options):
+            yield segment if segment.control else Segment(escaped(segment.text), segment.style)
+
+
+@contextlib.contextmanager
+def _drawing(bars: Progress) -> Iterator[None]:
+    with bars:
+        escape_standard_streams()  # rich has replaced them with its own, which obey escape sequences
+        yield
+
+
 def watch(
     client: Client,
     job_id: str,
@@ -38,12 +58,12 @@ def watch(
     pause: Callable[[float], object] = time.sleep,
 ) -> Job:
     """A progress bar and a line for each event, until the job is no longer active."""
-    console = Console(stderr=to_stderr, highlight=False)
+    console = _Console(to_stderr)
     figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     bar = Progress(BarColumn(20), figures, console=console, auto_refresh=False, disable=not console.is_terminal)
     task, events = bar.add_task("", total=None), client.feed(job_id, "events")
     printed_at, printed = 0.0, ""
-    with bar if console.is_terminal else contextlib.nullcontext():
+    with _drawing(bar) if console.is_terminal else contextlib.nullcontext():
         while True:
             job = client.job(job_id)
             for event in events.read():
@@ -106,7 +126,7 @@ def print_job(job: Job, as_json: bool) -> None:
     }
     for name, value in fields.items():
         if value:
-            print(f"{name:<11}{value}")
+            print(f"{name:<11}{value}".replace("\n", "\n" + " " * 11))  # so that no line of it passes for a field
 
 
 def job_row(job: Job) -> Sequence[object]:
@@ -117,7 +137,7 @@ def job_row(job: Job) -> Sequence[object]:
 @contextlib.contextmanager
 def showing_transfers() -> Iterator[OnProgress]:
     """On standard error: a bar for each deed or, in a log file, a line now and then."""
-    console, tasks, printed_at = Console(stderr=True), dict[str, TaskID](), time.monotonic()
+    console, tasks, printed_at = _Console(to_stderr=True), dict[str, TaskID](), time.monotonic()
     bars = Progress(
         TextColumn("{task.description}"), BarColumn(20), DownloadColumn(), TransferSpeedColumn(), console=console
     )
@@ -125,25 +145,23 @@ def showing_transfers() -> Iterator[OnProgress]:
     def show(deed: str, done_bytes: int, total_bytes: int) -> None:
         nonlocal printed_at
         if console.is_terminal:
-            bars.start()
+            if not tasks:
+                drawn.enter_context(_drawing(bars))
             tasks[deed] = tasks[deed] if deed in tasks else bars.add_task(deed, total=total_bytes)
             bars.update(tasks[deed], completed=done_bytes)
         elif done_bytes == total_bytes or time.monotonic() - printed_at >= _PLAIN_PROGRESS_SECONDS:
             print(f"{deed}: {done_bytes:,} of {total_bytes:,} bytes", file=sys.stderr)
             printed_at = time.monotonic()
 
-    try:
+    with contextlib.ExitStack() as drawn:
         yield show
-    finally:
-        if tasks:
-            bars.stop()
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     table = Table(*(header.upper() for header in headers), box=None, pad_edge=False)
     for row in rows:
-        table.add_row(*(Text("" if cell is None else str(cell)) for cell in row))
-    Console(width=None if sys.stdout.isatty() else 10_000).print(table)
+        table.add_row(*(Text("" if cell is None else escaped(str(cell))) for cell in row))
+    _Console(width=None if sys.stdout.isatty() else 10_000).print(table)
 
 
 def clock(unix_seconds: float) -> str:

@@ -1,6 +1,5 @@
 """The `everstep` command. Each command imports what it needs only when it runs, so that --help answers at once."""
 
-import io
 import json
 import sys
 
@@ -16,6 +15,7 @@ from everstep.api.cli import (
     simulate_command,
     steering_commands,
 )
+from everstep.service.terminal import escape_standard_streams
 from everstep.workers.contract.errors import EverstepError, InputError
 
 app = typer.Typer(
@@ -41,12 +41,11 @@ for commands in (
 
 
 def main() -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):  # data and logs hold any character, and a terminal may not
-        sys.stdout.reconfigure(errors="backslashreplace")
+    escape_standard_streams()
     try:
         app(prog_name="everstep")
     except EverstepError as error:
-        print("error:", str(error).replace("\n", "\n       "), file=sys.stderr)
+        print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)
         if "--json" in sys.argv:
             print(json.dumps({"error": str(error)}))
         sys.exit(2 if isinstance(error, InputError) else 1)
