@@ -4,6 +4,7 @@ from typing import Any, Literal, NotRequired, TypedDict
 
 State = Literal["queued", "starting", "running", "recovering", "suspended", "succeeded", "failed", "cancelled"]
 Role = Literal["viewer", "user", "admin"]
+Login = Literal["huggingface", "wandb", "mlflow"]
 
 
 class _Split(TypedDict):
@@ -86,6 +87,8 @@ class Job(TypedDict):
     faults: dict[str, int]
     checkpoint: SavedStep | None
     acts: list[Act]
+    run_id: str | None
+    taken_over_by: str | None
 
 
 class Step(TypedDict):
@@ -167,6 +170,8 @@ class Rights(TypedDict, total=False):
     max_devices: int | None
     max_priority: int | None
     may_run_code: bool
+    may_read_logs: bool
+    shared_logins: list[Login]
 
 
 class User(TypedDict):
@@ -175,6 +180,8 @@ class User(TypedDict):
     max_devices: int | None
     max_priority: int | None
     may_run_code: bool
+    may_read_logs: bool
+    shared_logins: list[Login]
 
 
 class Token(TypedDict):

@@ -1,46 +1,85 @@
-"""Carries out updates and rollbacks, while the job has no controller and the caller has its output's lock.
+"""Checks updates and rollbacks while a job trains, and carries them out once it has no controller.
 
-An act stays in the database until the last step here, and each step may be repeated. Nothing trains in between. So
-whoever dies, and whenever, the act is done in full.
+An act stays in the database until the last step of `amend`, and each step may be repeated. Nothing trains in between.
+So whoever dies, and whenever, the act is done in full.
 """
 
 import dataclasses
+import logging
 from collections.abc import Sequence
+from concurrent.futures import CancelledError
 from pathlib import Path
 
 from everstep.service.controller.orders import ROLLED_BACK, Entry, service_event
 from everstep.service.job_state import Act, ActKind, Wish
+from everstep.service.jobs import Jobs
+from everstep.service.provenance import POINTS_OF_A_BRANCH, abandon_in_earlier_jobs, exported_checkpoint, run_columns
 from everstep.service.spec.changes import with_change, with_skips
-from everstep.service.spec.resolving import record_run, resolve
+from everstep.service.spec.resolving import Resolved, record_run, resolve
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.showing import shown
+from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Change, Job, Store
-from everstep.workers.contract.errors import DamagedStateError, InputError
+from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
 from everstep.workers.data.parts import Tokenising
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles, CheckpointShard
-from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, steps_made
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, remove_files, steps_made
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import LineWriter, read_last_line
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.store_errors import is_outage
 
-_POINTS_OF_A_BRANCH = 300
+_log = logging.getLogger(__name__)
 _MOST_VERIFIED_BYTES = 8 << 30
 
 
-def amend(store: Store, job: Job, act: Act, how: Tokenising) -> None:
+@dataclasses.dataclass(frozen=True)
+class _Amendment:
+    spec: JobSpec
+    made: int  # the steps that stay
+    at_step: int  # from which an update holds
+
+
+def check_next_act(jobs: Jobs, job: Job, how: Tokenising) -> None:
+    """Does all that `amend` would, but for the writing. One that is refused here never stops the job."""
+    output, act = Output(str(job.spec.output)), job.unchecked_acts[0]
+    try:
+        amendment = _Amendment(job.spec, steps_made(output), 0)
+        for earlier in (one for one in job.acts[: job.acts.index(act) + 1] if one.needs_a_stop):
+            amendment = _amendment(amendment.spec, amendment.made, earlier, output)
+        jobs.check(amendment.spec, jobs.owner_of(job), made=amendment.made)
+        with jobs.hub_access(job.spec, jobs.owner_of(job)):
+            _resolved(jobs.store, amendment, output, how, goes_back=act.kind is ActKind.ROLLBACK)
+        verdict = Change(columns={"checked_act": act.id})
+    except Exception as error:
+        verdict = Change(entries=_refusal(job, act, error))
+    # Without a controller, the act is in the hands of `amend`.
+    jobs.store.change(job, lambda now: verdict if now.has_controller and act in now.acts else Change())
+    if act not in jobs.get(job.id).acts:
+        pins.let_go(output, act.id)
+
+
+def amend(store: Store, job: Job, act: Act, how: Tokenising) -> bool:
+    """False if the act is refused. The caller has the output's lock."""
     output = Output(str(job.spec.output))
     try:
-        _carry_out(store, job, act, output, how)
-    except InputError as error:
-        if is_outage(error) or Generations(output).has_rollback(act.id):  # what is begun must be finished
+        amendment = _amendment(job.spec, steps_made(output), act, output)
+        goes_back = act.kind is ActKind.ROLLBACK or amendment.made < job.status.step
+        resolved = _resolved(store, amendment, output, how, goes_back)
+    except Exception as error:
+        if Generations(output).has_rollback(act.id):  # what is begun must be finished
             raise
-        message = f"The {act.kind} that {act.user} asked for is not made: {error}"
-        entries = _logged(output, act, service_event("refused", job.status.step, message))
+        entries = _logged(output, act, _refusal(job, act, error))
         ends_again = {"wish": Wish.CANCEL} if act.revives and len(job.acts) == 1 else {}
         store.change(job, lambda _: Change(None, entries, ends_again))
+        pins.let_go(output, act.id)
+        return False
+    store.confirm_lead()
+    if (now := store.job(job.id)) and act in now.acts:  # or the job was cancelled meanwhile
+        _carry_out(store, job, act, output, amendment, resolved, goes_back)
     pins.let_go(output, act.id)
+    return True
 
 
 def check_whole(output: Output, step: int) -> None:
@@ -55,41 +94,80 @@ def check_whole(output: Output, step: int) -> None:
         raise InputError(f"the checkpoint of step {step} is damaged: {error}. Use {others or 'step 0'}.") from None
 
 
-def _carry_out(store: Store, job: Job, act: Act, output: Output, how: Tokenising) -> None:
-    made, entries = steps_made(output), list[Entry]()
+def _amendment(spec: JobSpec, made: int, act: Act, output: Output) -> _Amendment:
     if act.kind is ActKind.ROLLBACK:
-        spec, back_to = (
-            with_skips(job.spec, act.skip),
-            find_checkpoint(output, act.step, "to_step").step if act.step else 0,
-        )
-        without = "".join(f", without batches {first} to {last}" for first, last in act.skip)
-        why = f"{act.user} rolled the run back to step {back_to}{without}."
-    else:
-        at_step = act.step or made + 1
-        spec = with_change(job.spec, at_step, act.settings or {}, Path.cwd())
-        earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
-        back_to = made if at_step > made else max(earlier, default=0)
-        why = f"The job had passed step {at_step} before it could stop, so it goes back to step {back_to}."
-        what = ", ".join(f"{field} to {shown(value)}" for field, value in (act.settings or {}).items())
-        message = f"{act.user} set {what}, from step {at_step} on."
-        entries = service_event("updated", back_to, message, at_step=at_step, set=act.settings)
-    goes_back, total_steps = act.kind is ActKind.ROLLBACK or back_to < job.status.step, None
-    if made or goes_back:  # or there is no run yet
-        resolved = resolve(spec, store.cluster.view().nodes, how, made=back_to)
-        if goes_back and back_to:
-            check_whole(output, back_to)
-        store.confirm_lead()
-        if not ((now := store.job(job.id)) and act in now.acts):  # the job was cancelled meanwhile
-            return
-        if goes_back:
-            Generations(output).claim(back_to, rollback=act.id)
-        record_run(resolved.spec, resolved)
-        spec, total_steps = resolved.spec, resolved.config.train.steps
+        back_to = find_checkpoint(output, act.step, "to_step").step if act.step else 0
+        if back_to > made:
+            raise InputError(f"to_step is {back_to}, but an earlier act takes the run back to step {made}.")
+        return _Amendment(with_skips(spec, act.skip), back_to, back_to + 1)
+    at_step = act.step or made + 1
+    earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
+    spec = with_change(spec, at_step, act.settings or {}, Path.cwd())
+    return _Amendment(spec, made if at_step > made else max(earlier, default=0), at_step)
+
+
+def _resolved(store: Store, amendment: _Amendment, output: Output, how: Tokenising, goes_back: bool) -> Resolved:
+    resolved = resolve(amendment.spec, store.cluster.view().nodes, how, made=amendment.made)
+    if goes_back and amendment.made:
+        check_whole(output, amendment.made)
+    return resolved
+
+
+def _refusal(job: Job, act: Act, error: Exception) -> list[Entry]:
+    """Raises an error that says nothing of the act, which is then tried again."""
+    if is_outage(error) or isinstance(error, (*OUTAGES, CancelledError)):
+        raise error
+    if not isinstance(error, EverstepError | OSError):
+        _log.error("The %s of job %s could not be checked.", act.kind, job.id, exc_info=error)
+    message = f"The {act.kind} that {act.user} asked for is not made: {error}"
+    return service_event("refused", job.status.step, message, act=act.id, user=act.user)
+
+
+def _carry_out(
+    store: Store, job: Job, act: Act, output: Output, amendment: _Amendment, resolved: Resolved, goes_back: bool
+) -> None:
+    spec, back_to, entries = amendment.spec, amendment.made, list[Entry]()
+    columns: dict[str, object] = {"total_steps": None}
     if goes_back:
-        branch = store.chart(job, back_to + 1, None, _POINTS_OF_A_BRANCH)
+        Generations(output).claim(back_to, rollback=act.id)
+    if back_to or goes_back:  # or there is no run yet
+        record_run(resolved.spec, resolved)
+        spec, columns = resolved.spec, {"total_steps": resolved.config.train.steps, **run_columns(output)}
+    if goes_back:
+        _remove_abandoned_model(output, back_to)
+        abandon_in_earlier_jobs(store, job, output, back_to)
+        branch = store.chart(job, back_to + 1, None, POINTS_OF_A_BRANCH)
         details = {"skip": act.skip, "from_step": job.status.step, "abandoned": branch}
-        entries = service_event(ROLLED_BACK, back_to, why, **details) + entries
-    _finish(store, job, spec, back_to if goes_back else None, total_steps, _logged(output, act, entries))
+        entries += service_event(ROLLED_BACK, back_to, _why_back(act, amendment), **details)
+    if act.kind is ActKind.UPDATE:
+        what = ", ".join(f"{field} to {shown(value)}" for field, value in (act.settings or {}).items())
+        message = f"{act.user} set {what}, from step {amendment.at_step} on."
+        entries += service_event("updated", back_to, message, at_step=amendment.at_step, set=act.settings)
+    logged = _logged(output, act, entries)
+
+    def decide(now: Job) -> Change:
+        plain = spec.plain() | {"resources": now.plain_spec["resources"]}  # it may have been resized meanwhile
+        status = dataclasses.replace(now.status, step=back_to, loss=None) if goes_back else None
+        return Change(status, logged, {"spec": plain, **columns})
+
+    store.change(job, decide)
+
+
+def _why_back(act: Act, amendment: _Amendment) -> str:
+    if act.kind is ActKind.UPDATE:
+        passed = f"The job had passed step {amendment.at_step} before it could stop"
+        return f"{passed}, so it goes back to step {amendment.made}."
+    without = "".join(f", without batches {first} to {last}" for first, last in act.skip)
+    return f"{act.user} rolled the run back to step {amendment.made}{without}."
+
+
+def _remove_abandoned_model(output: Output, back_to: int) -> None:
+    """One that does not say which step it holds goes too. The run's end writes another."""
+    export = exported_checkpoint(output)
+    if export is None or export.step > back_to:
+        # Nothing loads it once config.json has gone.
+        remove_files(sorted(output.model.files(), key=lambda file: file.name != "config.json"))
+        output.model.remove_if_empty()
 
 
 def _logged(output: Output, act: Act, entries: Sequence[Entry]) -> Sequence[Entry]:
@@ -99,14 +177,3 @@ def _logged(output: Output, act: Act, entries: Sequence[Entry]) -> Sequence[Entr
     if (read_last_line(output.events) or {}).get("act") != act.id:
         LineWriter(output.events).append(events)
     return entries
-
-
-def _finish(
-    store: Store, job: Job, spec: JobSpec, step: int | None, total_steps: int | None, entries: Sequence[Entry]
-) -> None:
-    def decide(now: Job) -> Change:
-        plain = spec.plain() | {"resources": now.plain_spec["resources"]}  # it may have been resized meanwhile
-        status = None if step is None else dataclasses.replace(now.status, step=step, loss=None)
-        return Change(status, entries, {"spec": plain, "total_steps": total_steps})
-
-    store.change(job, decide)

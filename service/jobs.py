@@ -4,6 +4,7 @@ import dataclasses
 import threading
 import time
 from collections.abc import Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -13,8 +14,10 @@ from everstep.service.access.vault import Vault, check_secret_names
 from everstep.service.controller.orders import service_event
 from everstep.service.job_state import JobState, Wish
 from everstep.service.planner.hardware import Node
+from everstep.service.provenance import OwnResults
 from everstep.service.refusals import NotFoundError, WrongStateError
 from everstep.service.settings import Settings
+from everstep.service.spec.inputs import read_locations
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import Validated, validate
@@ -22,12 +25,13 @@ from everstep.service.store.cluster_records import ClusterView
 from everstep.service.store.digests import digest
 from everstep.service.store.store import Change, Job, Store, TakenError
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage.hub_access import using_token
+from everstep.workers.storage.hub_access import token_of, using_token
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 
 __all__ = ["Jobs", "NotFoundError", "WrongStateError"]
+_PRIVATE_FILES = {"events.jsonl", "logs.jsonl", "journals", "run.json", "spec.yaml"}
 
 
 class Jobs:
@@ -60,6 +64,11 @@ class Jobs:
         check_output(str(job.spec.output), caller, self.settings.roots)
         return Output(str(job.spec.output))
 
+    def require_output(self, job: Job) -> None:
+        """Refuses a job that has stopped, and whose output is no longer as it left it."""
+        if not job.status.state.is_active:
+            OwnResults(self.store, job, Output(str(job.spec.output))).require_output()
+
     def owner_of(self, job: Job) -> User:
         owner = self.store.accounts.user(job.owner)
         assert owner, "users are never removed"
@@ -80,8 +89,14 @@ class Jobs:
         for place in () if owner.is_admin else _outputs_that_would_clash(str(spec.output)):
             if (first := self.store.first_job_in(place)) and first.owner != owner.name:
                 raise ForbiddenError(f"output {spec.output} overlaps a run of {first.owner}'s. Choose another output.")
-        with using_token(self.vault.values(owner.name, spec.secrets).get("HF_TOKEN")):
+        self._check_reads_no_records(spec, owner)
+        with self.hub_access(spec, owner):
             return validate(spec, self.nodes if nodes is None else nodes, made)
+
+    def hub_access(self, spec: JobSpec, owner: User) -> AbstractContextManager[None]:
+        """In its block, this thread reaches the hub as the job would."""
+        secrets = self.vault.values(owner.name, spec.secrets)
+        return using_token(token_of(spec.env | secrets, owner.withheld_logins))
 
     def submit(self, spec: JobSpec, idempotency_key: str | None = None, caller: User = ADMIN) -> Job:
         # Each user has keys of their own.
@@ -131,6 +146,7 @@ class Jobs:
 
         job = self.get_own(job_id, caller)
         if job.status.state is JobState.SUSPENDED and job.wish is not Wish.PAUSE:  # which no user had stopped
+            self.require_output(job)
             self.check(job.spec, self.owner_of(job), nodes=())
             self._check_output_is_free(job.spec)
         try:
@@ -154,6 +170,15 @@ class Jobs:
     def check_no_job_is_active_in(self, spec: JobSpec) -> None:
         if self.store.job_active_in(str(spec.output)):
             raise self._in_use(spec)
+
+    def _check_reads_no_records(self, spec: JobSpec, owner: User) -> None:
+        """A root that users share holds their logs too, which a spike or an error of this job would show."""
+        for location in () if owner.is_admin or spec.brings_code else read_locations(spec):
+            for output in _outputs_that_log_in(location):
+                if (first := self.store.first_job_in(output)) and first.owner != owner.name:
+                    raise ForbiddenError(
+                        f"data names the logs or the spec of a run of {first.owner}'s. Leave them out."
+                    )
 
     def _check_output_is_free(self, spec: JobSpec) -> None:
         self.check_no_job_is_active_in(spec)
@@ -182,6 +207,11 @@ def _outputs_that_would_clash(output: str) -> set[str]:
     names, parts = {place.name for place in written}, output.split("/")
     around = ("/".join(parts[:index]) for index, part in enumerate(parts) if part in names)
     return {output, *around, *map(str, written)}
+
+
+def _outputs_that_log_in(location: str) -> list[str]:
+    parts = canonical(location).split("/")
+    return ["/".join(parts[:index]) for index, part in enumerate(parts) if part in _PRIVATE_FILES]
 
 
 def _wish(job: Job, wish: Wish, outcome: JobState) -> Change:

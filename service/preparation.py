@@ -1,14 +1,18 @@
 """Gets a job ready to ask for devices, on a thread: takes its output, tokenises its data, and records its run."""
 
 import collections
+import contextlib
+import logging
 import threading
+from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 
 from everstep.service.access.permits import check_reach
-from everstep.service.amendments import amend
+from everstep.service.amendments import amend, check_next_act
 from everstep.service.cluster.tokenising import MapOnNodes
 from everstep.service.jobs import Jobs
 from everstep.service.planner.demand import Demand
+from everstep.service.provenance import OwnResults, take_output
 from everstep.service.spec.forking import holding_parent
 from everstep.service.spec.own_code import record_code
 from everstep.service.spec.resolving import record_run, resolve
@@ -16,14 +20,17 @@ from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import validate
 from everstep.service.store.store import Job
 from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.errors import InputError
 from everstep.workers.data.parts import Progress, Tokenising
-from everstep.workers.storage.hub_access import using_token
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputInUseError, OutputLock
+from everstep.workers.storage.store_errors import is_outage
 
+_log = logging.getLogger(__name__)
 _READERS = collections.defaultdict[str, threading.Semaphore](lambda: threading.Semaphore(2))  # by owner
 _READING = "Its data is being read."
 _RETRY_SECONDS = 0.5
+_RECHECK_SECONDS = 5
 
 
 class Preparation:
@@ -34,6 +41,7 @@ class Preparation:
         self._lock: OutputLock | None = None
         self._closed = threading.Event()
         self._readers = _READERS[job.owner]
+        self._checker: threading.Thread | None = None
         self.reason = _READING
         self.demand_without_nodes: Demand | None = None  # so that an empty cluster can grow for it
         self.result: Future[AnyConfig] = Future()
@@ -43,6 +51,12 @@ class Preparation:
         """Frees the output, as soon as nothing more is written to it."""
         self._closed.set()
         self.result.add_done_callback(lambda _: self._lock.release() if self._lock else None)
+
+    def check_acts(self, job: Job) -> None:
+        """While the job trains. It does not wait."""
+        if job.has_controller and job.unchecked_acts and not (self._checker and self._checker.is_alive()):
+            self._checker = threading.Thread(target=self._check_next_act, args=[job], name="act check", daemon=True)
+            self._checker.start()
 
     def _run(self) -> None:
         try:
@@ -55,43 +69,75 @@ class Preparation:
 
     def _rejoin(self) -> AnyConfig:
         self._lock = OutputLock(self._output, first=False)
-        return self._output.require_config()
+        config = self._output.require_config()
+        if self._job.run_id is None:
+            take_output(self._jobs.store, self._job, self._output)
+        return config
 
     def _prepare(self) -> AnyConfig:
-        jobs, spec = self._jobs, self._job.spec
-        check_reach(spec, jobs.owner_of(self._job), jobs.settings.roots)  # it may have waited for long
+        jobs, job = self._jobs, self._job
+        check_reach(job.spec, jobs.owner_of(job), jobs.settings.roots)  # it may have waited for long
         while self._lock is None:
             try:
                 self._lock = OutputLock(self._output, first=True)
             except OutputInUseError:
                 self._wait("It waits for its output, in which another process is at work.")
-        if spec.brings_code:
-            jobs.store.confirm_lead()
-            return record_code(spec)
-        with using_token(jobs.vault.values(self._job.owner, spec.secrets).get("HF_TOKEN")):
-            spec = self._amended()
-            while not (nodes := jobs.nodes):  # they settle its precision
-                self.demand_without_nodes = self.demand_without_nodes or validate(spec, ()).demand
-                self._wait("It waits for the cluster to have a node with devices.")
-            self.reason = _READING
-            while not self._readers.acquire(timeout=_RETRY_SECONDS):
-                self._check_open()
+        with jobs.hub_access(job.spec, jobs.owner_of(job)):
+            job, was_refused = self._amended()
+            OwnResults(jobs.store, job, self._output).require_output()
             try:
-                resolved = resolve(spec, nodes, self._tokenising())
-            finally:
-                self._readers.release()
-        self._check_open()
-        jobs.store.confirm_lead()
-        record_run(spec, resolved)
-        return resolved.config
+                config = self._recorded(job.spec)
+            except InputError as error:
+                if is_outage(error) or not (was_refused and job.run_id and job.status.step):
+                    raise
+                # Whatever made the act impossible must not end a run that was stopped only for it.
+                config = self._output.require_config()
+        take_output(jobs.store, job, self._output)
+        return config
 
-    def _amended(self) -> JobSpec:
+    def _amended(self) -> tuple[Job, bool]:
+        """The job after its acts, and whether any was refused."""
+        was_refused = False
         while (job := self._jobs.get(self._job.id)).must_stop_for_an_act:
             act = next(act for act in job.acts if act.needs_a_stop)
             self.reason = f"It is being changed, as {act.user} asked."
             self._check_open()
-            amend(self._jobs.store, job, act, self._tokenising())
-        return job.spec
+            was_refused |= not amend(self._jobs.store, job, act, self._tokenising())
+        return job, was_refused
+
+    def _recorded(self, spec: JobSpec) -> AnyConfig:
+        if spec.brings_code:
+            self._jobs.store.confirm_lead()
+            return record_code(spec)
+        while not (nodes := self._jobs.nodes):  # they settle its precision
+            self.demand_without_nodes = self.demand_without_nodes or validate(spec, ()).demand
+            self._wait("It waits for the cluster to have a node with devices.")
+        self.reason = _READING
+        with self._turn_to_read():
+            resolved = resolve(spec, nodes, self._tokenising())
+        self._check_open()
+        self._jobs.store.confirm_lead()
+        record_run(spec, resolved)
+        return resolved.config
+
+    def _check_next_act(self, job: Job) -> None:
+        try:
+            with self._turn_to_read():
+                if (job := self._jobs.get(job.id)).unchecked_acts:
+                    check_next_act(self._jobs, job, self._tokenising())
+        except Exception as error:  # an outage, or the end of this leader or of the job
+            _log.info("An act of job %s is checked again later: %r", job.id, error)
+            self._closed.wait(_RECHECK_SECONDS)
+        self._jobs.changed.set()
+
+    @contextlib.contextmanager
+    def _turn_to_read(self) -> Iterator[None]:
+        while not self._readers.acquire(timeout=_RETRY_SECONDS):
+            self._check_open()
+        try:
+            yield
+        finally:
+            self._readers.release()
 
     def _tokenising(self) -> Tokenising:
         return Tokenising(MapOnNodes([node.id for node in self._jobs.nodes]), self._show_progress)

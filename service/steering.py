@@ -13,6 +13,7 @@ from everstep.service.access.users import User
 from everstep.service.controller.orders import service_event
 from everstep.service.job_state import Act, ActKind, JobState, Wish
 from everstep.service.jobs import Jobs
+from everstep.service.provenance import OwnResults
 from everstep.service.refusals import UnavailableError, WrongStateError
 from everstep.service.spec.changes import with_change, with_skips
 from everstep.service.store.store import Change, Job, TakenError, acts_column
@@ -37,6 +38,7 @@ def update(jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | 
     """Without `at_step`, from the first step that has not been made when the trainers stop."""
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "updated")
+        jobs.require_output(job)
         rollbacks = (act.step or 0 for act in job.acts if act.kind is ActKind.ROLLBACK)
         made = min([steps_made(output), *rollbacks])
         if at_step is not None and at_step <= made:
@@ -57,6 +59,7 @@ def update(jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | 
 def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Sequence[tuple[int, int]], caller: User) -> Job:
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "rolled back")
+        jobs.require_output(job)
         if to_step == 0 and job.spec.fork_from:
             raise InputError(f"to_step is 0, but job {job.id} is a fork, and has no first weights. Fork again.")
         checkpoint = find_checkpoint(output, to_step, "to_step") if to_step else None
@@ -81,19 +84,20 @@ def profile(jobs: Jobs, job_id: str, steps: int, caller: User) -> Job:
 
 
 def checkpoints_of(jobs: Jobs, job_id: str) -> list[StoredCheckpoint]:
-    output = Output(str(jobs.get(job_id).spec.output))
+    job = jobs.get(job_id)
+    output = Output(str(job.spec.output))
     with _reading(output):
         return [
             StoredCheckpoint(
                 found.step, pins.is_pinned(output, found), CheckpointFiles(output, found).committed_at() or None
             )
-            for found in list_checkpoints(output)
+            for found in OwnResults(jobs.store, job, output).checkpoints()
         ]
 
 
 def set_pin(jobs: Jobs, job_id: str, step: int, is_pinned: bool, caller: User) -> StoredCheckpoint:
     with _opened(jobs, job_id, caller) as (job, output):
-        checkpoint = find_checkpoint(output, step, "step")
+        checkpoint = OwnResults(jobs.store, job, output).checkpoint(step, "step")
         (pins.pin if is_pinned else pins.unpin)(output, checkpoint)
         kind = "pinned" if is_pinned else "unpinned"
         message = f"{caller.name} {kind} the checkpoint of step {step}."

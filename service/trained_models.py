@@ -7,13 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from everstep.service.access.users import User
-from everstep.service.job_state import JobState
 from everstep.service.jobs import Jobs
-from everstep.service.refusals import WrongStateError
+from everstep.service.provenance import OwnResults
+from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import ModelFile, model_files
 from everstep.workers.state import pins
-from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.place import Place
 
@@ -29,9 +28,10 @@ class TrainedModel:
 def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> TrainedModel:
     job = jobs.get_own(job_id, caller, "download")
     output = jobs.output_of(job, caller)
-    output.read_record()  # which refuses a run of own code
-    is_final = job.status.state is JobState.SUCCEEDED and step in (None, job.status.step)
-    if is_final and (output.model / "config.json").exists():
+    if job.spec.brings_code:
+        raise InputError(f"job {job.id} runs its own code, and has no model of Everstep's making.")
+    own = OwnResults(jobs.store, job, output)
+    if step in (None, job.status.step) and own.has_export():
         places = ((place, place.status()) for place in output.model.files())
         files = [
             ModelFile(str(place).removeprefix(f"{output.model}/"), status.size_bytes, functools.partial(_read, place))
@@ -39,9 +39,7 @@ def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> Train
             if status
         ]
         return TrainedModel(job.status.step, files)
-    if not list_checkpoints(output):
-        raise WrongStateError(f"job {job.id} has no checkpoint yet. `everstep suspend` makes one.")
-    checkpoint = find_checkpoint(output, step)
+    checkpoint = own.checkpoint(step)
     with contextlib.suppress(OSError):  # a download asks for one file after another
         pins.hold(output, checkpoint, "download")
     files = model_files(output.require_record().config, checkpoint)

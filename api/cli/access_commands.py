@@ -12,6 +12,7 @@ from everstep.api.cli.clients import connect, print_listing
 from everstep.api.cli.options import AsJson
 from everstep.service.access.users import Role
 from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.logins import Login
 
 if TYPE_CHECKING:
     from everstep.api.answers import User
@@ -32,6 +33,19 @@ AllowCode = Annotated[
     bool | None,
     typer.Option("--allow-code/--deny-code", help="Trust the user to run any code on the nodes.", show_default=False),
 ]
+AllowLogs = Annotated[
+    bool | None,
+    typer.Option(
+        "--allow-logs/--deny-logs", help="Show the user all jobs' logs, rows and tracebacks.", show_default=False
+    ),
+]
+ShareLogins = Annotated[
+    str | None,
+    typer.Option(
+        metavar="NAMES",
+        help=f"The service's logins that the user's jobs may use, from {','.join(Login)}.  [default: none]",
+    ),
+]
 
 
 @token.command("create")
@@ -41,13 +55,17 @@ def create_token(
     max_devices: MaxDevices = None,
     max_priority: MaxPriority = None,
     allow_code: AllowCode = None,
+    allow_logs: AllowLogs = None,
+    share_logins: ShareLogins = None,
     as_json: AsJson = False,
 ) -> None:
     """Print a new token, which is never shown again.
 
     The user is added if need be. Rights belong to the user, and those that are not given stay as they are.
     """
-    made = connect().create_token(name, **_rights(role, max_devices, max_priority, allow_code))
+    made = connect().create_token(
+        name, **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins)
+    )
     print(f"Token {made['id']} is for {_in_words(made['user'])}.", file=sys.stderr)
     print(json.dumps(made) if as_json else made["token"])
 
@@ -78,10 +96,14 @@ def list_users(as_json: AsJson = False) -> None:
             _shown(one["max_devices"]),
             _shown(one["max_priority"]),
             "yes" if one["may_run_code"] else "no",
+            "all" if one["may_read_logs"] or one["role"] == "admin" else "own",
+            _logins(one),
         )
         for one in found
     )
-    print_listing(found, as_json, ("name", "role", "max devices", "max priority", "own code"), rows)
+    print_listing(
+        found, as_json, ("name", "role", "max devices", "max priority", "own code", "logs", "shared logins"), rows
+    )
 
 
 @user.command("set")
@@ -91,10 +113,14 @@ def change_user(
     max_devices: MaxDevices = None,
     max_priority: MaxPriority = None,
     allow_code: AllowCode = None,
+    allow_logs: AllowLogs = None,
+    share_logins: ShareLogins = None,
     as_json: AsJson = False,
 ) -> None:
     """Change the rights that are given."""
-    changed = connect().change_user(name, **_rights(role, max_devices, max_priority, allow_code))
+    changed = connect().change_user(
+        name, **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins)
+    )
     print(json.dumps(changed) if as_json else f"The rights are now those of {_in_words(changed)}.")
 
 
@@ -127,8 +153,19 @@ def remove_secret(name: SecretName, as_json: AsJson = False) -> None:
     print(json.dumps({"name": name}) if as_json else f"{name} is removed.")
 
 
-def _rights(role: Role | None, max_devices: str | None, max_priority: str | None, allow_code: bool | None) -> Any:
-    rights: dict[str, Any] = {"role": role, "may_run_code": allow_code}
+def _rights(
+    role: Role | None,
+    max_devices: str | None,
+    max_priority: str | None,
+    allow_code: bool | None,
+    allow_logs: bool | None,
+    share_logins: str | None,
+) -> Any:
+    rights: dict[str, Any] = {"role": role, "may_run_code": allow_code, "may_read_logs": allow_logs}
+    if share_logins is not None:
+        rights["shared_logins"] = [name for name in share_logins.lower().replace(",", " ").split() if name != "none"]
+        if not set(rights["shared_logins"]) <= set(Login):
+            raise InputError(f"--share-logins is {share_logins}. Give some of {','.join(Login)}, or none.")
     rights = {name: value for name, value in rights.items() if value is not None}
     for name, typed in (("max_devices", max_devices), ("max_priority", max_priority)):
         try:
@@ -140,9 +177,14 @@ def _rights(role: Role | None, max_devices: str | None, max_priority: str | None
 
 def _in_words(whom: "User") -> str:
     limits = f"devices {_shown(whom['max_devices'])}, priority {_shown(whom['max_priority'])}"
-    return (
-        f"{whom['name']} ({whom['role']}; at most: {limits}; {'may' if whom['may_run_code'] else 'may not'} run code)"
-    )
+    grants = [f"{'may' if whom['may_run_code'] else 'may not'} run code"]
+    grants += ["may read all logs"] * whom["may_read_logs"]
+    grants += [f"shared logins: {_logins(whom)}"] * bool(whom["shared_logins"])
+    return f"{whom['name']} ({whom['role']}; at most: {limits}; {'; '.join(grants)})"
+
+
+def _logins(whom: "User") -> str:
+    return "all" if whom["role"] == "admin" else ",".join(whom["shared_logins"]) or "none"
 
 
 def _shown(limit: int | None) -> str:

@@ -12,6 +12,7 @@ from everstep.service.access.gate import LOGIN_SECONDS, Gate
 from everstep.service.access.users import Role, User
 from everstep.service.jobs import Jobs
 from everstep.service.store.accounts import Token
+from everstep.workers.contract.logins import Login
 
 
 class Rights(BaseModel, extra="forbid", strict=True):
@@ -21,9 +22,13 @@ class Rights(BaseModel, extra="forbid", strict=True):
     max_devices: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     max_priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] | None = 0
     may_run_code: bool = False
+    may_read_logs: bool = False
+    shared_logins: list[Literal["huggingface", "wandb", "mlflow"]] = []
 
     def given(self) -> dict[str, Any]:
         given = self.model_dump(include=set(Rights.model_fields), exclude_unset=True)
+        if "shared_logins" in given:
+            given["shared_logins"] = tuple(login for login in Login if login in self.shared_logins)
         return given | {"role": Role(self.role)} if "role" in given else given
 
 

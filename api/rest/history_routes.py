@@ -5,11 +5,15 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 
+from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Cursor, Limit, Step
 from everstep.api.rest.views import Chart, Listing, listing, listing_of_all
+from everstep.service.access.privacy import public_event, without_commands
+from everstep.service.access.users import ForbiddenError, User
 from everstep.service.controller.orders import EntryKind
 from everstep.service.job_state import Worker
 from everstep.service.jobs import Jobs
+from everstep.service.store.store import Job
 
 Records = Listing[dict[str, Any]]
 Order = Annotated[Literal["oldest", "newest"], Query(description="Which come first.")]
@@ -19,15 +23,29 @@ def history_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["histories"])
 
     def records(
-        job_id: str, kind: EntryKind, cursor: int | None, limit: int, order: Order, topics: Collection[str] = ()
+        caller: User,
+        job_id: str,
+        kind: EntryKind,
+        cursor: int | None,
+        limit: int,
+        order: Order,
+        topics: Collection[str] = (),
     ) -> Records:
-        page = jobs.store.records_page(jobs.get(job_id), kind, cursor, limit, topics, order == "newest")
-        return listing(page, page.items)
+        job = jobs.get(job_id)
+        if kind is EntryKind.LOG and not caller.sees_data_of(job.owner):
+            raise ForbiddenError(
+                f"job {job.id} is {job.owner}'s, and only its owner or an admin may read its log. "
+                f"Ask an admin for `everstep user set {caller.name} --allow-logs`."
+            )
+        page = jobs.store.records_page(job, kind, cursor, limit, topics, order == "newest")
+        return listing(page, [_as_seen_by(caller, job, kind, record) for record in page.items])
 
     @router.get("/steps")
-    def list_steps(job_id: str, cursor: Cursor = None, limit: Limit = 100, order: Order = "oldest") -> Records:
+    def list_steps(
+        caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 100, order: Order = "oldest"
+    ) -> Records:
         """Each step once, with its last record."""
-        return records(job_id, EntryKind.STEP, cursor, limit, order)
+        return records(caller, job_id, EntryKind.STEP, cursor, limit, order)
 
     @router.get("/chart")
     def get_chart(
@@ -38,16 +56,19 @@ def history_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/events")
     def list_events(
+        caller: Caller,
         job_id: str,
         cursor: Cursor = None,
         limit: Limit = 100,
         order: Order = "oldest",
         kind: Annotated[list[str] | None, Query(max_length=50)] = None,
     ) -> Records:
-        return records(job_id, EntryKind.EVENT, cursor, limit, order, kind or ())
+        """Others than the owner and admins get no rows, tracebacks or words of an error, unless granted."""
+        return records(caller, job_id, EntryKind.EVENT, cursor, limit, order, kind or ())
 
     @router.get("/logs")
     def list_logs(
+        caller: Caller,
         job_id: str,
         cursor: Cursor = None,
         limit: Limit = 100,
@@ -55,10 +76,19 @@ def history_routes(jobs: Jobs) -> APIRouter:
         rank: Annotated[int | None, Query(ge=0, lt=2**31)] = None,
     ) -> Records:
         """What the trainers printed, and the controller's own lines, which have no rank."""
-        return records(job_id, EntryKind.LOG, cursor, limit, order, () if rank is None else [str(rank)])
+        return records(caller, job_id, EntryKind.LOG, cursor, limit, order, () if rank is None else [str(rank)])
 
     @router.get("/workers")
     def list_workers(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[Worker]:
         return listing_of_all(list(jobs.get(job_id).status.workers), cursor, limit)
 
     return router
+
+
+def _as_seen_by(caller: User, job: Job, kind: EntryKind, record: dict[str, Any]) -> dict[str, Any]:
+    if kind is EntryKind.STEP or caller.sees_all_of(job.owner):
+        return record
+    if not caller.sees_data_of(job.owner):
+        return public_event(record)
+    words = "text" if kind is EntryKind.LOG else "message"
+    return record | {words: without_commands(record[words], job.plain_spec)}

@@ -7,6 +7,7 @@ from fastapi import APIRouter, Header, Query, Response
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
 from everstep.api.rest.views import JobView, Listing, Resize, Verdict, listing
+from everstep.service.access.privacy import public_spec
 from everstep.service.access.users import Role
 from everstep.service.drills import Injection, parse_drill, start_drill
 from everstep.service.job_state import JobState
@@ -35,7 +36,7 @@ def job_routes(jobs: Jobs) -> APIRouter:
         caller.require(Role.USER, "submit a job")
         job = jobs.submit(jobs.parse(parse_document(body, "the body"), caller), idempotency_key, caller)
         response.headers["Location"] = f"/v1/jobs/{job.id}"
-        return JobView.of(job)
+        return JobView.of(job, caller)
 
     @router.post("/validate", openapi_extra=TAKES_SPEC)
     def validate_spec(caller: Caller, body: Body) -> Verdict:
@@ -50,6 +51,7 @@ def job_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/jobs")
     def list_jobs(
+        caller: Caller,
         cursor: Cursor = None,
         limit: Limit = 100,
         state: Annotated[list[JobState] | None, Query()] = None,
@@ -57,39 +59,38 @@ def job_routes(jobs: Jobs) -> APIRouter:
     ) -> Listing[JobView]:
         """Newest first."""
         page = jobs.store.jobs_page(cursor, limit, state or (), owner)
-        return listing(page, [JobView.of(job) for job in page.items])
+        return listing(page, [JobView.of(job, caller) for job in page.items])
 
     @router.get("/jobs/{job_id}")
-    def get_job(job_id: str) -> JobView:
-        return JobView.of(jobs.get(job_id))
+    def get_job(caller: Caller, job_id: str) -> JobView:
+        return JobView.of(jobs.get(job_id), caller)
 
     @router.get("/jobs/{job_id}/spec")
     def get_spec(caller: Caller, job_id: str) -> dict[str, Any]:
-        """Only the owner and admins see the values of `env`."""
+        """Only the owner and admins see the values of `env`, and the arguments of a command."""
         job = jobs.get(job_id)
-        is_own = caller.is_admin or caller.name == job.owner
-        return job.spec.plain() | ({} if is_own else {"env": dict.fromkeys(job.spec.env, "[hidden]")})
+        return job.spec.plain() if caller.sees_all_of(job.owner) else public_spec(job.spec.plain())
 
     @router.post("/jobs/{job_id}/cancel")
     def cancel_job(caller: Caller, job_id: str) -> JobView:
         """Stops the job at once. Its checkpoints stay."""
-        return JobView.of(jobs.cancel(job_id, caller))
+        return JobView.of(jobs.cancel(job_id, caller), caller)
 
     @router.post("/jobs/{job_id}/suspend")
     def suspend_job(caller: Caller, job_id: str) -> JobView:
         """Finishes the step, saves it, and frees the devices."""
-        return JobView.of(jobs.suspend(job_id, caller=caller))
+        return JobView.of(jobs.suspend(job_id, caller=caller), caller)
 
     @router.post("/jobs/{job_id}/resume")
     def resume_job(caller: Caller, job_id: str) -> JobView:
-        return JobView.of(jobs.resume(job_id, caller))
+        return JobView.of(jobs.resume(job_id, caller), caller)
 
     @router.post("/jobs/{job_id}/resize", openapi_extra=takes(Resize, or_yaml=True))
     def resize_job(caller: Caller, job_id: str, body: Body) -> JobView:
         document = parse_document(body, "the body")
         if not isinstance(document, dict) or document.keys() != Resize.model_fields.keys():
             raise InputError('the body must have the one field devices, such as {"devices": 4}.')
-        return JobView.of(jobs.resize(job_id, document["devices"], caller))
+        return JobView.of(jobs.resize(job_id, document["devices"], caller), caller)
 
     @router.post("/jobs/{job_id}/drill", openapi_extra=takes(_DRILL_SCHEMA, or_yaml=True))
     def drill_job(caller: Caller, job_id: str, body: Body) -> Injection:

@@ -14,26 +14,26 @@ def node_routes(nodes: NodeControls) -> APIRouter:
     router = APIRouter(prefix="/v1/nodes", tags=["nodes"])
 
     @router.get("")
-    def list_nodes(cursor: Cursor = None, limit: Limit = 100) -> Listing[NodeView]:
+    def list_nodes(caller: Caller, cursor: Cursor = None, limit: Limit = 100) -> Listing[NodeView]:
         """The live nodes that have devices."""
-        return listing_of_all([NodeView.of(standing) for standing in nodes.all()], cursor, limit)
+        return listing_of_all([NodeView.of(standing, caller) for standing in nodes.all()], cursor, limit)
 
     @router.post("/{node_id}/cordon")
     def cordon_node(caller: Caller, node_id: str) -> NodeView:
         """Its jobs stay, and it gets no more."""
         caller.require(Role.ADMIN, "cordon a node")
-        return NodeView.of(nodes.restrict(node_id, Bar.CORDONED))
+        return NodeView.of(nodes.restrict(node_id, Bar.CORDONED), caller)
 
     @router.post("/{node_id}/drain")
     def drain_node(caller: Caller, node_id: str) -> NodeView:
         """Its jobs finish their step and leave."""
         caller.require(Role.ADMIN, "drain a node")
-        return NodeView.of(nodes.restrict(node_id, Bar.DRAINING))
+        return NodeView.of(nodes.restrict(node_id, Bar.DRAINING), caller)
 
     @router.post("/{node_id}/uncordon")
     def uncordon_node(caller: Caller, node_id: str) -> NodeView:
         """Ends a cordon or a drain, and lifts the quarantine of its devices."""
         caller.require(Role.ADMIN, "uncordon a node")
-        return NodeView.of(nodes.uncordon(node_id))
+        return NodeView.of(nodes.uncordon(node_id), caller)
 
     return router

@@ -13,7 +13,6 @@ from everstep.service.planner.report import Report
 from everstep.service.planner.terms import Terms
 from everstep.service.spec.documents import parse_document
 from everstep.service.spec.planning import for_a_plan, plan_report
-from everstep.workers.storage.hub_access import using_token
 
 
 def plan_routes(jobs: Jobs) -> APIRouter:
@@ -25,7 +24,7 @@ def plan_routes(jobs: Jobs) -> APIRouter:
         caller.require(Role.USER, "plan a job")
         spec = jobs.parse(for_a_plan(parse_document(body, "the body")), caller)
         check_reach(spec, caller, jobs.settings.roots)
-        with using_token(jobs.vault.values(caller.name, spec.secrets).get("HF_TOKEN")):
+        with jobs.hub_access(spec, caller):
             return plan_report(spec, terms, jobs.nodes)
 
     return router

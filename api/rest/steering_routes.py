@@ -38,13 +38,13 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     def update_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Adds an entry to the spec's `changes`. The event `updated` follows, or `refused`."""
         asked = read_json_or_yaml(body, Update)
-        return JobView.of(steering.update(jobs, job_id, asked.set, asked.at_step, caller))
+        return JobView.of(steering.update(jobs, job_id, asked.set, asked.at_step, caller), caller)
 
     @router.post("/rollback", openapi_extra=takes(Rollback, or_yaml=True))
     def roll_back_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Goes back to a checkpoint. The event `rolled_back` follows, or `refused`."""
         asked = read_json_or_yaml(body, Rollback)
-        return JobView.of(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller))
+        return JobView.of(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller), caller)
 
     @router.get("/checkpoints")
     def list_checkpoints(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[steering.StoredCheckpoint]:
@@ -54,7 +54,7 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     @router.post("/checkpoints")
     def save_checkpoint(caller: Caller, job_id: str) -> JobView:
         """Of the step that is being made. The event `saved` follows."""
-        return JobView.of(steering.save_checkpoint(jobs, job_id, caller))
+        return JobView.of(steering.save_checkpoint(jobs, job_id, caller), caller)
 
     @router.post("/checkpoints/{step}/pin")
     def pin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> steering.StoredCheckpoint:
@@ -69,7 +69,7 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     def profile_job(caller: Caller, job_id: str, body: Body) -> JobView:
         """Records the next steps. The event `profiled` follows, and its `act` names the profile."""
         asked = read_json_or_yaml(body or b"{}", Profile)
-        return JobView.of(steering.profile(jobs, job_id, asked.steps, caller))
+        return JobView.of(steering.profile(jobs, job_id, asked.steps, caller), caller)
 
     @router.get(
         "/profiles/{name}", response_class=StreamingResponse, responses={200: {"content": {"application/json": {}}}}

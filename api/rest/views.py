@@ -4,6 +4,8 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
+from everstep.service.access.privacy import before_details, public_reason, without_commands
+from everstep.service.access.users import User
 from everstep.service.job_state import Act, JobState, Wish
 from everstep.service.node_controls import NodeStanding
 from everstep.service.reporting.thinning import Point
@@ -55,10 +57,17 @@ class JobView(BaseModel, use_attribute_docstrings=True):
     """The last that this job made."""
     acts: list[Act]
     """Those that were asked for, and are not done yet."""
+    run_id: str | None
+    """The run that the job trains, as run.json and an export's everstep.json name it."""
+    taken_over_by: str | None
+    """The job that took its output after it."""
 
     @classmethod
-    def of(cls, job: Job) -> "JobView":
+    def of(cls, job: Job, caller: User) -> "JobView":
         status = job.status
+        reason = status.reason if caller.sees_data_of(job.owner) else public_reason(status)
+        if reason and not caller.sees_all_of(job.owner):
+            reason = without_commands(reason, job.plain_spec)
         steps_left = job.total_steps - status.step if job.total_steps and status.state.is_active else None
         return cls(
             id=job.id,
@@ -69,7 +78,7 @@ class JobView(BaseModel, use_attribute_docstrings=True):
             devices=status.layout.devices if status.layout and status.state is not JobState.QUEUED else 0,
             generation=status.generation,
             goodput=status.goodput,
-            reason=status.reason,
+            reason=reason,
             total_steps=job.total_steps,
             loss=status.loss,
             tokens_per_second=status.tokens_per_second,
@@ -90,6 +99,8 @@ class JobView(BaseModel, use_attribute_docstrings=True):
             faults=job.tally.faults,
             checkpoint=job.tally.checkpoint,
             acts=list(job.acts),
+            run_id=job.run_id,
+            taken_over_by=job.taken_over_by,
         )
 
 
@@ -110,10 +121,10 @@ class NodeView(BaseModel, use_attribute_docstrings=True):
     labels: dict[str, str]
 
     @classmethod
-    def of(cls, standing: NodeStanding) -> "NodeView":
+    def of(cls, standing: NodeStanding, caller: User) -> "NodeView":
         node, bars = standing.node, [one.bar.value for one in standing.restrictions if not one.device]
         quarantined = {
-            device: one.reason
+            device: one.reason if caller.is_admin else before_details(one.reason)
             for one in standing.restrictions
             if one.bar is Bar.QUARANTINED
             for device in one.devices_on(node)

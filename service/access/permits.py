@@ -9,6 +9,7 @@ from everstep.service.reporting.trackers import needs_code_right
 from everstep.service.spec.demand import device_range
 from everstep.service.spec.inputs import data_locations, read_locations
 from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.logins import Login
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 
@@ -25,6 +26,7 @@ def check_permit(spec: JobSpec, user: User, roots: Roots) -> None:
     """Before anything is read, so that no answer tells of a file that the user may not see."""
     user.require(Role.USER, "run a job")
     _check_limits(spec, user)
+    _check_has_wandb_login(spec, user)
     check_reach(spec, user, roots)
 
 
@@ -73,6 +75,17 @@ def _check_limits(spec: JobSpec, user: User) -> None:
         advice = _ASK.format(user.name, f"--max-devices {fewest}")
         raise ForbiddenError(
             f"resources.devices needs {fewest}, and {user.name}'s quota is {user.max_devices}. {advice}"
+        )
+
+
+def _check_has_wandb_login(spec: JobSpec, user: User) -> None:
+    """MLflow and the hub may need none."""
+    is_online = spec.tracking.wandb and "offline" not in (spec.tracking.wandb.mode, spec.env.get("WANDB_MODE"))
+    has_own = {*spec.env, *spec.secrets} & {"WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE"}
+    if is_online and not has_own and Login.WANDB in user.withheld_logins:
+        raise ForbiddenError(
+            f"tracking.wandb needs a login, and the service's own is not shared with {user.name}. Run `everstep secret "
+            "set WANDB_API_KEY`, and list that name in the job's `secrets`."
         )
 
 

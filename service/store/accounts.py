@@ -10,9 +10,10 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from everstep.service.access.users import Role, User
+from everstep.service.access.users import User
 from everstep.service.store.tables import Base, LoginRow, SecretRow, TokenRow, UserRow
 from everstep.service.store.transactions import Transactions
+from everstep.workers.contract.codec import from_plain
 
 
 @dataclass(frozen=True)
@@ -87,8 +88,7 @@ class Accounts:
 
     def _users(self, query: sa.Select[UserRow]) -> list[User]:
         with self._transactions.reading() as connection:
-            rows = connection.execute(query)
-            return [User(row.name, Role(row.role), row.max_devices, row.max_priority, row.may_run_code) for row in rows]
+            return [from_plain(User, row._asdict()) for row in connection.execute(query)]
 
     def _write(self, statement: sa.Executable) -> int:
         with self._transactions.writing() as connection:

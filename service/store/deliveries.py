@@ -6,6 +6,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
+from everstep.service.access.privacy import public_event
 from everstep.service.store.digests import digest
 from everstep.service.store.tables import DeliveryRow
 from everstep.service.store.transactions import Transactions
@@ -19,11 +20,11 @@ class Deliveries:
         self.addresses = addresses
 
     def add(self, connection: sa.Connection, job: Mapping[str, str], events: Iterable[Mapping[str, Any]]) -> None:
-        for event in (event for event in events if event.get("kind") in _ANNOUNCED):
+        for event in (public_event(event) for event in events if event.get("kind") in _ANNOUNCED):
             message = {
                 "version": 1,
                 "id": uuid.uuid4().hex,
-                "text": f"{job['name']} ({job['id']}), {event['kind']}: {event.get('message')}",
+                "text": f"{job['name']} ({job['id']}), {event['kind']}: {event['message']}",
                 "job": job,
                 "event": event,
             }

@@ -56,10 +56,22 @@ class Job:
     ended_at: float | None
     tally: Tally
     acts: tuple[Act, ...] = ()  # oldest first
+    checked_act: str | None = None
+    run_id: str | None = None
+    base_generation: int | None = None
+    taken_over_by: str | None = None
 
     @property
     def must_stop_for_an_act(self) -> bool:
-        return any(act.needs_a_stop for act in self.acts)
+        """A job that trains goes on until each such act has been checked."""
+        return any(act.needs_a_stop for act in self.acts) and not (self.has_controller and self.unchecked_acts)
+
+    @property
+    def unchecked_acts(self) -> list[Act]:
+        """Of those that need a stop."""
+        stops = [act for act in self.acts if act.needs_a_stop]
+        ids = [act.id for act in stops]
+        return stops[ids.index(self.checked_act) + 1 :] if self.checked_act in ids else stops
 
     @functools.cached_property
     def spec(self) -> JobSpec:
@@ -120,8 +132,12 @@ class Store:
         return next(iter(self._jobs(sa.select(JobRow).where(JobRow.held_output_key == output_key(output)))), None)
 
     def first_job_in(self, output: str) -> Job | None:
+        return next(iter(self.jobs_in(output, limit=1)), None)
+
+    def jobs_in(self, output: str, limit: int | None = None) -> list[Job]:
+        """Oldest first."""
         query = sa.select(JobRow).where(JobRow.output_key == output_key(output)).order_by(JobRow.number)
-        return next(iter(self._jobs(query.limit(1))), None)
+        return self._jobs(query.limit(limit))
 
     def active_jobs(self) -> list[Job]:
         """Oldest first."""

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, String, Text
+from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, String, Text, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
 
 _Serial = BigInteger().with_variant(Integer, "sqlite")
@@ -39,6 +39,11 @@ class JobRow(Base):
     ended_at: Mapped[float | None] = mapped_column(Double)
     tally: Mapped[dict[str, Any] | None] = mapped_column(JSON)
     acts: Mapped[list[dict[str, Any]] | None] = mapped_column(JSON)
+    checked_act: Mapped[str | None] = mapped_column(String(32))  # the last of `acts` that was checked whole
+    # The output's run and its newest generation, when the job last took the output. Null until it first does.
+    run_id: Mapped[str | None] = mapped_column(String(64))
+    base_generation: Mapped[int | None]
+    taken_over_by: Mapped[str | None] = mapped_column(String(32))  # the next job that took its output
 
 
 class StepRow(Base):
@@ -138,6 +143,8 @@ class UserRow(Base):
     max_devices: Mapped[int | None]
     max_priority: Mapped[int | None]
     may_run_code: Mapped[bool]
+    may_read_logs: Mapped[bool] = mapped_column(server_default=false())
+    shared_logins: Mapped[list[str]] = mapped_column(JSON, server_default="[]")
 
 
 class TokenRow(Base):

@@ -49,6 +49,8 @@ def test_token_is_shown_once_stored_hashed_and_dead_once_revoked(app, http, tmp_
         "max_devices": None,
         "max_priority": 0,
         "may_run_code": False,
+        "may_read_logs": False,
+        "shared_logins": [],
     }
     assert http.get("/v1/tokens").json()["items"] == [
         {"id": made["id"], "user": "ann", "created_at": made["created_at"]}
@@ -84,6 +86,7 @@ def test_rights_change_only_as_far_as_asked_and_a_demoted_admin_loses_an_admins(
     ann = user("ann", role="admin", max_devices=4)
     user("ann")
     rights = {"name": "ann", "role": "admin", "max_devices": 4, "max_priority": None, "may_run_code": True}
+    rights |= {"may_read_logs": False, "shared_logins": []}
     assert ann.get("/v1/me").json()["user"] == rights
     http.patch("/v1/users/ann", json={"role": "user"})
     assert ann.get("/v1/me").json()["user"] == rights | {"role": "user", "max_priority": 0, "may_run_code": False}

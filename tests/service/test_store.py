@@ -18,6 +18,7 @@ from alembic.config import Config
 from alembic.migration import MigrationContext
 
 from everstep.service.access.token import ensure_token, find_token
+from everstep.service.access.users import ADMIN, User
 from everstep.service.controller.orders import Entry, EntryKind
 from everstep.service.job_state import JobState, JobStatus, Worker
 from everstep.service.leader.election import SILENCE_SECONDS, Election, name_of_process
@@ -163,6 +164,28 @@ def test_database_of_the_first_format_opens_whole(url, tmp_path):
     assert store.records_page(job, EntryKind.EVENT, None, 9, ["fault"]).items == [fault]
     assert store.records_page(job, EntryKind.LOG, None, 9, ["1"]).items == [line]
     assert [point["curves"]["loss"] for point in store.chart(job, None, None, 4)] == [[1, 32.5, 64], [65, 67, 69]]
+
+
+def test_database_of_revision_3_keeps_its_users_and_learns_who_took_over_each_output(url, tmp_path):
+    config, spec = Config(), tiny_spec(tmp_path)
+    config.set_main_option("script_location", str(Path(database.__file__).with_name("migrations")))
+    common = {"submitted_sha256": "", "created_at": 1, "spec": spec.plain(), "wish": "run", "state": "succeeded"}
+    common |= {"status": {"state": "succeeded"}, "has_controller": False, "journal_cursor": 0, "transfer_secret": ""}
+    lives = {"a": ("x", 1, 2), "resumed": ("x", 7, 8), "b": ("x", 4, 5), "unstarted": ("x", None, 3), "c": ("y", 3, 4)}
+    with connect_to_database(url).begin() as connection:
+        config.attributes["connection"] = connection
+        command.upgrade(config, "3")
+        tables = sa.MetaData()
+        tables.reflect(connection)
+        for name, (key, began, ended) in lives.items():
+            own = {"id": name, "output_key": key, "started_at": began, "ended_at": ended, "epoch": int(bool(began))}
+            connection.execute(tables.tables["jobs"].insert(), common | own)
+        ann = {"name": "ann", "role": "user", "max_devices": 4, "max_priority": 1, "may_run_code": True}
+        connection.execute(tables.tables["users"].insert(), ann)
+    store = Store(open_database(url))
+    assert [store.job(name).taken_over_by for name in lives] == ["b", None, "resumed", None, None]
+    assert store.accounts.user("ann") == User(**ann, may_read_logs=False, shared_logins=())
+    assert store.accounts.user("admin") == ADMIN
 
 
 def test_any_text_and_number_can_be_stored(store, job):

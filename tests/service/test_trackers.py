@@ -14,6 +14,7 @@ from everstep.service.reporting.trackers.feed import Feed, Point
 from everstep.service.reporting.trackers.tensorboard_files import TensorBoardFiles
 from everstep.service.spec.tracking_schema import TrackingSpec
 from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.logins import Login
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.places import place_of
 from tests.support.specs import wait_for
@@ -180,15 +181,15 @@ for path in glob.glob("out/wandb/offline-run-*/*.wandb"):
 """
 
 
-def in_a_controller(folder, spec, environment, sessions, reading=""):
+def in_a_controller(folder, spec, environment, sessions, reading="", withheld=(), account=None):
     """A process of its own, since the libraries change the one that they run in."""
     (folder / "out").mkdir()
     result = subprocess.run(
         [sys.executable, "-c", f"{CONTROLLER}{reading}print(json.dumps(found))"],
-        input=pickle.dumps((tracking_settings(TrackingSpec(**spec)), environment, sessions)),
+        input=pickle.dumps((tracking_settings(TrackingSpec(**spec), withheld), environment, sessions)),
         capture_output=True,
         cwd=folder,
-        env={"HOME": str(folder), "PATH": os.environ["PATH"]},
+        env={"HOME": str(folder), **{name: os.getenv(name, "") for name in ("PATH", "PYTHONPATH")}, **(account or {})},
     )
     assert result.returncode == 0, result.stderr.decode()
     return json.loads(result.stdout)
@@ -222,6 +223,54 @@ def test_mlflow_server_gets_the_token_and_its_refusal_does_not_show_it(tmp_path)
     assert set(tokens) == {"Bearer hush-hush"}
     (problem,) = found["problems"]
     assert "Bearer *** has expired" in problem
+
+
+@pytest.mark.parametrize("source", ["variable", "file", "netrc", "address"])
+def test_mlflow_gets_the_accounts_login_only_if_it_is_shared(tmp_path, source):
+    logins = []
+
+    class Refusing(BaseHTTPRequestHandler):
+        def do_GET(self):
+            logins.append(self.headers["Authorization"])
+            self.send_error(403)
+
+    def sent(name, secrets, withheld):
+        (home := tmp_path / name / ".mlflow").mkdir(parents=True)
+        address = f"http://{'it:hush@' * (source == 'address')}127.0.0.1:{server.server_port}"
+        account = {"MLFLOW_TRACKING_URI": address}
+        if source == "variable":
+            account["MLFLOW_TRACKING_TOKEN"] = "hush"
+        elif source == "file":
+            (home / "credentials").write_text("[mlflow]\nmlflow_tracking_username=it\nmlflow_tracking_password=hush")
+        elif source == "netrc":
+            (home.parent / ".netrc").write_text("machine 127.0.0.1 login it password hush")
+        logins.clear()
+        spec = {"tensorboard": False, "mlflow": {}}
+        in_a_controller(home.parent, spec, secrets, [("a", [1])], withheld=withheld, account=account)
+        return set(logins)
+
+    with HTTPServer(("127.0.0.1", 0), Refusing) as server:
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        assert sent("shared", {}, ()) == {"Bearer hush" if source == "variable" else "Basic aXQ6aHVzaA=="}
+        own = sent("own", {"MLFLOW_TRACKING_TOKEN": "mine"}, (Login.MLFLOW,))
+        assert own == (set() if source == "address" else {"Bearer mine"})
+        if source == "variable":
+            assert sent("none", {}, (Login.MLFLOW,)) == {None}
+        server.shutdown()
+
+
+def test_wandb_finds_the_accounts_key_only_if_it_is_shared(tmp_path):
+    reading = """
+from wandb.sdk.lib import wbauth
+login = wbauth.authenticate_session(host="https://api.wandb.ai", source="test", prompt=False)  # it asks no server
+found["key"] = login and login.api_key[0]
+"""
+    spec, found = {"tensorboard": False, "wandb": {"mode": "offline"}}, []
+    for secrets, withheld in (({}, ()), ({}, (Login.WANDB,)), ({"WANDB_API_KEY": "c" * 40}, (Login.WANDB,))):
+        (home := tmp_path / str(len(found))).mkdir()
+        (home / ".netrc").write_text(f"machine api.wandb.ai login user password {'b' * 40}")
+        found.append(in_a_controller(home, spec, secrets, [("a", [1])], reading, withheld, {"WANDB_API_KEY": "a" * 40}))
+    assert [(one["key"], one["problems"]) for one in found] == [("a", []), (None, []), ("c", [])]
 
 
 def test_resumed_run_has_the_same_wandb_run_and_keeps_steps_that_go_back(tmp_path):

@@ -42,14 +42,14 @@ def pretend_step(spec, step):
     append_lines(Output(spec.output).steps, [{"step": step, "generation": 1}])
 
 
-def pretend_checkpoint(spec, step):
+def pretend_checkpoint(spec, step, generation=1):
     """Its values are its step."""
 
     class Source:
         def read(self, stored, part):
             return np.full(part.shape, step, np.float32)
 
-    files = CheckpointFiles(Output(spec.output), CheckpointId(step, 1))
+    files = CheckpointFiles(Output(spec.output), CheckpointId(step, generation))
     files.commit([files.write_index(0, [files.write_shard(0, [PIECE], Source())])])
 
 

@@ -1,6 +1,6 @@
 """The checkpoints of a run: which of them count, and which may go."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
@@ -27,7 +27,12 @@ def list_uncommitted(output: Output) -> list[CheckpointId]:
 
 def find_checkpoint(output: Output, step: int | None, field: str = "--step") -> CheckpointId:
     """The checkpoint of `step`; by default the newest."""
-    checkpoints = list_checkpoints(output)
+    return choose_checkpoint(output, list_checkpoints(output), step, field)
+
+
+def choose_checkpoint(
+    output: Output, checkpoints: Sequence[CheckpointId], step: int | None, field: str
+) -> CheckpointId:
     if not checkpoints:
         raise InputError(f"{output.root} has no checkpoint yet. Let the job train until it writes one.")
     matching = [checkpoint for checkpoint in checkpoints if step in (None, checkpoint.step)]
@@ -70,5 +75,5 @@ def surplus_files(output: Output, kept: Collection[CheckpointId], generations: G
 def remove_files(paths: Collection[Place]) -> None:
     for path in paths:
         path.remove()
-    for folder in {path.parent for path in paths}:
+    for folder in sorted({path.parent for path in paths}, key=str, reverse=True):  # the innermost first
         folder.remove_if_empty()

@@ -72,6 +72,13 @@ class Generations:
         return any(claim.rollback == act_id for claim in self._claims.values())
 
     @property
+    def last_rollback(self) -> int:
+        return max((number for number, claim in self._claims.items() if claim.rollback), default=0)
+
+    def first_after(self, unix_seconds: float) -> int | None:
+        return min((number for number, claim in self._claims.items() if claim.time > unix_seconds), default=None)
+
+    @property
     def began_at(self) -> float:
         return min((claim.time for claim in self._claims.values()), default=time.time())
 

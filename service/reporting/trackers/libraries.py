@@ -19,3 +19,9 @@ def load_library(package: str, environment: Mapping[str, str]) -> Any:
     own = {name: value for name, value in environment.items() if name.startswith(f"{package.upper()}_")}
     os.environ.update(own | _NO_TELEMETRY)
     return importlib.import_module(package)
+
+
+def ignore_mlflow_login_file() -> None:
+    """MLflow prefers ~/.mlflow/credentials to a token, and has no public way to name another file."""
+    credentials: Any = importlib.import_module("mlflow.utils.credentials")
+    credentials._get_credentials_path = lambda: os.devnull

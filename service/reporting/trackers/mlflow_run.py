@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from everstep.service.reporting.trackers.feed import Point
-from everstep.service.reporting.trackers.libraries import load_library
+from everstep.service.reporting.trackers.libraries import ignore_mlflow_login_file, load_library
 from everstep.service.reporting.trackers.settings import MlflowSettings
 
 _KEY_TAG = "everstep.run"
@@ -23,7 +23,10 @@ class MlflowRun:
     title = "MLflow"
     pause_seconds = 5.0
 
-    def __init__(self, settings: MlflowSettings, name: str, run_id: str, environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, settings: MlflowSettings, name: str, run_id: str, environment: Mapping[str, str], may_use_login: bool
+    ) -> None:
+        self._may_use_login = may_use_login
         self._settings = settings
         self._name = settings.name or name
         self._key = hashlib.sha256(run_id.encode()).hexdigest()[:16]  # safe inside a search filter
@@ -48,6 +51,8 @@ class MlflowRun:
 
     def _open(self) -> str:
         self._mlflow, settings = load_library("mlflow", self._environment), self._settings
+        if not self._may_use_login:
+            ignore_mlflow_login_file()
         uri = settings.uri or os.environ.get("MLFLOW_TRACKING_URI")
         if not uri:  # MLflow would make a store in whatever folder the controller runs in
             raise ValueError("neither tracking.mlflow.uri nor MLFLOW_TRACKING_URI is set")

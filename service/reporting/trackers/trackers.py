@@ -11,6 +11,8 @@ from everstep.service.reporting.trackers.mlflow_run import MlflowRun
 from everstep.service.reporting.trackers.settings import TrackingSettings
 from everstep.service.reporting.trackers.tensorboard_files import TensorBoardFiles
 from everstep.service.reporting.trackers.wandb_run import WandbRun
+from everstep.workers.agent.logins import hiding_tracker_logins
+from everstep.workers.contract.logins import Login
 from everstep.workers.storage.output import Output
 
 _CLOSE_SECONDS = 15.0
@@ -35,13 +37,15 @@ class Trackers:
         self._on_problem = on_problem
         variables = {**os.environ, **environment}
         self._credentials = [value for key, value in variables.items() if value and _CREDENTIAL.fullmatch(key)]
+        os.environ.update(hiding_tracker_logins(settings.withheld_logins))
         trackers: list[Tracker] = []
         if settings.tensorboard:
             trackers.append(TensorBoardFiles(output.tensorboard))
         if settings.wandb:
             trackers.append(WandbRun(settings.wandb, name, run_id, output.root, environment))
         if settings.mlflow:
-            trackers.append(MlflowRun(settings.mlflow, name, run_id, environment))
+            may_use_login = Login.MLFLOW not in settings.withheld_logins
+            trackers.append(MlflowRun(settings.mlflow, name, run_id, environment, may_use_login))
         self._feeds = [Feed(tracker, self._tell) for tracker in trackers]
 
     def log(self, step: int, time: float, values: Mapping[str, float]) -> None:

@@ -23,6 +23,7 @@ const LOOKS = new Map([
   ["unpinned", ["plain", "pin"]],
   ["updated", ["info", "edit"]],
   ["rolled_back", ["warn", "back"]],
+  ["taken_over", ["warn", "barred"]],
   ["profiled", ["plain", "clock"]],
   ["refused", ["bad", "barred"]],
   ["spike", ["warn", "alert"]],

@@ -3,6 +3,7 @@
 import { h, patch } from "../core/dom.js";
 import { clock, moment } from "../core/format.js";
 import { jobLink, rememberFilters } from "../core/links.js";
+import { mayReadLogs } from "../core/rights.js";
 import { Tail } from "../core/tail.js";
 import { icon } from "../parts/icons.js";
 import { colourOf } from "../parts/panels.js";
@@ -57,7 +58,8 @@ export function logsTab({ id, query, refreshNow }) {
     patch(lines, tail.records.length ? tail.records.map(line) : nothing("Nothing has been printed yet"));
   }
 
-  async function refresh() {
+  async function refresh(job) {
+    if (!mayReadLogs(job)) return patch(lines, nothing(`Only ${job.owner} and admins may read this log`));
     const read = tail;
     if (isFollowing() && (await read.readNewer()) && read === tail) {
       const wasFollowing = isFollowing();

@@ -62,6 +62,7 @@ export function jobPage({ signal, id }) {
 function heading(job, changed) {
   const when = (what, time) => time && h("span", { title: moment(time) }, `${what} ${ago(time)}`);
   const tone = { failed: "bad", recovering: "warn" }[job.state] ?? "info";
+  const heir = job.taken_over_by;
   return [
     h(
       "div.heading",
@@ -82,6 +83,7 @@ function heading(job, changed) {
       h("div.actions", steeringButtons(job, changed)),
     ),
     job.reason && notice(tone, job.reason),
+    heir && notice("warn", "Job ", h("a", { href: jobLink(heir) }, heir), " has taken over its output."),
     actsBar(job, changed),
   ];
 }

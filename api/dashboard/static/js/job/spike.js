@@ -10,7 +10,7 @@ export function spikeDetails({ step, batch, action, rows = [] }, job, changed) {
   const onclick = () => attempt(() => askToRollBack(job, changed, { latest: step - 1, batch }));
   const item = ({ row, loss, documents, text }) =>
     h("li", h("strong", `Row ${row}, loss ${precise(loss)}`), h("small", documents.join(", ")), h("pre", text));
-  return h(
+  return rows.length > 0 && h(
     "details.spike",
     h("summary", `Its worst ${count(rows.length, "row")}`),
     h("ul", rows.map(item)),
