@@ -93,6 +93,7 @@ class Reconciler:
         active = self._store.active_jobs()
         self._pause_seconds = _seconds_until_news(active)
         self._remove_orphans(reservations, {job.id for job in active})
+        reservations.free_idle_gpus()  # any that a process did not live to free
         self._publish(nodes, preempted, reservations)
         self._ledger.note(active, reservations.holdings)
         self._keep_drivers(active)

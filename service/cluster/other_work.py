@@ -18,14 +18,21 @@ class OtherWork:
         self._sightings: collections.deque[tuple[float, dict[str, int]]] = collections.deque()
 
     def devices(self, nodes: Sequence[Node], reservations: Reservations) -> Devices:
-        """Ray tells only how many they are, so they are taken to be the last of those that Everstep does not have."""
+        """Ray tells only how many they are. Any CPUs will do for those, but one busy GPU could be any of its node's."""
         available, ours, now = available_resources(), reservations.granted_by_ray, time.monotonic()
-        not_ours = {node.id: [name for name in node.devices if (node.id, name) not in ours] for node in nodes}
-        free = {node.id: int(available[node.id].get(node.resource, 0)) for node in nodes if node.id in available}
-        self._sightings.append((now, {node_id: len(not_ours[node_id]) - count for node_id, count in free.items()}))
+        fences, not_ours, counts = reservations.fences, {}, {}
+        for node in (node for node in nodes if node.id in available):
+            free = available[node.id].get(node.resource, 0)
+            if node.gpu_memory_bytes:
+                is_shared = node.id not in fences.standing and free < fences.gpu_counts.get(node.id, 0)
+                not_ours[node.id], counts[node.id] = list(node.devices), len(node.devices) * is_shared
+            else:
+                not_ours[node.id] = [name for name in node.devices if (node.id, name) not in ours]
+                counts[node.id] = len(not_ours[node.id]) - int(free)
+        self._sightings.append((now, counts))
         while self._sightings[0][0] < now - _SETTLING_SECONDS:
             self._sightings.popleft()
-        busy = {node_id: min(counts.get(node_id, 0) for _, counts in self._sightings) for node_id in free}
+        busy = {node_id: min(seen.get(node_id, 0) for _, seen in self._sightings) for node_id in counts}
         return frozenset(
             (node_id, name) for node_id, count in busy.items() if count > 0 for name in not_ours[node_id][-count:]
         )

@@ -1,7 +1,8 @@
 """Devices are held by placement groups: one for each job and node, named for what it holds.
 
 Ray is thus the record of who has what, also between services. A group cannot shrink or name a GPU, and removing it
-kills its actors, so nothing runs inside one.
+kills its actors, so nothing runs inside one. On a node with GPUs, a fence holds them all, and a job's group only says
+which are the job's.
 """
 
 import time
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 import ray
 from ray.util.placement_group import PlacementGroup
 
+from everstep.service.cluster.gpu_fences import GpuFences
 from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.allocation import Devices
 
@@ -34,9 +36,11 @@ class Reservations:
     def __init__(self, detached: bool) -> None:
         self._detached = detached
         self._groups: dict[str, list[_Group]] = defaultdict(list)
-        for group_id, group in ray.util.placement_group_table().items():
+        table = {key: group for key, group in ray.util.placement_group_table().items() if group["state"] != "REMOVED"}
+        self.fences = GpuFences(table, detached)
+        for group_id, group in table.items():
             parts = group["name"].split("/")
-            if len(parts) == 5 and parts[0] == _PREFIX and group["state"] != "REMOVED":
+            if len(parts) == 5 and parts[0] == _PREFIX:
                 _, job_id, node_id, devices, _ = parts
                 handle = PlacementGroup(ray.PlacementGroupID.from_hex(group_id))
                 is_created = group["state"] == "CREATED"
@@ -69,18 +73,36 @@ class Reservations:
                 ray.util.remove_placement_group(group.handle)
         new = [nodes[node_id] for node_id in wanted.keys() - groups.keys()]
         handles = {node.id: self._create(job_id, node, wanted[node.id]) for node in new}
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        with_gpus = {node_id for node_id in wanted if nodes[node_id].gpu_memory_bytes}
+        fences = self.fences.ask_for(with_gpus)
+        created = _created_in_time(handles)
+        self.fences.standing |= _created_in_time(fences)
         for node_id, handle in handles.items():
-            is_created = handle.wait(_PATIENCE_SECONDS if time.monotonic() < deadline else 0)
-            groups[node_id] = _Group(handle, node_id, wanted[node_id], is_created)
-        self._groups[job_id] = list(groups.values())
-        return {node_id for node_id, group in groups.items() if group.is_created}
+            groups[node_id] = _Group(handle, node_id, wanted[node_id], node_id in created)
+        left, self._groups[job_id] = {group.node_id for group in self._groups[job_id]}, list(groups.values())
+        if left - groups.keys():
+            self.free_idle_gpus()
+        unfenced = with_gpus - self.fences.standing
+        return {node_id for node_id, group in groups.items() if group.is_created} - unfenced
+
+    def free_idle_gpus(self) -> None:
+        """Gives Ray back the nodes on which no job has a GPU."""
+        if idle := self.fences.node_ids - self._node_ids():
+            self.fences.remove(idle - Reservations(self._detached)._node_ids())  # another service may just have come
+
+    def _node_ids(self) -> set[str]:
+        return {group.node_id for groups in self._groups.values() for group in groups}
 
     def _create(self, job_id: str, node: Node, devices: frozenset[str]) -> PlacementGroup:
         group: PlacementGroup = ray.util.placement_group(
-            [{node.resource: len(devices)}],
+            [{"memory": 1} if node.gpu_memory_bytes else {"CPU": len(devices)}],  # a bundle cannot be empty
             name="/".join([_PREFIX, job_id, node.id, ",".join(sorted(devices)), uuid.uuid4().hex[:6]]),
             lifetime="detached" if self._detached else None,
             bundle_label_selector=[{"ray.io/node-id": node.id}],
         )
         return group
+
+
+def _created_in_time(groups: Mapping[str, PlacementGroup]) -> set[str]:
+    deadline = time.monotonic() + _PATIENCE_SECONDS
+    return {key for key, group in groups.items() if group.wait(_PATIENCE_SECONDS if time.monotonic() < deadline else 0)}
