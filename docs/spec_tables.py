@@ -17,6 +17,7 @@ _LINKS = {
     "secrets": "access.md#secrets",
     "fork_from": "steering.md#fork_from",
     "command": "own-code.md#commands",
+    "resume_command": "own-code.md#restarts",
     "ray_train": "own-code.md#ray-train",
     "changes": "steering.md#changes",
     "model.from": "models.md",

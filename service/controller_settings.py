@@ -2,6 +2,7 @@
 
 import dataclasses
 
+from everstep.service.access.users import User
 from everstep.service.controller.orders import ControllerSettings
 from everstep.service.job_state import JobState
 from everstep.service.recovery.cadence import AUTO_REPLAY_EVERY_STEPS
@@ -12,7 +13,7 @@ from everstep.workers.contract.config import AnyConfig
 
 
 def controller_settings(
-    job: Job, config: AnyConfig, secrets: dict[str, str], replaces_lost: bool, detached: bool
+    job: Job, owner: User, config: AnyConfig, secrets: dict[str, str], replaces_lost: bool, detached: bool
 ) -> ControllerSettings:
     state = JobState.RECOVERING if replaces_lost else JobState.STARTING
     verify_every = job.spec.health.verify_every_steps
@@ -36,5 +37,9 @@ def controller_settings(
         compiles=job.spec.parallel.compile,
         milestone_every_steps=job.spec.checkpoint.keep_every_steps,
         on_spike=job.spec.health.on_spike,
-        tracking=tracking_settings(job.spec.tracking),
+        tracking=tracking_settings(job.spec.tracking, owner.withheld_logins),
+        withheld_logins=owner.withheld_logins,
+        resume_command=job.spec.restart_command,
+        request=f"{job.id} {job.queued_at}",
+        has_run=(job.started_at or 0) >= job.queued_at,
     )

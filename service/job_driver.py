@@ -19,7 +19,7 @@ from everstep.service.preparation import Preparation
 from everstep.service.salvage import Salvage, discard_journal
 from everstep.service.scheduler.allocation import Claim, Grant, Standing, shares_of
 from everstep.service.spec.changes import with_skips
-from everstep.service.spec.demand import code_demand, demand_of
+from everstep.service.spec.demand import demand_of, own_code_demand
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Change, Job
 from everstep.service.store.transactions import DeposedError
@@ -48,6 +48,7 @@ class JobDriver:
         self._salvage: Salvage | None = None
         self._reserved_at: dict[str, float] = {}
         self._lost_at_steps: list[int] = []
+        self._failure: str | None = None  # for which a last controller is saving the job
         self._yields: str | None = None  # to whom, and why
         self._standing = Standing()
         self.has_ended = False
@@ -60,6 +61,7 @@ class JobDriver:
 
     def claim(self, job: Job) -> Claim | None:
         """What the job asks of the cluster. None while its data is being read, and once it has ended."""
+        self._preparation.check_acts(job)
         if not job.has_controller and job.must_stop_for_an_act and self._config:
             self._config = None
             self._prepare_anew(job)
@@ -70,7 +72,7 @@ class JobDriver:
         if self._config is None or (job.must_stop_for_an_act and not job.has_controller):
             return None
         if isinstance(self._config, CodeConfig):
-            return self._claim(job, code_demand(job.spec))
+            return self._claim(job, own_code_demand(job.spec, job.status.script))
         demand = demand_of(job.spec, self._config.model.architecture, self._config.train.precision)
         return self._claim(job, dataclasses.replace(demand, global_batch_size=self._config.train.global_batch_size))
 
@@ -100,7 +102,8 @@ class JobDriver:
         recent = {node_id: at for node_id, at in self._reserved_at.items() if now - at < _SWAP_SECONDS}
         reserved = self._reserved_at = recent | dict.fromkeys(held, now)
         granted, spares = (tuple(node for node in part if node.id in reserved) for part in (grant.nodes, grant.spares))
-        orders = Orders(self._wish(job, grant), claim.demand, granted, preempted, spares, self._store.term, job.acts)
+        wish, pause_reason = self._wish(job, grant), self._yields or "The service was stopped or upgraded."
+        orders = Orders(wish, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason)
         if self._salvage:
             self._replace_controller(job, orders, self._salvage)
         elif job.has_controller:
@@ -112,7 +115,7 @@ class JobDriver:
             self._wait(job, grant.shortage or "It waits for Ray to reserve its devices.")
         else:
             self._end_actors(job)  # any that a leader did not live to end
-            self._start_controller(job, orders, replaces_lost=False)
+            self._start_controller(job, orders)
 
     def _claim(self, job: Job, demand: Demand) -> Claim:
         claim = Claim(
@@ -125,6 +128,7 @@ class JobDriver:
             started_at=(job.started_at or job.created_at) if job.has_controller else None,
             is_leaving=job.wish is not Wish.RUN or self._yields is not None,
             standing=self._standing,
+            may_restart=not job.spec.command or job.status.script.may_restart(job.spec.resume_command),
         )
         if self._controller is None or (last := self._controller.last) is None:
             return claim
@@ -191,14 +195,23 @@ class JobDriver:
         if job.status.reason != reason:
             self._store.change(job, lambda now: Change(dataclasses.replace(now.status, reason=reason)))
 
-    def _start_controller(self, job: Job, orders: Orders, replaces_lost: bool) -> None:
+    def _start_controller(self, job: Job, orders: Orders, how_lost: str | None = None) -> None:
+        """`how_lost` tells of the controller that this one replaces."""
         assert self._config
+        replaces_lost, secrets = how_lost is not None, {}
         try:
             secrets = self._jobs.vault.values(job.owner, job.spec.secrets)
         except InputError as error:
-            self._end_unaided(job, JobState.FAILED, str(error))
-            return
-        settings = controller_settings(job, self._config, secrets, replaces_lost, self._detached)
+            if not replaces_lost:
+                self._end_unaided(job, JobState.FAILED, str(error))
+                return
+            self._failure = self._failure or str(error)
+        settings = controller_settings(
+            job, self._jobs.owner_of(job), self._config, secrets, replaces_lost, self._detached
+        )
+        settings = dataclasses.replace(settings, how_lost=how_lost or "", failure=self._failure)
+        if self._failure:  # a tracker may be the very cause
+            settings = dataclasses.replace(settings, tracking=None)
         started_at = job.started_at if replaces_lost else time.time()
         # Stored first: a controller that the database does not know of would never be replaced or ended.
         self._store.update(
@@ -219,6 +232,8 @@ class JobDriver:
             self._store.change(job, lambda now: Change(columns={"spec": with_skips(now.spec, spans).plain()}))
         if briefing.status.state.is_active:
             self._store.update(job, briefing.status, entries)
+            if briefing.crash:
+                raise ControllerLostError(briefing.crash)
         elif briefing.status.state is JobState.SUSPENDED and job.wish is Wish.RUN and not briefing.suspends_itself:
             queued = dataclasses.replace(briefing.status, state=JobState.QUEUED, reason=self._yields)
             self._store.update(job, queued, entries, has_controller=False)
@@ -236,15 +251,20 @@ class JobDriver:
             if job.wish is Wish.CANCEL:
                 self._end_unaided(job, JobState.CANCELLED, None)
             return
-        self._store.update(job, entries=[pardoned(self._store, job, entry) for entry in salvage.entries.result()])
+        entries = [pardoned(self._store, job, entry) for entry in salvage.entries.result()]
+        # What those generations made is this job's own, even if no controller lives to tell of them.
+        generation = max([job.status.generation, *(entry.record.get("generation", 0) for entry in entries)])
+        job = dataclasses.replace(job, status=dataclasses.replace(job.status, generation=generation))
+        self._store.update(job, job.status, entries)
         self._salvage = None
         self._lost_at_steps.append(job.status.step)
+        if self._failure:
+            self._end_unaided(job, JobState.FAILED, f"{self._failure}\nThe steps since its last checkpoint are lost.")
+            return
         if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
-            reason = f"Its controller was lost again and again, the last time: {salvage.how_lost}"
-            self._end_unaided(job, JobState.FAILED, reason)
-        else:
-            self._start_controller(job, orders, replaces_lost=True)
-            discard_journal(job)
+            self._failure = f"Its controller was lost again and again, the last time: {salvage.how_lost}"
+        self._start_controller(job, orders, salvage.how_lost)
+        discard_journal(job)
 
     def _end_unaided(self, job: Job, state: JobState, reason: str | None) -> None:
         entries = service_event(state, job.status.step, reason or f"The job was {state}.")

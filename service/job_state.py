@@ -4,8 +4,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from everstep.service.recovery.restarts import ScriptHistory
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.usage import TimeParts
+
+_NEVER_STARTED = ScriptHistory()
 
 
 class JobState(StrEnum):
@@ -88,6 +91,8 @@ class JobStatus:
     peak_memory_bytes: int | None = None  # of the fullest device
     step_parts: TimeParts | None = None  # of a recent step, as a mean over the ranks
     time_spent: TimeParts = TimeParts()  # likewise, over all steps
+    log_bytes: int = 0  # that its trainers have printed, and that were stored
+    script: ScriptHistory = _NEVER_STARTED  # of a job that has a `command`
 
     @property
     def goodput(self) -> float | None:

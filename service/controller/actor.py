@@ -16,6 +16,7 @@ from everstep.service.cluster.own_node import OWN_NODE_LABEL
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
 from everstep.service.scheduler.allocation import Devices, devices_of
+from everstep.workers.storage.hub_access import token_of, use_in_process
 
 _SILENCE_SECONDS = 15.0
 _START_SECONDS = 120.0
@@ -29,6 +30,8 @@ class ControllerLostError(Exception):
 @ray.remote
 class ControllerActor:
     def __init__(self, settings: ControllerSettings, orders: Orders) -> None:
+        # The export reads a LoRA's base from the hub.
+        use_in_process(token_of(settings.environment | settings.secrets, settings.withheld_logins))
         self._controller = Controller(settings, orders)
         threading.Thread(target=self._controller.run, name="controller", daemon=True).start()
 

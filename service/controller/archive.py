@@ -8,7 +8,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from everstep.service.controller.journal import Journal
 from everstep.service.recovery.retention import Keeping, steps_to_keep
 from everstep.workers.contract.config import AnyConfig, RunConfig
-from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import export_model
@@ -37,6 +37,7 @@ class Archive:
         self.failures: dict[CheckpointId, str] = {}
         self.damage: list[str] = []
         self.save_seconds = 0.0
+        self.error: BaseException | None = None  # of a commit, for the controller to raise
         self.verified_step = 0
 
     @property
@@ -63,6 +64,23 @@ class Archive:
             self._looked_at = checkpoint
         return True
 
+    def is_in_place(self, checkpoint: CheckpointId) -> bool:
+        """False for one that was deleted since its commit, which is then forgotten. It may raise OSError."""
+        self._generations.check_current()
+        if (manifest := CheckpointFiles(self._output, checkpoint).manifest).exists():
+            return True
+        self.mark_damaged(checkpoint, f"{manifest} is missing")
+        return False
+
+    def saved_step(self) -> int | None:
+        """As `newest_step`, but by what storage holds now. None if that cannot be read."""
+        try:
+            while (newest := self.newest) and not self.is_in_place(newest):
+                pass
+        except (OSError, SupersededError):
+            return None
+        return self.newest_step
+
     def add_part(self, part: CheckpointPart) -> None:
         if part.checkpoint in self.failures:
             self._thread.submit(self._remove_uncommitted, part.checkpoint)
@@ -71,6 +89,7 @@ class Archive:
         parts.append(part)
         if sum(len(part.ranks) for part in parts) == part.total_ranks:
             commit = self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+            commit.add_done_callback(self._note_error)
             self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
 
     def add_failure(self, failure: CheckpointFailure) -> None:
@@ -98,6 +117,9 @@ class Archive:
         """Waits for what is under way."""
         self._thread.submit(lambda: None).result()
 
+    def _note_error(self, commit: Future[None]) -> None:
+        self.error = self.error or commit.exception()
+
     def _usable(self) -> list[CheckpointId]:
         return [found for found in self._committed if self._generations.counts(found.generation, found.step)]
 
@@ -124,7 +146,7 @@ class Archive:
 
     def _prune(self) -> None:
         # What cannot be removed now is found again after the next commit.
-        with contextlib.suppress(OSError, SupersededError):
+        with contextlib.suppress(OSError, EverstepError, SupersededError):
             # A generation may have begun from an earlier step while this checkpoint was being committed.
             if not (usable := self._usable()):
                 return
@@ -140,7 +162,8 @@ class Archive:
 
     def _remove_uncommitted(self, checkpoint: CheckpointId) -> None:
         files = CheckpointFiles(self._output, checkpoint)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, SupersededError):
+            self._generations.check_current()  # another run in this place would have files of the same names
             if not files.manifest.exists():
                 remove_files(files.paths())
 
@@ -150,4 +173,8 @@ class Archive:
         if checkpoint in self._inherited:  # no trainer will read it, and the export reads only its weights
             for shard in CheckpointFiles(self._output, checkpoint).open():
                 shard.verify()
-        export_model(self._config, checkpoint, self._output.model)
+        try:
+            export_model(self._config, checkpoint, self._output.model)
+        except Exception:
+            self._generations.check_current()  # a deleted output explains any error
+            raise

@@ -50,12 +50,15 @@ class Chronicle:
         self._status = dataclasses.replace(
             status, state=JobState.STARTING, reason=None, workers=(), step=self.furthest_step, loss=loss
         )
+        if settings.replaces_lost_controller:  # which may have died before it told of its last one
+            self.update(generation=generations.newest)
         self._clock_began: float | None = None
         self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
         self._kept: tuple[bool, bool] | None = None
         self._fault_at: float | None = None
         self._step_logged_at = 0.0
         self.faults = 0
+        self.last_fault: Diagnosis | None = None  # since the last launch
 
     @property
     def status(self) -> JobStatus:
@@ -132,6 +135,7 @@ class Chronicle:
         state = JobState.RECOVERING if self._fault_at else JobState.STARTING
         state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
         self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
+        self.last_fault = None
         kept = protection.snapshots, protection.peer_copies
         lacks_copies = len(generation.plan.nodes) > 1 and not protection.peer_copies
         if kept != self._kept and (lacks_copies or not protection.snapshots):
@@ -172,7 +176,7 @@ class Chronicle:
         self._trained_layout, self._fault_at = layout, None
 
     def fault(self, diagnosis: Diagnosis, noticed_at: float, device: str | None = None) -> None:
-        self.faults += 1
+        self.faults, self.last_fault = self.faults + 1, diagnosis
         self.interrupted(_sentence(diagnosis.summary), noticed_at - diagnosis.unnoticed_seconds)
         self.finding(diagnosis, device)
 
@@ -205,10 +209,12 @@ class Chronicle:
     def unfit_node(self, node_id: str, problem: str) -> None:
         self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)
 
-    def ended(self, state: JobState, reason: str | None, saved_step: int) -> None:
+    def ended(self, state: JobState, reason: str | None, saved_step: int | None) -> None:
+        """`saved_step` is None if the output cannot be read."""
         saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
         has_model = isinstance(self._config, RunConfig)
         saved = saved if saved_step or has_model else "Everstep holds none of its state."
+        saved = "Its output cannot be read." if saved_step is None else saved
         messages = {
             JobState.SUCCEEDED: f"The model is in {Output(self._config.output).model}."
             if has_model

@@ -1,5 +1,6 @@
 """The controller's state machine. It is either supervising a generation, or between two."""
 
+import contextlib
 import dataclasses
 import gc
 import time
@@ -11,18 +12,22 @@ from everstep.service.controller.culprits import Culprits
 from everstep.service.controller.errands import Errands
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
+from everstep.service.controller.job_log import JobLog
 from everstep.service.controller.journal import Journal, journal_path
 from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
+from everstep.service.controller.output_watch import WatchedGenerations
 from everstep.service.controller.placing import Placing
 from everstep.service.controller.response import Response
 from everstep.service.controller.resumption import Resumption
 from everstep.service.controller.safekeeping import Safekeeping
+from everstep.service.controller.script import Script
 from everstep.service.controller.spike_answers import SpikeAnswers
 from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose_gpu
 from everstep.service.job_state import JobState, Wish
 from everstep.service.planner.search import NoLayoutError, Plan
 from everstep.service.recovery.cadence import PROBATION_STEPS, afford_protection, checkpoint_interval_seconds
+from everstep.service.recovery.restarts import RESUME_STARTS_OVER, why_state_cannot_follow
 from everstep.service.recovery.retention import Keeping
 from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
@@ -38,8 +43,10 @@ from everstep.workers.contract.reports import (
     Evaluation,
     Inventory,
     LogLine,
+    LoopStarted,
     Message,
     Profiled,
+    RankState,
     Spike,
     StepRecord,
     TrainerError,
@@ -48,7 +55,7 @@ from everstep.workers.contract.reports import (
     WorkerFailed,
     WorkerStarted,
 )
-from everstep.workers.storage.generations import Generations, SupersededError
+from everstep.workers.storage.generations import SupersededError
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 
@@ -62,7 +69,7 @@ class Controller:
         self._output = output = Output(settings.config.output)
         config = output.require_config()  # an earlier controller may have skipped a batch
         self._output_lock = OutputLock(output, first=False)
-        self._generations = Generations(output)
+        self._generations = WatchedGenerations(output, config.run_id)
         self._journal = Journal(output, journal_path(output, settings.job_id, settings.epoch), self._generations)
         self._archive = Archive(
             config, Keeping(settings.checkpoints_kept, settings.milestone_every_steps), self._generations, self._journal
@@ -72,7 +79,9 @@ class Controller:
         self._monitor = Monitor(self._fleet, settings.hang_timeout_seconds)
         self._safekeeping = Safekeeping(self._fleet, self._archive)
         self._resumption = Resumption(config, self._archive, self._generations, self._chronicle)
-        self._placing = Placing(orders)
+        self._log = JobLog(self._journal, self._chronicle)
+        self._script = Script(settings, self._chronicle)
+        self._placing = Placing(orders, self._script.sized)
         self._culprits = Culprits(self._placing, self._chronicle, self._journal)
         self._response = Response(
             self._resumption, self._placing, self._culprits, self._chronicle, settings.skips_non_finite
@@ -88,16 +97,23 @@ class Controller:
         self._checkpoint_asked_at = 0.0
         self._began_at = time.time()
         self._has_code_succeeded = False
+        self._suspends_itself = False
+        self._crash: str | None = None
 
     def brief(self, orders: Orders, cursor: int) -> Briefing:
         """Called by the service, on another thread."""
         in_use = self._placing.obey(orders, journal_read=cursor)
-        status, entries = self._chronicle.status, self._journal.entries_after(cursor)
-        if len(entries) > _MAX_ENTRIES_A_BRIEFING and not status.state.is_active:
-            status = dataclasses.replace(status, state=JobState.RUNNING)
+        crash, status, entries = self._crash, self._chronicle.status, self._journal.entries_after(cursor)
+        if len(entries) > _MAX_ENTRIES_A_BRIEFING:
+            self._journal.has_new_event.set()  # so that the service comes for the rest at once
+            crash, status = (
+                None,
+                status if status.state.is_active else dataclasses.replace(status, state=JobState.RUNNING),
+            )
         told = tuple(entries[:_MAX_ENTRIES_A_BRIEFING])
         slowdowns = tuple(self._placing.slowdowns.items())
-        return Briefing(status, told, in_use, self._unreachable, slowdowns, PROTOCOL, bool(self._spikes.suspension))
+        suspends_itself = self._suspends_itself or bool(self._spikes.suspension)
+        return Briefing(status, told, in_use, self._unreachable, slowdowns, PROTOCOL, suspends_itself, crash)
 
     def await_event(self) -> None:
         """Called by the service, which then need not ask often."""
@@ -107,30 +123,50 @@ class Controller:
     def run(self) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         try:
-            if self._settings.replaces_lost_controller:
-                self._take_over()
-            while self._chronicle.status.state.is_active:
-                if self._journal.is_superseded:  # by a controller on another cluster, of which no agent here knows
-                    self._fleet.halt()
-                    raise SupersededError
-                self._tend_nodes()
-                self._listen(0.5 if self._generation else 0.05)
-                self._errands.run(self._placing.orders.acts, self._generation, self._chronicle.status.step)
-                if self._generation:
-                    self._supervise(self._generation, self._wish())
-                if not self._generation:
-                    self._go_on(self._wish())
-        except SupersededError:
-            self._end(JobState.FAILED, f"Another controller has taken over {self._settings.config.output}.")
-        except Exception:
-            self._end(JobState.FAILED, f"The controller failed:\n{traceback.format_exc()}")
+            try:
+                if self._settings.replaces_lost_controller:
+                    self._take_over()
+                while self._chronicle.status.state.is_active:
+                    self._take_turn()
+            except SupersededError:
+                self._end(JobState.FAILED, f"Another controller has taken over {self._settings.config.output}.")
+        except Exception as error:
+            self._give_way(error)
+
+    def _take_turn(self) -> None:
+        if self._journal.is_superseded:  # by a controller on another cluster, of which no agent here knows
+            self._fleet.halt()
+            raise SupersededError
+        if self._archive.error:
+            raise self._archive.error
+        if self._settings.failure:
+            self._listen(0.05)
+            self._go_on(self._wish())
+            return
+        self._tend_nodes()
+        self._listen(0.5 if self._generation else 0.05)
+        self._errands.run(self._placing.orders.acts, self._generation, self._chronicle.status.step)
+        if self._generation:
+            self._supervise(self._generation, self._wish())
+        if not self._generation:
+            self._go_on(self._wish())
+
+    def _give_way(self, error: Exception) -> None:
+        """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
+        self._journal.log(LogLine(time.time(), None, f"The controller failed:\n{traceback.format_exc()}"))
+        try:
+            self._journal.close()
+        finally:
+            self._crash = f"it raised {error!r}"
+            self._journal.has_new_event.set()
 
     def _take_over(self) -> None:
         self._inherited = self._fleet.adopt()
-        self._awaited |= self._inherited
+        self._awaited = set(self._inherited) if self._settings.failure else self._awaited | self._inherited
         self._response.trained_on = devices_of(self._placing.held)
-        lost = Diagnosis(Cause.CRASH, "the job's controller was lost", evidence={"epoch": self._settings.epoch - 1})
-        self._chronicle.fault(lost, time.time())
+        self._response.failure = self._settings.failure
+        evidence = {"epoch": self._settings.epoch - 1, "how": self._settings.how_lost}
+        self._chronicle.fault(Diagnosis(Cause.CRASH, "the job's controller was lost", evidence=evidence), time.time())
 
     def _wish(self) -> Wish:
         """With an earlier release's agents, the job is saved and stopped. The service then starts it afresh."""
@@ -154,9 +190,15 @@ class Controller:
         if self._monitor.note_pace(generation):
             self._culprits.judge_pace(generation)
         must_stop = wish is not Wish.RUN or self._response.failure
-        if generation.has_finished or wish is Wish.CANCEL:
+        # A script that keeps its own state has no need of the output, and may have cleared it itself.
+        has_lost_output = self._generations.is_deleted and (
+            not generation.runs_own_code or self._script.history.uses_loop
+        )
+        if generation.has_finished or wish is Wish.CANCEL or has_lost_output:
             self._has_code_succeeded = generation.has_succeeded
             self._halt()
+        elif self._script.history.rank_state_devices not in (0, generation.plan.layout.devices):
+            self._halt()  # its Loop has found that the state cannot follow
         elif diagnosis := self._monitor.diagnose(generation):
             self._recover(generation, diagnosis)
         elif must_stop and not generation.is_ready:
@@ -178,9 +220,8 @@ class Controller:
             self._placing.note_steps(generation.plan.layout, generation.step_seconds, steps_left)
         if generation.is_stopping or self._placing.should_share_rows_anew(generation.plan):
             return True
-        if not self._placing.should_leave(
-            generation.plan, self._fleet.ready, self._unreachable, self._response.may_grow
-        ):
+        may_grow = self._response.may_grow and self._script.may_restart
+        if not self._placing.should_leave(generation.plan, self._fleet.ready, self._unreachable, may_grow):
             return False
         if self._placing.is_leaving_avoided(generation.plan):
             self._chronicle.interrupted("It leaves a device that is slow, or whose node has given notice.", time.time())
@@ -189,13 +230,24 @@ class Controller:
     def _go_on(self, wish: Wish) -> None:
         if wish is Wish.CANCEL:
             self._end(JobState.CANCELLED)
+        elif self._generations.is_deleted and self._has_code_succeeded and not self._script.history.uses_loop:
+            self._end(JobState.SUCCEEDED)
+        elif self._generations.is_deleted:
+            advice = "Submit the spec again to train from the first step."
+            self._end(JobState.FAILED, f"Its output {self._output.root} was deleted, so no step is saved. {advice}")
         elif (source := self._choose_source()) is None:
             return
+        elif self._script.is_spent and wish is not Wish.SUSPEND and not self._has_code_succeeded:
+            self._end(JobState.FAILED, self._response.failure or self._script.refusal(self._placing.orders))
         elif self._archive.damage and source.state is None:
             advice = f"Restore the file, or remove {self._output.checkpoints} to train again from the first step."
             self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._archive.damage[-1]}. {advice}")
         elif self._response.failure or wish is not Wish.RUN or self._is_complete(source):
             self._wind_up(source)
+        elif reason := why_state_cannot_follow(self._placing.demand, self._script.history):
+            if self._safekeeping.save(source):
+                self._suspends_itself = True
+                self._end(JobState.SUSPENDED, reason)
         elif self._owes_milestone(source):
             if self._safekeeping.problem:
                 self._chronicle.waiting(f"It waits for its output folder: {self._safekeeping.problem}.")
@@ -215,7 +267,7 @@ class Controller:
         if self._generation and self._generation.meter.is_due(time.monotonic()):
             self._chronicle.measure(self._generation, self._fleet.progress(self._generation.number))
         for message in news.messages:
-            self._hear(message)
+            (self._hear_at_any_cost if self._settings.failure else self._hear)(message)
         self._culprits.remove_idle_gpus(self._generation)
         self._unreachable = self._fleet.unreachable
         self._inherited -= news.lost.keys()
@@ -228,6 +280,13 @@ class Controller:
                 self._chronicle.unfit_node(node_id, problem)
             else:  # most likely the job's own trouble, which every node has
                 self._response.fail(f"On node {node_id[:8]}: {problem}")
+
+    def _hear_at_any_cost(self, message: Message) -> None:
+        """This message may be what stopped every earlier controller, and it must not stop the last save."""
+        with contextlib.suppress(Exception):
+            self._hear(message)
+        if isinstance(message, StepRecord):  # a gap in the log is better than a snapshot that may not be used
+            self._chronicle.furthest_step = max(self._chronicle.furthest_step, message.step)
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, CheckpointPart):
@@ -242,7 +301,7 @@ class Controller:
         elif self._settings.replaces_lost_controller and message.time < self._began_at:
             return  # the earlier controller's news; what still ails a GPU is told again at each launch
         elif isinstance(message, LogLine):
-            self._journal.log(message)
+            self._log.add(message)
         else:
             self._journal.log(LogLine(message.time, None, diagnose_gpu(message, None).summary))
             self._culprits.hear(message, self._generation)
@@ -263,6 +322,8 @@ class Controller:
             self._spikes.answer(message)
         elif isinstance(message, Profiled):
             self._errands.hear(message)
+        elif isinstance(message, LoopStarted | RankState) and message.generation == self._generations.newest:
+            self._script.hear(message)
         elif generation and isinstance(message, WorkerStarted | WorkerFailed):
             self._chronicle.worker_news(message)
         elif isinstance(message, StepRecord) and self._chronicle.step(message, generation):
@@ -284,6 +345,7 @@ class Controller:
     def _halt(self) -> None:
         self._inventories = self._fleet.halt()
         self._listen(0)
+        self._log.flush()
         self._generation = None
         self._chronicle.update(workers=())
 
@@ -311,7 +373,7 @@ class Controller:
             if not is_exposed or self._safekeeping.save(source) or self._safekeeping.problem:
                 self._launch(chosen, source)
         except NoLayoutError as error:
-            if self._safekeeping.save(source):
+            if self._safekeeping.save(source) and self._safekeeping.confirm():
                 self._placing.keep_only(None)
                 self._inherited = set()
                 self._chronicle.waiting(f"It waits, with step {source.step} saved: {error}")
@@ -320,8 +382,11 @@ class Controller:
             self._chronicle.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
 
     def _launch(self, chosen: Plan, source: Source) -> None:
-        config, every = self._resumption.config, self._settings.checkpoint_every_steps
-        generation = Generation(self._generations.claim(source.step), chosen, source, config, self._chronicle.faults)
+        every = self._settings.checkpoint_every_steps
+        self._generations.check_current()
+        with self._script.starting(self._resumption.config, chosen.layout.devices) as config:
+            number = self._generations.claim(source.step)
+        generation = Generation(number, chosen, source, config, self._chronicle.faults)
         if every and source.step % every == 0:
             self._safekeeping.save(source)
         protection = Protection(True, len(chosen.nodes) > 1, every)  # of a size that only the code knows
@@ -341,19 +406,22 @@ class Controller:
         self._chronicle.update(workers=generation.workers(self._fleet.call("launch", launches)))
 
     def _wind_up(self, source: Source) -> None:
-        is_saved = self._safekeeping.save(source)
+        is_saved = self._safekeeping.save(source) and self._safekeeping.confirm()
         if self._response.failure and (is_saved or self._safekeeping.problem):
             self._end(JobState.FAILED, self._response.failure)
         elif is_saved and not self._is_complete(source):
-            self._end(JobState.SUSPENDED, self._spikes.suspension)
+            self._end(JobState.SUSPENDED, RESUME_STARTS_OVER if self._script.is_spent else self._spikes.suspension)
         elif (is_saved and self._has_code_succeeded) or (
             is_saved and (newest := self._archive.newest) and self._safekeeping.export(newest)
         ):
             self._end(JobState.SUCCEEDED)
+        elif self._safekeeping.export_failure:
+            self._end(JobState.FAILED, self._safekeeping.export_failure)
         elif self._safekeeping.problem:
             self._chronicle.waiting(f"It waits for its output folder: {self._safekeeping.problem}.")
 
     def _end(self, state: JobState, reason: str | None = None) -> None:
         self._archive.close()
+        saved_step = self._archive.saved_step()
         self._output_lock.release()
-        self._chronicle.ended(state, reason, self._archive.newest_step)
+        self._chronicle.ended(state, reason, saved_step)

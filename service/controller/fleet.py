@@ -146,6 +146,7 @@ class Fleet:
             secrets=settings.secrets,
             compiles=settings.compiles,
             ray_address=ray.get_runtime_context().gcs_address or "",
+            withheld_logins=settings.withheld_logins,
         )
         actor = _AgentActor.options(
             name=actors.agent_name(settings.job_id, node.id),

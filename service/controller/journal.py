@@ -63,6 +63,11 @@ class Journal:
     def last_number(self) -> int:
         return self._count
 
+    @property
+    def backlog(self) -> int:
+        """The entries that the service has not stored."""
+        return self._count - self._handed_over
+
     def step(self, record: StepRecord) -> None:
         fields = dataclasses.asdict(record).items()
         self._add(EntryKind.STEP, {name: value for name, value in fields if value is not None or name not in _SELDOM})

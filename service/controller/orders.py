@@ -11,6 +11,7 @@ from everstep.service.planner.hardware import Node
 from everstep.service.reporting.trackers import TrackingSettings
 from everstep.service.scheduler.allocation import Devices
 from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.logins import Login
 
 # The kinds of event that the service acts on.
 QUARANTINED, SKIPPED, ROLLED_BACK = "quarantined", "skipped", "rolled_back"
@@ -38,6 +39,12 @@ class ControllerSettings:
     milestone_every_steps: int | None = None
     on_spike: str = "alert"
     compiles: bool = False
+    withheld_logins: tuple[Login, ...] = ()
+    resume_command: tuple[str, ...] = ()
+    request: str = ""  # names the submission or resume by which a user last asked the job to run
+    has_run: bool = False  # since that request
+    how_lost: str = ""  # the controller that this one replaces
+    failure: str | None = None  # with one, the controller only saves the job, which then fails for this reason
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,7 @@ class Orders:
     spares: tuple[Node, ...] = ()  # reserved too, and kept warm
     term: int = 0  # of the leader that gives them
     acts: tuple[Act, ...] = ()
+    pause_reason: str = ""  # why the wish is PAUSE
 
 
 class EntryKind(StrEnum):
@@ -83,3 +91,4 @@ class Briefing:
     slowdowns: tuple[tuple[tuple[str, str], float], ...] = ()  # as in the scheduler's Claim
     protocol: int = 1
     suspends_itself: bool = False
+    crash: str | None = None  # the exception that has stopped the controller, which is then as good as lost

@@ -6,11 +6,12 @@ import math
 import statistics
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 
 from everstep.service.controller.orders import Orders
 from everstep.service.health.quarantine import WHOLE_NODE
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured
+from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.moving import is_worth_moving
 from everstep.service.planner.row_shares import with_row_shares
@@ -40,14 +41,15 @@ class _DevicesOf:
 
 
 class Placing:
-    def __init__(self, orders: Orders) -> None:
-        self.orders = orders
+    def __init__(self, orders: Orders, sized: Callable[[Demand], Demand] = lambda demand: demand) -> None:
+        """`sized` applies what the service may not have heard yet: the size that a script must keep."""
+        self.orders, self._sized = orders, sized
         self.in_use: Devices = devices_of(orders.nodes)
         self._nodes_in_use: tuple[Devices, set[str]] = frozenset(), set()
         self._memory_share = 1.0
         self._shunned: Devices = frozenset()
         self._shunned_at_entry = math.inf
-        self._planned_for = orders.demand
+        self._planned_for = self.demand
         self._last_weighed: tuple[object, Plan | None] = None, None
         self._last_compared: tuple[object, bool] = None, False
         self._last_gain: tuple[object, bool] = None, True
@@ -59,6 +61,10 @@ class Placing:
         self._stragglers: dict[tuple[str, str], tuple[float, float]] = {}  # the speed, and until when
         self._speeds_changed_at = math.inf  # since the rows were last shared out
         self._lock = threading.Lock()
+
+    @property
+    def demand(self) -> Demand:
+        return self._sized(self.orders.demand)
 
     @property
     def granted_nodes(self) -> set[str]:
@@ -136,7 +142,7 @@ class Placing:
             return False
         self._speeds_changed_at = math.inf
         even = dataclasses.replace(current, layout=dataclasses.replace(current.layout, row_shares=()))
-        return with_row_shares(self.orders.demand, even, self._speeds).layout != current.layout
+        return with_row_shares(self.demand, even, self._speeds).layout != current.layout
 
     def take(self, ready_nodes: Collection[str]) -> Plan:
         """Raises NoLayoutError. The devices used before stay in use, as the state is still on their nodes."""
@@ -146,8 +152,8 @@ class Placing:
             except NoLayoutError:  # the scheduler knows nothing of the margin, and would never grant more
                 chosen = self._plan(ready_nodes, 1.0)
             self.in_use |= devices_of(chosen.nodes)
-            self._planned_for = self.orders.demand
-            return with_row_shares(self.orders.demand, chosen, self._speeds)
+            self._planned_for = self.demand
+            return with_row_shares(self.demand, chosen, self._speeds)
 
     def keep_only(self, current: Plan | None) -> None:
         self.in_use = self._current_devices(current.nodes if current else ())
@@ -156,7 +162,7 @@ class Placing:
         self, current: Plan, ready_nodes: Collection[str], unreachable: Collection[str], may_grow: bool = True
     ) -> bool:
         devices, granted = self._current_devices(current.nodes), self._granted_devices(self.orders.nodes)
-        if self._is_whole(devices, granted) and len(devices) >= self.orders.demand.min_devices:
+        if self._is_whole(devices, granted) and len(devices) >= self.demand.min_devices:
             return False
         if self.granted_nodes - {*ready_nodes, *unreachable}:
             return False  # newcomers warm up while the job trains
@@ -164,7 +170,7 @@ class Placing:
             return True
         if not (possible := self._possible(ready_nodes)):
             return True
-        is_resized = self.orders.demand != self._planned_for
+        is_resized = self.demand != self._planned_for
         return possible.layout.devices > len(devices) and (is_resized or (may_grow and self._gains(current, possible)))
 
     def is_leaving_avoided(self, current: Plan) -> bool:
@@ -173,7 +179,7 @@ class Placing:
     def use_less_memory_than(self, failed: Plan) -> None:
         """If nothing is smaller, the same layout is tried until the policy gives up."""
         room = min(node.trainer_memory_bytes for node in failed.nodes)
-        share = 0.9 * peak_bytes(self.orders.demand, failed) / room
+        share = 0.9 * peak_bytes(self.demand, failed) / room
         with contextlib.suppress(NoLayoutError):
             self._plan(self.granted_nodes, share)
             self._memory_share = share
@@ -192,14 +198,14 @@ class Placing:
         """Without a length or a step time on this layout, it is taken to."""
         if not (self._measured.step and self._measured.step[0] == current.layout):
             return True
-        question = self.orders.demand, current, larger, self._measured.step[1], self._steps_left, self._measured
+        question = self.demand, current, larger, self._measured.step[1], self._steps_left, self._measured
         if question != self._last_gain[0]:  # asked in each turn, and it changes only with a step
             self._last_gain = question, is_worth_moving(*question)
         return self._last_gain[1]
 
     def _possible(self, ready_nodes: Collection[str]) -> Plan | None:
         """Asked in each turn of the controller, and on many nodes a plan takes long."""
-        question = self.orders, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
+        question = self.orders, self.demand, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
         if question != self._last_weighed[0]:
             try:
                 self._last_weighed = question, self._plan(ready_nodes, self._memory_share)
@@ -221,7 +227,7 @@ class Placing:
             return [node for node in without(nodes, self._shunned) if node.id in allowed]
 
         orders, allowed = self.orders, set(node_ids)
-        demand, nodes = dataclasses.replace(orders.demand, memory_share=memory_share), usable(orders.nodes)
+        demand, nodes = dataclasses.replace(self.demand, memory_share=memory_share), usable(orders.nodes)
         granted = count_of(orders.nodes)
         if count_of(nodes) < granted and (spares := usable(orders.spares)):  # to stand in, and not to grow on
             most = max(demand.min_devices, min(granted, demand.max_devices or granted))

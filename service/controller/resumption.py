@@ -84,6 +84,7 @@ class Resumption:
         """A generation with no trainers does it for good, also for a later controller or job."""
         if self._last_trusted_step is not None:
             try:
+                self._generations.check_current()
                 self._generations.claim(self._last_trusted_step)
             except OSError as error:
                 self._chronicle.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")

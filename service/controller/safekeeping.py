@@ -7,22 +7,24 @@ from concurrent.futures import Future
 from everstep.service.controller.archive import Archive
 from everstep.service.controller.fleet import Fleet
 from everstep.service.recovery.sources import Source
-from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 
 _RETRY_SECONDS = 5.0
 
 
 class Safekeeping:
-    """Neither method waits. Call it again until it returns True; `problem` says what holds it up."""
+    """No method waits. Call it again until it returns True; `problem` says what holds it up."""
 
     def __init__(self, fleet: Fleet, archive: Archive) -> None:
         self._fleet = fleet
         self._archive = archive
         self._saving: tuple[CheckpointId, Source] | None = None
         self._exporting: Future[None] | None = None
+        self._confirmed: CheckpointId | None = None
         self._retry_at = 0.0
         self._problem = ""
+        self.export_failure: str | None = None  # one that waiting would not mend
 
     @property
     def problem(self) -> str | None:
@@ -44,6 +46,16 @@ class Safekeeping:
             self._fleet.call("save", {node: [checkpoint, shards] for node, shards in source.shards_by_node.items()})
         return False
 
+    def confirm(self) -> bool:
+        """That the newest checkpoint is still there, before the state in memory is given up for it."""
+        newest = self._archive.newest
+        if newest and newest != self._confirmed and time.monotonic() >= self._retry_at:
+            try:
+                self._confirmed = newest if self._archive.is_in_place(newest) else None
+            except OSError as error:
+                self._put_off(f"step {newest.step} cannot be found: {error.strerror}")
+        return newest in (None, self._confirmed)
+
     def export(self, checkpoint: CheckpointId) -> bool:
         if self._exporting is None and time.monotonic() >= self._retry_at:
             self._exporting = self._archive.export(checkpoint)
@@ -55,6 +67,8 @@ class Safekeeping:
             return True
         except DamagedStateError as error:
             self._archive.mark_damaged(checkpoint, str(error))
+        except EverstepError as error:
+            self.export_failure = f"Its last step is saved, but the model cannot be exported: {error}"
         except OSError as error:
             self._put_off(f"the model cannot be written: {error}")
         return False

@@ -16,6 +16,7 @@ from everstep.service.leader.term import Term, lose_ray
 from everstep.service.stop_signals import StopSignals
 from everstep.service.store.database import connect_to_database
 from everstep.service.store.store import Store
+from everstep.service.terminal import escape_standard_streams
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.processes import linux
 
@@ -50,6 +51,7 @@ def _listen(line: Connection, changed: threading.Event) -> None:
 
 if __name__ == "__main__":
     linux.die_with_parent()
+    escape_standard_streams()
     logging.basicConfig(format=LOG_FORMAT)
     logging.getLogger("everstep").setLevel(logging.INFO)
     to_service = Connection(int(sys.argv[1]))

@@ -43,6 +43,7 @@ class Demand:
     offload: str = "none"
     shard_size: int | None = None
     compile: bool = False
+    keeps_size: bool = False  # that of its first start
 
     @property
     def shape(self) -> Architecture:

@@ -37,12 +37,14 @@ class Admission:
         rivals = [other for other in self._blocked if scope.overlaps(cluster.scope(other.demand))]
         running = [other for other in ledger.placed() if other.job_id not in self.overtook]
         suspendable = [other for other in running if other.priority < claim.priority or has_overtaken(other, claim)]
+        if claim.has_yielded:  # perhaps so that a script need not
+            suspendable = [other for other in suspendable if not other.must_stay]
         if self._quota_at_best(claim, suspendable) < fewest:
             self.shortages[claim.job_id] = reasons.waits_for_quota(claim, fewest, ledger.quotas[claim.owner])
             return
         if any(other.priority == claim.priority for other in rivals):  # it would have to pass on what it won
             suspendable = [other for other in suspendable if other.priority < claim.priority]
-        victims = find_room(ledger, claim, suspendable)
+        victims = None if _would_starve(claim, rivals) else find_room(ledger, claim, suspendable)
         if victims is None:
             self.shortages[claim.job_id] = reasons.waits_for_devices(claim, fewest, is_first=not rivals)
             self._blocked.append(claim)
@@ -67,3 +69,10 @@ class Admission:
                 target, kept = ledger.target(other), 0 if other.job_id in gone else ledger.cluster.fewest(other)
                 left += count_of(target.spares) + max(0, target.size - kept)
         return left
+
+
+def _would_starve(claim: Claim, rivals: Sequence[Claim]) -> bool:
+    """A script that cannot be started again never yields to a job that it overtook, so it passes none that is due."""
+    due = (other for other in rivals if other.standing.due_at is not None and other.priority == claim.priority)
+    is_new = not claim.may_restart and claim.started_at is None
+    return is_new and any(other.job_id not in claim.standing.overtook for other in due)

@@ -41,7 +41,7 @@ def allocate(
     admission = Admission(ledger)
     admission.serve(list(waiting.values()), shares.usage)
     for claim in ledger.placed():
-        if claim.unreachable or claim.slowdowns:
+        if (claim.unreachable or claim.slowdowns) and not claim.must_stay:
             _replace_bad_devices(ledger, claim)
     grow(ledger)
 

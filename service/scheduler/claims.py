@@ -36,10 +36,20 @@ class Claim:
     started_at: float | None = None  # of its controller, while it has one
     is_leaving: bool = False  # it is saving and stopping, so its devices will come free
     standing: Standing = Standing()
+    may_restart: bool = True  # False for a script that a stop would end for good
+
+    @property
+    def must_stay(self) -> bool:
+        """It runs, and would not survive a move."""
+        return not self.may_restart and self.started_at is not None
+
+    @property
+    def has_yielded(self) -> bool:
+        return self.started_at is None and self.standing.waits_since != 0
 
     @property
     def is_elastic(self) -> bool:
-        return not self.demand.is_fixed
+        return not (self.demand.is_fixed or self.must_stay)
 
 
 @dataclass(frozen=True)

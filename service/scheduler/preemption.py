@@ -61,9 +61,19 @@ def _gain(ledger: Ledger, claim: Claim, victims: Sequence[Claim]) -> int:
 
 
 def _choose_victims(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim]) -> list[Claim]:
-    """Of the lowest priorities that suffice: the largest, so that they are few, and none that is not needed."""
+    """Scripts that cannot be started again make up only what all the other jobs together leave lacking."""
+    others = [other for other in suspendable if not other.must_stay]
+    if victims := _fewest(ledger, claim, others, ()):
+        return victims
+    scripts = _fewest(ledger, claim, [other for other in suspendable if other.must_stay], others)
+    return scripts and [*_fewest(ledger, claim, others, scripts), *scripts]
 
-    def suffice(victims: Sequence[Claim]) -> bool:
+
+def _fewest(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim], given: Sequence[Claim]) -> list[Claim]:
+    """Of the lowest priorities that suffice with `given`: the largest, so that they are few, and none needlessly."""
+
+    def suffice(chosen: Sequence[Claim]) -> bool:
+        victims = [*given, *chosen]
         if _gain(ledger, claim, victims) < _lacking(ledger, claim):
             return False
         mark = ledger.mark()
@@ -73,6 +83,8 @@ def _choose_victims(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim]) 
         ledger.undo(mark)
         return bool(nodes)
 
+    if given and suffice([]):
+        return []
     priorities = sorted({other.priority for other in suspendable})
     up_to_each = ([other for other in suspendable if other.priority <= highest] for highest in priorities)
     candidates = next(filter(suffice, up_to_each), [])

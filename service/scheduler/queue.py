@@ -33,7 +33,7 @@ def has_overtaken(running: Claim, waiting: Claim) -> bool:
     waits_since = waiting.standing.waits_since
     came_meanwhile = waits_since is not None and (running.started_at or 0) >= waits_since
     has_passed = (is_younger and came_meanwhile) or waiting.job_id in running.standing.overtook
-    return has_passed and running.priority == waiting.priority
+    return has_passed and running.priority == waiting.priority and running.may_restart
 
 
 def _due_times(by_age: Sequence[Claim]) -> dict[str, float]:

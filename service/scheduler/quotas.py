@@ -6,10 +6,13 @@ from everstep.service.scheduler.squeeze import Squeeze
 
 
 def enforce_quotas(ledger: Ledger) -> None:
-    """Spares go first, then elastic jobs shrink. If that is too little, the lowest and youngest jobs yield."""
+    """Spares go first, then elastic jobs shrink. If that is too little, the lowest and youngest jobs yield.
+
+    A script that cannot be started again yields last.
+    """
     for owner in [owner for owner in ledger.quotas if ledger.quota_left(owner) < 0]:
         jobs = [claim for claim in ledger.placed() if claim.owner == owner]
-        jobs.sort(key=lambda claim: (-claim.priority, claim.queued_at))
+        jobs.sort(key=lambda claim: (not claim.must_stay, -claim.priority, claim.queued_at))
         mark, left, leaving = ledger.mark(), ledger.quotas[owner], []
         _squeeze_into_quota(ledger, owner)
         for claim in jobs:

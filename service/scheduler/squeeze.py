@@ -72,6 +72,8 @@ class Squeeze:
         return frees_quota or has_spares or ledger.count_in(donor, self._scope) > 0
 
     def _surplus(self, donor: Claim) -> int:
+        if donor.must_stay:
+            return 0
         floor = max(self._floors.get(donor.job_id, 0), self._ledger.cluster.fewest(donor))
         return max(0, self._limits[donor.job_id] - floor)
 

@@ -9,6 +9,7 @@ from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.labels import labels_of
 from everstep.service.planner.pins import check_pins, native_only_setting
+from everstep.service.recovery.restarts import ScriptHistory, at_kept_size
 from everstep.service.spec.fields import Auto
 from everstep.service.spec.schema import DeviceRange, JobSpec, ResourcesSpec
 from everstep.workers.contract.architecture import Architecture
@@ -53,6 +54,12 @@ def code_demand(spec: HasResources) -> Demand:
         labels=labels_of(resources.labels),
         spot=resources.spot,
     )
+
+
+def own_code_demand(spec: JobSpec, history: ScriptHistory) -> Demand:
+    """A resize would change a script's global batch, so only a range makes it elastic."""
+    keeps_size = bool(spec.command) and spec.resources.devices == "auto"
+    return at_kept_size(dataclasses.replace(code_demand(spec), keeps_size=keeps_size), history)
 
 
 def demand_of(spec: JobSpec, architecture: Architecture, precision: Precision) -> Demand:

@@ -112,7 +112,7 @@ def _prepare(root: yaml.Node) -> None:
                 pending += [(key, "?", depth + 1), (value, field if key.value == "<<" else path, depth + 1)]
             count += 2 * len(node.value)
         elif isinstance(node, yaml.SequenceNode):
-            for item in node.value if field == "command" else ():
+            for item in node.value if field in ("command", "resume_command") else ():
                 item.tag = f"{_TAG}str" if isinstance(item, yaml.ScalarNode) else item.tag
             pending += [(item, field, depth + 1) for item in node.value]
             count += len(node.value)

@@ -3,8 +3,10 @@
 import os
 import uuid
 
+from everstep.service.recovery.restarts import ScriptHistory, why_not_restarted
 from everstep.service.spec.records import write_run
 from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.script_history import read_history, write_history
 from everstep.service.spec.showing import shown
 from everstep.workers.contract.config import CodeConfig
 from everstep.workers.contract.errors import InputError
@@ -21,6 +23,9 @@ _NOT_FOR_RAY_TRAIN = ("checkpoint.every_steps", "checkpoint.keep")
 
 def check_kind(spec: JobSpec) -> None:
     """A job has a model and data, or code, and no field that only the other kind heeds."""
+    if spec.resume_command and not spec.command:
+        how = "Ray Train resumes from its own checkpoints" if spec.ray_train else "there is no command to start again"
+        raise InputError(f"resume_command is set, but {how}. Remove it.")
     if not spec.brings_code:
         for field, value in (("model", spec.given_model), ("data", spec.given_data)):
             if value is None:
@@ -35,8 +40,8 @@ def check_kind(spec: JobSpec) -> None:
         section, _, name = field.partition(".")
         if section in given and (not name or name in given[section]):
             raise InputError(f"{field} has no effect on a job that runs its own {kind}. Remove one of the two.")
-    if spec.command:
-        command_of_rank(spec.command)
+    for field, command in _commands(spec).items():
+        command_of_rank(command, field)
 
 
 def check_code(spec: JobSpec) -> CodeRecord | None:
@@ -45,35 +50,59 @@ def check_code(spec: JobSpec) -> CodeRecord | None:
     try:
         if not workdir.exists() or workdir.status():
             raise InputError(f"workdir is {workdir}, which is not a folder. Correct the path.")
-        program, *arguments = command_of_rank(spec.command or [PYTHON])
-        script = next(iter(arguments), "") if program == PYTHON else program * program.startswith("./")
-        is_within = script and not script.startswith(("-", "/")) and ".." not in script
-        if is_within and not (workdir / os.path.normpath(script)).exists():
-            raise InputError(f"command runs {script}, which is not in workdir {workdir}. Correct either.")
+        for field, command in _commands(spec).items():
+            program, *arguments = command_of_rank(command, field)
+            script = next(iter(arguments), "") if program == PYTHON else program * program.startswith("./")
+            is_within = script and not script.startswith(("-", "/")) and ".." not in script
+            if is_within and not (workdir / os.path.normpath(script)).exists():
+                raise InputError(f"{field} runs {script}, which is not in workdir {workdir}. Correct either.")
         return _run_to_resume(spec)
     except OSError as error:
         raise InputError(f"{error.filename or workdir} cannot be used: {error.strerror}.") from None
 
 
+def history_of(spec: JobSpec) -> ScriptHistory:
+    """Of the run of a command that the spec would resume."""
+    return read_history(Output(str(spec.output))) if spec.command and check_code(spec) else ScriptHistory()
+
+
+def check_may_restart(spec: JobSpec, cause: str) -> None:
+    """For a start that no user has asked for, such as a requeue by Slurm."""
+    if (history := history_of(spec)).has_started and not history.may_restart(spec.resume_command):
+        raise InputError(why_not_restarted(cause))
+
+
 def record_code(spec: JobSpec) -> CodeConfig:
     """The caller holds the output's lock."""
-    earlier = check_code(spec)
+    earlier, output = check_code(spec), Output(str(spec.output))
     run_id = earlier.config.run_id if earlier else uuid.uuid4().hex
     config = CodeConfig(run_id, str(spec.output), str(spec.workdir), tuple(spec.command or ()), spec.ray_train)
-    write_run(Output(config.output), CodeRecord(spec.plain(), config))
+    write_run(output, CodeRecord(spec.plain(), config))
+    if not earlier and read_history(output).has_started:
+        write_history(output, ScriptHistory())
     return config
+
+
+def _commands(spec: JobSpec) -> dict[str, list[str]]:
+    given = {"command": spec.command, "resume_command": spec.resume_command}
+    return {field: command for field, command in given.items() if isinstance(command, list)}
 
 
 def _run_to_resume(spec: JobSpec) -> CodeRecord | None:
     output = Output(str(spec.output))
-    record = output.read_any_record()
-    if record is None or not any(place.exists() for place in (output.steps, output.checkpoints, output.ray_train)):
+    if (record := output.read_any_record()) is None:
         return None
-    for field in ("command", "ray_train"):
-        if record.spec.get(field) != getattr(spec, field):
-            raise InputError(
-                f"output {output.root} holds another run: its {field} is {shown(record.spec.get(field))}, and this "
-                f"spec's is {shown(getattr(spec, field))}. Set it back to resume that run, or choose another output."
-            )
+    changed = next((name for name in ("command", "ray_train") if record.spec.get(name) != getattr(spec, name)), None)
+    if not any(place.exists() for place in (output.steps, output.checkpoints, output.ray_train)):
+        # Only the script has state, so another command is a new run. But one that has a separate command to resume
+        # it would then begin with the command that starts afresh, on top of that state.
+        has_started = bool(record.spec.get("command")) and read_history(output).has_started
+        if not has_started or (changed and not isinstance(spec.resume_command, list)):
+            return None
+    if changed:
+        raise InputError(
+            f"output {output.root} holds another run: its {changed} is {shown(record.spec.get(changed))}, and this "
+            f"spec's is {shown(getattr(spec, changed))}. Set it back to resume that run, or choose another output."
+        )
     assert isinstance(record, CodeRecord)
     return record

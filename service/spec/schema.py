@@ -46,6 +46,8 @@ class ModelSpec(Section):
     """Replaces values of config.json."""
     tokenizer: Text | None = None
     """A hub id, a folder with tokenizer.json, or bytes. By default the model's own."""
+    tokenizer_revision: Text = "main"
+    """The revision of a tokenizer that has a hub repository of its own. It is pinned to a commit at the first start."""
     lora: LoraSpec | None = None
     """Trains low-rank adapters, and leaves the other weights as they are."""
     trust_remote_code: bool = False
@@ -131,7 +133,7 @@ class DeviceRange(Section):
 
 class ResourcesSpec(Section):
     devices: Count | DeviceRange | Auto = "auto"
-    """A number, or a range for an elastic job. With auto, elastic over what is idle."""
+    """A number, or a range for an elastic job. With auto, elastic over what is idle; a command keeps its first size."""
     gpu: Annotated[str, Field(max_length=63)] | None = None
     """The model of GPU, such as h100-80gb. By default any."""
     labels: dict[str, str] = {}
@@ -184,8 +186,9 @@ def _bare(field: str, section: type[Section]) -> BeforeValidator:
 
 
 _LATER_FIELDS = (
-    *("command", "ray_train", "workdir", "tracking"),
-    *("model.trust_remote_code", "train.batch_ramp", "parallel.shard_size", "parallel.compile"),
+    *("command", "resume_command", "ray_train", "workdir", "tracking"),
+    *("model.trust_remote_code", "model.tokenizer_revision", "train.batch_ramp"),
+    *("parallel.shard_size", "parallel.compile"),
 )
 
 
@@ -204,6 +207,8 @@ class JobSpec(Section):
     """Begins with the weights, optimizer and place in the data of another run's checkpoint."""
     command: Annotated[list[Argument], Field(min_length=1)] | None = None
     """A program to run on each device, such as [python, train.py], in place of model, data and train."""
+    resume_command: Annotated[list[Argument], Field(min_length=1)] | Literal["same"] | None = None
+    """How to start command again: same, or a command that resumes. Without it or Loop, an interrupted job stops."""
     ray_train: Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")] | None = None
     """A Ray Train loop, as module:function, in place of model, data and train."""
     workdir: Text | None = None
@@ -230,6 +235,11 @@ class JobSpec(Section):
     @property
     def brings_code(self) -> bool:
         return bool(self.command or self.ray_train)
+
+    @property
+    def restart_command(self) -> tuple[str, ...]:
+        """`resume_command`, spelt out. Empty if there is none."""
+        return tuple((self.command if self.resume_command == "same" else self.resume_command) or ())
 
     @property
     def model(self) -> ModelSpec:

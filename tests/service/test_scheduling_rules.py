@@ -209,3 +209,33 @@ def test_usage_halves_in_a_half_life_however_the_time_is_cut():
     assert aged_usage({}, {"ann": 4, "idle": 0}, 5) == {"ann": pytest.approx(20, rel=1e-3)}
     twice = aged_usage(aged_usage({"ann": 7}, {"ann": 2}, 9000), {"ann": 2}, 1000)
     assert twice == pytest.approx(aged_usage({"ann": 7}, {"ann": 2}, 10000))
+
+
+def test_script_that_cannot_restart_keeps_its_size_though_it_has_a_range():
+    world = World(cluster(2, 2, 2)).start("first", demand(2)).start("script", demand(1, None), may_restart=False)
+    assert world.start("equal", demand(1)).sizes() == {"first": 2, "script": 4, "equal": 0}
+    assert world.finish("first").finish("equal").settle().sizes() == {"script": 4}
+    assert world.jobs["script"].starts == 1
+
+
+@pytest.mark.parametrize(
+    ("size", "victims"), [(1, ["middle"]), (3, ["middle", "other"]), (4, ["middle", "small"]), (7, ["large", "middle"])]
+)
+def test_script_that_cannot_restart_yields_only_what_no_other_job_can(size, victims):
+    world = World(cluster(10)).start("middle", demand(2), priority=1).start("other", demand(1), priority=2)
+    world.start("small", demand(2), may_restart=False).start("large", demand(5), may_restart=False)
+    assert sorted(yielded(world.start("high", demand(size), priority=3))) == victims
+
+
+def test_script_that_cannot_restart_backfills_once_and_never_yields_to_its_own_priority():
+    world = World(cluster(2, 2)).start("first", demand(2)).start("large", demand(4))
+    world.start("script", demand(1), may_restart=False).start("second", demand(1), may_restart=False)
+    assert world.finish("first").settle().sizes() == {"large": 0, "script": 1, "second": 0}
+    assert world.finish("script").settle().sizes() == {"large": 4, "second": 0}
+    assert not world.yields
+
+
+def test_lowered_quota_stops_a_script_that_cannot_restart_last():
+    world = World(cluster(4)).start("old", demand(2), owner="ann")
+    world.start("script", demand(2), owner="ann", may_restart=False).quotas["ann"] = 2
+    assert world.settle().sizes() == {"old": 0, "script": 2}

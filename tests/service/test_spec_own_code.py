@@ -53,6 +53,11 @@ def test_torchrun_and_its_placing_options_are_dropped(typed, run):
         ({"command": ["python", "-m", "torch.distributed.launch", "train.py"]}, "passes no --local-rank"),
         ({"command": ["torchrun", "--tee", "3", "train.py"]}, "command gives torchrun --tee"),
         ({"command": ["python", "trian.py"]}, "command runs trian.py, which is not in workdir"),
+        ({"resume_command": "python train.py"}, "resume_command cannot be .* a list or same"),
+        ({"resume_command": ["python", "resume.py"]}, "resume_command runs resume.py, which is not in workdir"),
+        ({"resume_command": ["accelerate", "launch", "train.py"]}, "resume_command begins with accelerate"),
+        ({"command": None, "ray_train": "a:b", "resume_command": "same"}, "resume_command is set, but Ray Train"),
+        ({"command": None, "resume_command": "same"}, "resume_command is set, but there is no command"),
         ({"workdir": "nowhere"}, "workdir is .*nowhere, which is not a folder"),
     ],
 )
@@ -73,8 +78,10 @@ def test_output_with_state_takes_only_the_same_command(tmp_path):
 
 
 def test_arguments_stay_as_they_were_typed(tmp_path):
-    (tmp_path / "job.yaml").write_text("name: own\ncommand: [python, train.py, --lr, 3e-4, --tag, 1.10, 007, true]")
-    assert load_spec(tmp_path / "job.yaml").command[2:] == ["--lr", "3e-4", "--tag", "1.10", "007", "true"]
+    words = "[python, train.py, --lr, 3e-4, --tag, 1.10, 007, true]"
+    (tmp_path / "job.yaml").write_text(f"name: own\ncommand: {words}\nresume_command: {words}")
+    spec = load_spec(tmp_path / "job.yaml")
+    assert spec.command[2:] == spec.resume_command[2:] == ["--lr", "3e-4", "--tag", "1.10", "007", "true"]
 
 
 @pytest.mark.parametrize("field", ["command", "ray_train", "model.trust_remote_code"])

@@ -15,6 +15,7 @@ from everstep.workers.agent.environment import code_environment, trainer_environ
 from everstep.workers.agent.gpu_watch import GpuWatch
 from everstep.workers.agent.gpus import used_memory_bytes, wait_for_memory
 from everstep.workers.agent.link_tests import measure_links
+from everstep.workers.agent.logins import with_own_logins
 from everstep.workers.agent.node_setup import prepare_node
 from everstep.workers.agent.outbox import Outbox
 from everstep.workers.agent.redaction import Redactor
@@ -24,6 +25,7 @@ from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.contract.launch import Launch, Seat
 from everstep.workers.contract.link import Drill, ProfileOrder, Signal
+from everstep.workers.contract.logins import Login
 from everstep.workers.contract.reports import (
     PROTOCOL,
     AgentReport,
@@ -38,7 +40,7 @@ from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.slots import SlotPool
 from everstep.workers.state.transfer import TransferClient, TransferServer
 from everstep.workers.storage.generations import SupersededError
-from everstep.workers.storage.hub_access import environment_for, using_token
+from everstep.workers.storage.hub_access import token_of, using_token
 from everstep.workers.storage.store_errors import is_outage
 
 _EXIT_DEADLINE_SECONDS = 60  # a process that is stuck in a driver survives SIGKILL
@@ -59,6 +61,7 @@ class AgentSettings:
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     ray_address: str = ""
     compiles: bool = False
+    withheld_logins: tuple[Login, ...] = ()
 
 
 class Agent:
@@ -202,7 +205,7 @@ class Agent:
 
     def _start_parent(self) -> WarmParent:
         settings = self._settings
-        of_job = settings.environment | settings.secrets | environment_for(settings.secrets.get("HF_TOKEN"))
+        of_job = with_own_logins(settings.environment | settings.secrets, settings.withheld_logins)
         if isinstance(settings.config, CodeConfig):
             environment = code_environment(of_job, settings.ray_address if settings.config.ray_train else None)
             return WarmParent("everstep.workers.own_code.launcher", environment, self._outbox.wake)
@@ -217,10 +220,11 @@ class Agent:
             self._problem = f"the trainer cannot be imported: {self._parent.import_error}"
 
     def _prepare(self) -> None:
+        settings = self._settings
         while not (self._prepared or self._problem or self._closed.is_set()):
             try:
-                with using_token(self._settings.secrets.get("HF_TOKEN")):
-                    prepare_node(self._settings.config)
+                with using_token(token_of(settings.environment | settings.secrets, settings.withheld_logins)):
+                    prepare_node(settings.config)
                 self._prepared = True
             except Exception as error:
                 if is_outage(error):

@@ -9,11 +9,20 @@ from typing import Any
 
 from everstep.workers.agent.trainer_process import SlotTraffic, TrainerProcess
 from everstep.workers.contract.link import Listening, ProfileOrder, Signal
-from everstep.workers.contract.reports import ErrorKind, LogLine, Phase, RankProgress, TrainerError, TrainerFinished
+from everstep.workers.contract.reports import (
+    ErrorKind,
+    LogLine,
+    LoopStarted,
+    Phase,
+    RankProgress,
+    TrainerError,
+    TrainerFinished,
+)
 from everstep.workers.contract.snapshots import ShardId
 
 _GRACE_SECONDS = 30  # between SIGTERM and SIGKILL, as under torchrun
 _LAST_LINES = 40
+_LAST_OUTPUT_SECONDS = 1  # its pipe closes with it, unless a process has left its group
 _SHELL_SIGNAL_BASE = 128
 
 
@@ -48,12 +57,18 @@ class CodeProcess(TrainerProcess):
         if isinstance(message, LogLine):
             self._last_lines.append(message)
         if isinstance(message, Listening):
+            if message.is_listening and not self._is_listening:
+                self._outbox.put(LoopStarted(self.launch.generation))
             self._is_listening = message.is_listening
             self._has_notice |= message.has_notice
         elif isinstance(message, TrainerError) and self._is_terminated:  # most likely for want of another rank
             self.child.send_signal(signal.SIGKILL)
         else:
             super()._hear(message)
+
+    def _finish_log(self) -> None:
+        self._relay.join(_LAST_OUTPUT_SECONDS)
+        super()._finish_log()
 
     def _report_exit(self, status: int) -> None:
         generation, rank = self.launch.generation, self.seat.rank
@@ -65,7 +80,6 @@ class CodeProcess(TrainerProcess):
         elif status < 0 or status - _SHELL_SIGNAL_BASE in list(signal.Signals):
             super()._report_exit(status if status < 0 else _SHELL_SIGNAL_BASE - status)
         else:
-            self._relay.join(1)
             printed, step = "\n".join(line.text for line in list(self._last_lines)), self.progress().step
             summary = f"SystemExit: status {status}"
             self._outbox.put(TrainerError(generation, rank, time.time(), step, ErrorKind.EXCEPTION, summary, printed))

@@ -6,7 +6,7 @@ import time
 from everstep.workers.contract.reports import LogLine, Message, StepRecord
 
 # A controller that replaces a dead one is told these again: its predecessor may not have written them down.
-_REMEMBERED = 1000
+_REMEMBERED = 20_000  # more than a burst of log lines, which must not push the steps out
 _SUMMARY_SECONDS = 1.0
 _ROUTINE_SECONDS = 0.1
 

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from everstep.workers.agent.environment import visible_devices
+from everstep.workers.agent.log_limit import LogLimit
 from everstep.workers.agent.outbox import Outbox
 from everstep.workers.agent.redaction import Redactor
 from everstep.workers.contract.launch import Launch, Seat
@@ -45,6 +46,7 @@ class TrainerProcess:
         self.seat = seat
         self._outbox = outbox
         self._redactor = redactor
+        self._log = LogLimit(seat.rank, launch.layout.devices, outbox.put)
         self._progress = SharedMemory("progress", progress.SIZE_BYTES)
         self._stacks = SharedMemory("stacks", mmap.PAGESIZE)
         progress.Progress(self._progress.memory)  # the time until the trainer takes over counts as starting
@@ -96,6 +98,7 @@ class TrainerProcess:
         return not self._listener.is_alive()
 
     def progress(self, gpu_load: tuple[float | None, float | None] | None = None) -> RankProgress:
+        self._log.catch_up()  # a rank that has fallen silent after a flood has no next line to do it
         reading, oom_kills = progress.read_progress(self._progress.memory), linux.count_oom_kills()
         state = linux.state_of_process(self.child.pid)
         if state and not state.has_pending(signal.SIGKILL):
@@ -136,14 +139,21 @@ class TrainerProcess:
         with self._sending:
             self._connection.close()
         status = self.child.status.result()
+        self._finish_log()
         if not self._dismissed:
             self._report_exit(status)
+
+    def _finish_log(self) -> None:
+        self._log.catch_up(is_last=True)
 
     def _hear(self, message: Any) -> None:
         if isinstance(message, TrainerError):
             summary, traceback = map(self._redactor.text, (message.summary, message.traceback))
             message = dataclasses.replace(message, summary=summary, traceback=traceback)
-        self._outbox.put(message)
+        if isinstance(message, LogLine):
+            self._log.add(message)
+        else:
+            self._outbox.put(message)
 
     def _report_exit(self, status: int) -> None:
         out_of_memory = status == -signal.SIGKILL and linux.count_oom_kills() > self._oom_kills

@@ -7,7 +7,7 @@ from everstep.workers.contract.gpu_reports import GpuReport
 from everstep.workers.contract.snapshots import Address, CheckpointId, ShardId, SnapshotId
 from everstep.workers.contract.usage import Usage
 
-PROTOCOL = 5  # of all that the service, controllers, agents and trainers say to each other
+PROTOCOL = 6  # of all that the service, controllers, agents and trainers say to each other
 
 
 class Phase(IntEnum):
@@ -132,6 +132,22 @@ class TrainerFinished:
 
 
 @dataclass(frozen=True)
+class LoopStarted:
+    """A job's own code has reached `Loop.steps`, so it is safe to start again."""
+
+    generation: int
+
+
+@dataclass(frozen=True)
+class RankState:
+    """The values that `Loop` keeps for each rank, and how many ranks they belong to: 0 if there are none."""
+
+    generation: int
+    names: tuple[str, ...]
+    ranks: int
+
+
+@dataclass(frozen=True)
 class WorkerStarted:
     """By Ray Train."""
 
@@ -208,6 +224,8 @@ TrainerMessage = (
     | TrainerFinished
     | TrainerError
     | TrainerExit
+    | LoopStarted
+    | RankState
     | WorkerStarted
     | WorkerFailed
 )

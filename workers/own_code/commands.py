@@ -18,13 +18,13 @@ _PLACING_OPTIONS = re.compile(
 )
 
 
-def command_of_rank(command: Sequence[str]) -> list[str]:
+def command_of_rank(command: Sequence[str], field: str = "command") -> list[str]:
     """Everstep takes torchrun's place, so it drops that from the front, with the options that place ranks."""
     words = [PYTHON if _PYTHON_NAMES.fullmatch(command[0]) else command[0], *command[1:]]
     python, launcher, rest = _parts(words)
     if _OTHER_LAUNCHERS.fullmatch(launcher):
         raise InputError(
-            f"command begins with {launcher}, which would start every rank again on each device. "
+            f"{field} begins with {launcher}, which would start every rank again on each device. "
             "Give the script alone, such as [python, train.py]: it gets torchrun's variables."
         )
     if launcher not in _TORCHRUNS:
@@ -35,14 +35,14 @@ def command_of_rank(command: Sequence[str]) -> list[str]:
         if (option := option.replace("_", "-")) in _TORCHRUN_SWITCHES:
             switches.add(option)
         elif not _PLACING_OPTIONS.fullmatch(option):
-            raise InputError(f"command gives torchrun {option}, which Everstep has no counterpart of. Remove it.")
+            raise InputError(f"{field} gives torchrun {option}, which Everstep has no counterpart of. Remove it.")
         elif not equals:
             del rest[:1]
     if not rest:
-        raise InputError("command gives torchrun no script. Write it as [python, train.py].")
+        raise InputError(f"{field} gives torchrun no script. Write it as [python, train.py].")
     if launcher == _LAUNCH and "--use-env" not in switches:
         raise InputError(
-            f"command runs {_LAUNCH}, but Everstep passes no --local-rank. "
+            f"{field} runs {_LAUNCH}, but Everstep passes no --local-rank. "
             "Let the script read LOCAL_RANK, and write it as [python, train.py]."
         )
     return rest if "--no-python" in switches else [*python, *["-m"] * bool(switches & {"-m", "--module"}), *rest]

@@ -1,0 +1,72 @@
+"""Keeps track of a job's `command`: which command a start runs, and whether there may be another start."""
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator
+
+from everstep.service.controller.chronicle import Chronicle
+from everstep.service.controller.orders import ControllerSettings, Orders
+from everstep.service.job_state import Wish
+from everstep.service.planner.demand import Demand
+from everstep.service.recovery.restarts import ScriptHistory, at_kept_size, why_not_restarted
+from everstep.service.spec.script_history import read_history, write_history
+from everstep.workers.contract.config import AnyConfig, CodeConfig
+from everstep.workers.contract.reports import LoopStarted, RankState
+from everstep.workers.storage.output import Output
+
+
+class Script:
+    """For a job that has no `command`, it changes and forbids nothing."""
+
+    def __init__(self, settings: ControllerSettings, chronicle: Chronicle) -> None:
+        self._settings, self._chronicle, self._output = settings, chronicle, Output(settings.config.output)
+        self._is_command = isinstance(settings.config, CodeConfig) and bool(settings.config.command)
+        self.history = ScriptHistory()
+        if self._is_command:
+            stored = read_history(self._output)
+            # An earlier release recorded no request.
+            self._note(dataclasses.replace(stored, request=stored.request or settings.request * settings.has_run))
+
+    @property
+    def may_restart(self) -> bool:
+        return not self._is_command or self.history.may_restart(self._settings.resume_command)
+
+    @property
+    def is_spent(self) -> bool:
+        """It has had the one start that its user asked for."""
+        return not self.may_restart and self.history.has_started and self.history.request == self._settings.request
+
+    def sized(self, demand: Demand) -> Demand:
+        return at_kept_size(demand, self.history)
+
+    def refusal(self, orders: Orders) -> str:
+        if fault := self._chronicle.last_fault:
+            return why_not_restarted(str(self._chronicle.status.reason), fault.evidence.get("traceback", ""))
+        if orders.wish is Wish.PAUSE:
+            return why_not_restarted(orders.pause_reason)
+        return why_not_restarted("It had to leave its devices, as for a drain or a restart of the service.")
+
+    @contextlib.contextmanager
+    def starting(self, config: AnyConfig, devices: int) -> Iterator[AnyConfig]:
+        """Gives what to run. The start is stored first, so that no crash can hide it from the next controller."""
+        if not (self._is_command and isinstance(config, CodeConfig)):
+            yield config
+            return
+        resume_command = self._settings.resume_command if self.history.has_started else ()
+        started = dataclasses.replace(self.history, devices=devices, request=self._settings.request)
+        write_history(self._output, started)
+        yield dataclasses.replace(config, command=resume_command or config.command)
+        self._note(started)
+
+    def hear(self, news: LoopStarted | RankState) -> None:
+        history = dataclasses.replace(self.history, uses_loop=True)
+        if isinstance(news, RankState):
+            history = dataclasses.replace(history, rank_state=news.names, rank_state_devices=news.ranks)
+        if history != self.history:
+            self._note(history)
+            with contextlib.suppress(OSError):  # agents tell the next controller again, and so does the next start
+                write_history(self._output, history)
+
+    def _note(self, history: ScriptHistory) -> None:
+        self.history = history
+        self._chronicle.update(script=history)
