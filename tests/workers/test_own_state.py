@@ -1,20 +1,15 @@
 """Where the state of a job's own code goes. The meta device stands in for a GPU."""
 
-import types
-
 import pytest
 import torch
 import torch.distributed as dist
 
-from everstep.workers.own_code import own_state
 from everstep.workers.own_code.library import device_of_votes
+from tests.support.loop_ranks import load, save
 
 
 def restore(saved, into):
-    holdings, tensors = own_state.flatten(saved, 0, 1)
-    values = {held.piece: tensor.clone().numpy() for held, tensor in zip(holdings, tensors, strict=True)}
-    shard = types.SimpleNamespace(pieces=list(values), read=lambda stored, part: values[stored][part.within(stored)])
-    own_state.load(into, lambda _: [shard], 0, 1)
+    load(save([saved]), [into])
 
 
 def test_tensor_in_a_dict_comes_back_on_the_device_of_the_one_that_it_replaces():
@@ -40,8 +35,8 @@ def test_model_gets_its_weights_from_the_host_so_that_its_device_holds_them_once
 
 
 def test_state_is_brought_together_where_most_of_it_is():
-    _, tensors = own_state.flatten({"extra": {"step": torch.ones(1), "big": torch.empty(1 << 20, device="meta")}}, 0, 1)
-    assert all(tensor.is_meta for tensor in tensors)
+    (saved,) = save([{"extra": {"step": torch.ones(1), "big": torch.empty(1 << 20, device="meta")}}])
+    assert all(tensor.is_meta for tensor in saved.tensors)
 
 
 @pytest.mark.parametrize("backend", [None, "gloo"])

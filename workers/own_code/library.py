@@ -13,7 +13,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -21,10 +21,11 @@ import torch.distributed as dist
 
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.link import Listening
-from everstep.workers.contract.reports import Group, Phase, TrainerFinished, TrainersReady
+from everstep.workers.contract.reports import Group, Phase, RankState, TrainerFinished, TrainersReady
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 from everstep.workers.own_code import own_state
 from everstep.workers.own_code.attachment import Attachment, attach
+from everstep.workers.own_code.rank_state import RankStateError, check_supported, digest
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Shard
@@ -90,11 +91,13 @@ class _Protected:
         self._launch, self._rank = attachment.assignment.launch, attachment.assignment.seat.rank
         if self._launch.layout.devices > 1 and not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before Loop.steps.")
+        check_supported(state)
         self._pid, self._has_notice = os.getpid(), False
-        self._flattened = functools.cache(lambda: own_state.flatten(state, self._rank, self._launch.layout.devices))
+        self._flattened = functools.cache(self._flatten)
+        self._rank_state: tuple[str, ...] | None = None  # as the controller knows it
         self._device_of_votes = functools.cache(lambda: device_of_votes(state))
         self._snapshotter = Snapshotter(
-            self._launch, self._rank, attachment.link, HostCopier(), lambda: SlotMap(self._flattened()[0], True)
+            self._launch, self._rank, attachment.link, HostCopier(), lambda: SlotMap(self._flattened().holdings, True)
         )
 
     def steps(self, total: int) -> Iterator[int]:
@@ -103,6 +106,7 @@ class _Protected:
         takes_notice = threading.current_thread() is threading.main_thread()
         earlier_handler = signal.signal(signal.SIGTERM, self._note_notice) if takes_notice else None
         try:
+            self._check_names()
             self._load()
             for step in range(self._launch.resume_step + 1, total + 1):
                 began, progress.step = time.monotonic(), step
@@ -121,13 +125,38 @@ class _Protected:
             signal.raise_signal(signal.SIGTERM)
         self._has_notice = True
 
+    def _check_names(self) -> None:
+        if self._launch.layout.devices > 1 and any(self._compare([digest(sorted(self._state))])):
+            raise TypeError(f"every rank must give Loop the same names, and rank {self._rank} has {[*self._state]}.")
+
+    def _flatten(self) -> own_state.Flattened:
+        """All ranks come here together, since their votes decide when a snapshot is taken."""
+        ranks = self._launch.layout.devices
+        flattened = own_state.flatten(self._state, self._rank, ranks, self._compare)
+        # A value that has differed once may do so again, and the job's size must not go to and fro with it.
+        names = tuple(sorted({*(self._rank_state or ()), *flattened.rank_state}))
+        if self._rank == 0 and names != self._rank_state:
+            self._attachment.link.send(RankState(self._launch.generation, names, ranks if names else 0))
+        self._rank_state = names
+        return flattened
+
+    def _compare(self, digests: Sequence[int]) -> list[bool]:
+        own = torch.tensor(digests, dtype=torch.int64, device=self._device_of_votes())
+        extremes = torch.stack([own, -own])
+        with self._attachment.progress.waiting(Group.WORLD):
+            dist.all_reduce(extremes, dist.ReduceOp.MAX)
+            return [highest != -lowest for highest, lowest in zip(*extremes.tolist(), strict=True)]
+
     def _load(self) -> None:
         link, launch = self._attachment.link, self._launch
         if launch.source is None:
             return
         self._attachment.progress.enter(Phase.LOADING)
         try:
-            own_state.load(self._state, self._open_shards, self._rank, launch.layout.devices)
+            own_state.load(self._state, self._open_shards, self._rank, launch.layout.devices, self._compare)
+        except RankStateError as error:  # the controller goes back to that size, or stops the job
+            link.send(RankState(launch.generation, error.names, error.ranks))
+            link.wait_for_the_end()
         except DamagedStateError as error:  # so that an older state is tried
             link.send(report_of(error, launch.generation, self._rank, 0, False))
             link.wait_for_the_end()
@@ -154,7 +183,7 @@ class _Protected:
             self._attachment.report_step(step, seconds, self._reported)
         self._reported.clear()
         progress.enter(Phase.SNAPSHOTTING)
-        guard = StateGuard(lambda: self._flattened()[1], (), verifies=False)
+        guard = StateGuard(lambda: self._flattened().tensors, (), verifies=False)
         self._snapshotter.after_step(step, guard, votes, final=votes.stop or is_last)
         self._flattened.cache_clear()
         if votes.stop:

@@ -1,6 +1,6 @@
 """Turns the state of a user's objects into pieces and back, on any number of ranks.
 
-A DTensor is stored as its shards. Any other value is taken to be the same on every rank.
+A DTensor is stored as its shards. Any other value is stored once if it is the same on every rank, and else for each.
 """
 
 import collections
@@ -20,6 +20,7 @@ from torch.optim import Optimizer
 
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.own_code.rank_state import Compare, RankStateError, digest, is_zero_optimizer
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Shard, read_parts
 from everstep.workers.state.sharding import Holding
@@ -40,31 +41,64 @@ class _Stored:
     dtype: torch.dtype
 
 
-def flatten(objects: Mapping[str, Any], rank: int, ranks: int) -> tuple[list[Holding], list[Tensor]]:
+@dataclass(frozen=True)
+class _OfEachRank:
+    """Stands in the outline for a value that each rank has in an outline of its own."""
+
+    ranks: int
+
+
+@dataclass(frozen=True)
+class Flattened:
+    holdings: list[Holding]
+    tensors: list[Tensor]
+    rank_state: tuple[str, ...]  # the names of the values that are kept for each rank
+
+
+@dataclass(frozen=True)
+class _Value:
+    """One that the loop was given, taken apart."""
+
+    outline: Any
+    tensors: dict[str, Tensor]
+
+
+def flatten(objects: Mapping[str, Any], rank: int, ranks: int, compare: Compare) -> Flattened:
+    values, buffers = {name: _taken_apart(name, thing) for name, thing in objects.items()}, _buffers(objects)
+    own = _differing(values, buffers, ranks, compare) | {name for name in objects if is_zero_optimizer(objects[name])}
     holdings, tensors = [], []
-
-    def store(name: str, value: Any) -> Any:
-        if not (isinstance(value, Tensor) and value.numel()):
-            return value
-        words, (piece, is_first) = _words(_local(value)), _piece_of(name, value)
-        if piece.size:
-            holdings.append(Holding(piece, is_first if isinstance(value, DTensor) else rank == 0))
-            tensors.append(words)
-        return _Stored(name, tuple(value.shape), value.dtype)
-
-    outline = _mapped({name: _state_of(thing) for name, thing in objects.items()}, store, "")
-    drawn = _random_state(_first_gpu(tensors))
-    for name, value, primary in ((_OUTLINE, outline, rank == 0), (_random_name(rank, ranks), drawn, True)):
-        tensors.append(_pickled(value))
+    for name, value in values.items():
+        for path, tensor in value.tensors.items():
+            if rank and name not in own and _is_among(tensor, buffers):
+                continue  # so that it is read from rank 0, whether from a snapshot or a checkpoint
+            piece, is_first = _piece_of(_of_rank(path, rank) if name in own else path, tensor)
+            if piece.size:
+                holdings.append(Holding(piece, name in own or (is_first if isinstance(tensor, DTensor) else rank == 0)))
+                tensors.append(_words(_local(tensor)))
+    outline = {name: _OfEachRank(ranks) if name in own else value.outline for name, value in values.items()}
+    pickles = [(_OUTLINE, outline, rank == 0), (_random_name(rank, ranks), _random_state(_first_gpu(tensors)), True)]
+    if own:
+        pickles.append((_of_rank(_OUTLINE, rank), {name: values[name].outline for name in own}, True))
+    for name, content, primary in pickles:
+        tensors.append(_pickled(content))
         holdings.append(Holding(Piece.whole(name, tuple(tensors[-1].shape)), primary))
-    return holdings, _on_one_device(tensors)
+    return Flattened(holdings, _on_one_device(tensors), tuple(sorted(own)))
 
 
-def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: int) -> None:
-    if (outline := _unpickled(_OUTLINE, open_shards({}))) is None:
-        raise DamagedStateError("the saved state", "lacks its outline")
+def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: int, compare: Compare) -> None:
+    """Raises RankStateError, on every rank and with nothing changed, if the state cannot follow the ranks."""
+    outline = _outline(_OUTLINE, open_shards)
     if outline.keys() != objects.keys():
         raise ValueError(f"the saved state has {sorted(outline)}, but the loop was given {sorted(objects)}")
+    own = sorted(name for name in outline if isinstance(outline[name], _OfEachRank))
+    if own and outline[own[0]].ranks != ranks:
+        raise RankStateError(own, outline[own[0]].ranks)
+    if own:
+        outline |= _outline(_of_rank(_OUTLINE, rank), open_shards)
+    # One rank had nothing to differ from, so its values may be its own too. The new ranks show that from the start.
+    elif _is_of_one_rank(open_shards) and (new := _differing_at_start(objects, ranks, compare)):
+        raise RankStateError(new, 1)
+    of_rank = tuple(f"/{name}/" for name in own)
     templates, targets = _templates(objects), dict[str, tuple[Piece, Tensor, Tensor]]()
     # These copy what they are given to their own devices. Others may keep it as it is.
     copying = tuple(f"/{name}/" for name, thing in objects.items() if isinstance(thing, nn.Module | Optimizer))
@@ -81,8 +115,9 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
         else:
             device = like.device if isinstance(like, Tensor) and not stored.name.startswith(copying) else "cpu"
             tensor = torch.empty(stored.shape, dtype=stored.dtype, device=device)
-        if (piece := _piece_of(stored.name, tensor)[0]).size:
-            targets[stored.name] = piece, torch.empty(piece.shape), _local(tensor)
+        name = _of_rank(stored.name, rank) if stored.name.startswith(of_rank) else stored.name
+        if (piece := _piece_of(name, tensor)[0]).size:
+            targets[name] = piece, torch.empty(piece.shape), _local(tensor)
         return tensor
 
     states, wanted = _mapped(outline, make, ""), {name: piece for name, (piece, _, _) in targets.items()}
@@ -105,6 +140,68 @@ def gpu_of(objects: Mapping[str, Any]) -> torch.device:
     return _first_gpu(_templates(objects).values())
 
 
+def _taken_apart(name: str, thing: Any) -> _Value:
+    tensors = {}
+
+    def take(path: str, value: Any) -> Any:
+        if not (isinstance(value, Tensor) and value.numel()):
+            return value
+        tensors[path] = value
+        return _Stored(path, tuple(value.shape), value.dtype)
+
+    return _Value(_mapped(_state_of(thing), take, f"/{name}"), tensors)
+
+
+def _differing(values: Mapping[str, _Value], buffers: set[int], ranks: int, compare: Compare) -> set[str]:
+    if ranks == 1 or not values:
+        return set()
+    names = sorted(values)
+    differences = compare([_digest_of(values[name], buffers, ranks) for name in names])
+    return {name for name, differs in zip(names, differences, strict=True) if differs}
+
+
+def _digest_of(value: _Value, buffers: set[int], ranks: int) -> int:
+    """Of what must be alike on all ranks, for the value to be stored once."""
+    tensors = value.tensors.values()
+    # Ranks outside a DTensor's mesh have another tensor of that name, as the stages of a pipeline do.
+    meshes = {tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)}
+    members = sorted(mesh.mesh.flatten().tolist() for mesh in meshes if mesh.size() < ranks)
+    plain = (tensor for tensor in tensors if not (isinstance(tensor, DTensor) or _is_among(tensor, buffers)))
+    return digest((value.outline, members), [_words(tensor.detach()) for tensor in plain])
+
+
+def _is_of_one_rank(open_shards: OpenShards) -> bool:
+    return any(piece.name == _random_name(0, 1) for piece in next(iter(open_shards({}))).pieces)
+
+
+def _differing_at_start(objects: Mapping[str, Any], ranks: int, compare: Compare) -> list[str]:
+    """Not modules or optimizers, whose initial weights each rank may have drawn for itself."""
+    others = {name: thing for name, thing in objects.items() if not isinstance(thing, nn.Module | Optimizer)}
+    values = {name: _taken_apart(name, thing) for name, thing in others.items()}
+    return sorted(_differing(values, _buffers(objects), ranks, compare))
+
+
+def _buffers(objects: Mapping[str, Any]) -> set[int]:
+    """By address, since wrappers such as DDP and torch.compile change the names in a state_dict."""
+    found = (buffer for thing in objects.values() if isinstance(thing, nn.Module) for buffer in thing.buffers())
+    return {buffer.data_ptr() for buffer in found if not isinstance(buffer, DTensor)}
+
+
+def _is_among(tensor: Tensor, addresses: set[int]) -> bool:
+    return not isinstance(tensor, DTensor) and tensor.data_ptr() in addresses
+
+
+def _of_rank(name: str, rank: int) -> str:
+    return f"{name} of rank {rank}"
+
+
+def _outline(name: str, open_shards: OpenShards) -> dict[str, Any]:
+    outline: dict[str, Any] | None = _unpickled(name, open_shards({}))
+    if outline is None:
+        raise DamagedStateError("the saved state", f"lacks its {name}")
+    return outline
+
+
 def _is_learnt(value: Any, stored: _Stored) -> bool:
     is_leaf = isinstance(value, Tensor) and value.requires_grad and value.is_leaf
     return is_leaf and (value.shape, value.dtype) == (stored.shape, stored.dtype)
@@ -124,6 +221,9 @@ def _on_one_device(tensors: list[Tensor]) -> list[Tensor]:
 
 
 def _state_of(thing: Any) -> Any:
+    if is_zero_optimizer(thing):  # its own state_dict would first gather every rank's part on one
+        settings = [{key: value for key, value in group.items() if key != "params"} for group in thing.param_groups]
+        return {"part": thing.optim.state_dict(), "settings": settings}
     return thing if isinstance(thing, dict) else thing.state_dict()
 
 
@@ -131,6 +231,10 @@ def _set_state(thing: Any, state: Any) -> None:
     if isinstance(thing, dict):
         thing.clear()
         thing.update(state)
+    elif is_zero_optimizer(thing):
+        thing.optim.load_state_dict(state["part"])
+        for group, settings in zip(thing.param_groups, state["settings"], strict=True):
+            group.update(settings)
     else:
         thing.load_state_dict(state)
 

@@ -50,7 +50,7 @@ def submit_script(cluster, folder, text, command=("python", "script.py"), **fiel
 
 def test_unchanged_torchrun_script_is_restarted_after_a_kill_and_stopped_by_suspend(cluster, tmp_path):
     command = ["torchrun", "--nproc_per_node", "8", "torchrun_script.py", str(tmp_path), "1000000"]
-    run = cluster.service.submit_code(tmp_path, command=command)
+    run = cluster.service.submit_code(tmp_path, command=command, resume_command="same")
     wait_for(lambda: printed(run), "its first checkpoint")
     os.kill(pid_of(run, 1), signal.SIGKILL)
     fault, before = run.wait_for_event("fault"), len(printed(run))
@@ -88,7 +88,8 @@ def test_any_program_gets_torchruns_variables_and_leaves_no_process_and_its_bug_
             time.sleep(0.05)
         sys.exit("no such data set")
     """
-    run = submit_script(cluster, tmp_path, script, ["sh", "-c", "python script.py; exit $?"], env={"MINE": "1"})
+    command = ["sh", "-c", "python script.py; exit $?"]
+    run = submit_script(cluster, tmp_path, script, command, env={"MINE": "1"}, resume_command="same")
     reason = run.wait_for_state("failed")["reason"]
     assert "rank 1" in reason
     assert "no such data set" in reason
@@ -139,6 +140,68 @@ def test_own_loop_recovers_from_memory_names_a_hang_and_reshards_with_the_same_l
     assert column(run.steps(), "loss") == pytest.approx(toy_losses(len(run.steps()), 0.999), abs=1e-4)
 
 
+def test_script_that_floods_its_log_and_is_killed_keeps_its_checkpoint_until_it_can_resume(cluster, tmp_path):
+    script = """
+        import os, pathlib, sys, time
+        saved = pathlib.Path(f"saved-{os.environ['RANK']}")
+        if "--resume" in sys.argv:
+            sys.exit(print("resumed from", saved.read_text()))
+        saved.write_text("0")
+        for number in range(500_000):
+            print("line", number)
+        saved.write_text("90")
+        print("saved")
+        time.sleep(1000)
+    """
+    run = submit_script(cluster, tmp_path, script)
+    wait_for(lambda: printed(run).count("saved") == 2 or run.events("fault"), "the end of the flood")
+    os.kill(pid_of(run, 1), signal.SIGKILL)
+    reason = run.wait_for_state("failed")["reason"]
+    assert reason.startswith("Rank 1 was ended by SIGKILL. The command is not started again")
+    assert column(run.events("fault"), "cause") == ["crash"]
+    lines = printed(run)
+    left_out = [int(line.split()[1].replace(",", "")) for line in lines if line.startswith("[everstep]")]
+    assert sum(left_out) + sum(line.startswith("line") for line in lines) == 1_000_000
+    assert len(lines) < 100_000
+    run = submit_script(cluster, tmp_path, script, resume_command=["python", "script.py", "--resume"])
+    run.wait_for_state("succeeded")
+    assert printed(run).count("resumed from 90") == 2
+
+
+def test_loop_gives_each_rank_its_own_loader_and_zero_shard_and_refuses_another_size(cluster, tmp_path):
+    script = """
+        import os, time, torch, torch.distributed as dist
+        from torch.distributed.optim import ZeroRedundancyOptimizer
+        from everstep.workers.own_code.library import Loop
+        dist.init_process_group("gloo")
+        rank = dist.get_rank()
+        model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2))
+        zero = ZeroRedundancyOptimizer(model.parameters(), torch.optim.Adam)
+        loader = {"document": rank}
+        for step in Loop(model=model, zero=zero, loader=loader).steps(1_000_000):
+            zero.zero_grad()
+            model(torch.ones(2)).sum().backward()
+            zero.step()
+            (moments,) = zero.optim.state.values()
+            with open(f"read-{rank}", "a") as file:
+                print(step, loader["document"], int(moments["step"]), file=file)
+            loader["document"] += 2
+    """
+    run = submit_script(cluster, tmp_path, script)
+    run.advance()
+    os.kill(pid_of(run, 0), signal.SIGKILL)
+    run.recovery(1)
+    run.act("resize", devices=3)
+    assert run.wait_for_state("suspended")["reason"].startswith("Loop holds loader and zero for each rank")
+    run.act("resize", devices=2)
+    run.act("resume")
+    run.advance()
+    run.suspend()
+    for rank in range(2):
+        read = {tuple(map(int, line.split())) for line in (tmp_path / f"read-{rank}").read_text().splitlines()}
+        assert read == {(step, rank + 2 * (step - 1), step) for step in range(1, len(run.steps()) + 1)}
+
+
 @pytest.mark.long
 def test_ray_train_loop_is_restarted_by_ray_train_and_its_reports_are_steps(cluster, tmp_path):
     run = cluster.service.submit_code(tmp_path, ray_train="ray_loop:train", env={"STEPS": "8"})
@@ -153,7 +216,7 @@ def test_ray_train_loop_is_restarted_by_ray_train_and_its_reports_are_steps(clus
 
 @pytest.mark.long
 def test_hugging_face_trainer_resumes_after_a_kill_and_succeeds(cluster, tmp_path):
-    run = cluster.service.submit_code(tmp_path, command=["python", "hf_trainer.py", "200"])
+    run = cluster.service.submit_code(tmp_path, command=["python", "hf_trainer.py", "200"], resume_command="same")
     wait_for(lambda: list(run.output.root.glob("trainer/*/trainer_state.json")) or run.events("fault"), "a checkpoint")
     os.kill(pid_of(run, 0), signal.SIGKILL)
     run.wait_for_state("succeeded")
