@@ -106,10 +106,8 @@ class Controller:
         crash, status, entries = self._crash, self._chronicle.status, self._journal.entries_after(cursor)
         if len(entries) > _MAX_ENTRIES_A_BRIEFING:
             self._journal.has_new_event.set()  # so that the service comes for the rest at once
-            crash, status = (
-                None,
-                status if status.state.is_active else dataclasses.replace(status, state=JobState.RUNNING),
-            )
+            crash = None
+            status = status if status.state.is_active else dataclasses.replace(status, state=JobState.RUNNING)
         told = tuple(entries[:_MAX_ENTRIES_A_BRIEFING])
         slowdowns = tuple(self._placing.slowdowns.items())
         suspends_itself = self._suspends_itself or bool(self._spikes.suspension)
@@ -190,10 +188,7 @@ class Controller:
         if self._monitor.note_pace(generation):
             self._culprits.judge_pace(generation)
         must_stop = wish is not Wish.RUN or self._response.failure
-        # A script that keeps its own state has no need of the output, and may have cleared it itself.
-        has_lost_output = self._generations.is_deleted and (
-            not generation.runs_own_code or self._script.history.uses_loop
-        )
+        has_lost_output = self._generations.is_deleted and self._script.needs_output
         if generation.has_finished or wish is Wish.CANCEL or has_lost_output:
             self._has_code_succeeded = generation.has_succeeded
             self._halt()
@@ -230,7 +225,7 @@ class Controller:
     def _go_on(self, wish: Wish) -> None:
         if wish is Wish.CANCEL:
             self._end(JobState.CANCELLED)
-        elif self._generations.is_deleted and self._has_code_succeeded and not self._script.history.uses_loop:
+        elif self._generations.is_deleted and self._has_code_succeeded and not self._script.needs_output:
             self._end(JobState.SUCCEEDED)
         elif self._generations.is_deleted:
             advice = "Submit the spec again to train from the first step."
@@ -245,7 +240,7 @@ class Controller:
         elif self._response.failure or wish is not Wish.RUN or self._is_complete(source):
             self._wind_up(source)
         elif reason := why_state_cannot_follow(self._placing.demand, self._script.history):
-            if self._safekeeping.save(source):
+            if self._safekeeping.save(source) and self._safekeeping.confirm():
                 self._suspends_itself = True
                 self._end(JobState.SUSPENDED, reason)
         elif self._owes_milestone(source):

@@ -36,6 +36,11 @@ class Script:
         """It has had the one start that its user asked for."""
         return not self.may_restart and self.history.has_started and self.history.request == self._settings.request
 
+    @property
+    def needs_output(self) -> bool:
+        """False for a script that keeps its own state, and that may have cleared the output itself."""
+        return not self._is_command or self.history.uses_loop
+
     def sized(self, demand: Demand) -> Demand:
         return at_kept_size(demand, self.history)
 
