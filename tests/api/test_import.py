@@ -1,4 +1,5 @@
 import json
+import re
 import textwrap
 
 import pytest
@@ -47,7 +48,7 @@ def test_deepspeed_alone_brings_its_own_defaults(imported):
             "zero_optimization": {"stage": 2, "offload_param": {"device": "nvme"}},
         }
     )
-    batch = {"micro_batch_size": 2, "global_batch_size": 8, "precision": "fp16", "clip_grad_norm": 0}
+    batch = {"micro_batch_size": 2, "global_batch_size": 8, "precision": "fp16", "clip_grad_norm": 1}
     adam = {"lr": 3e-4, "betas": [0.9, 0.999], "eps": 1e-8, "weight_decay": 0}
     schedule = {"schedule": "linear", "warmup_steps": 1000, "steps": 5000, "min_lr": 0}
     assert spec == {"train": batch | adam | schedule, "parallel": {"zero": 2}}
@@ -99,7 +100,7 @@ def test_accelerate_gives_the_processes_to_the_deepspeed_file_that_it_names(impo
         deepspeed_config: {deepspeed_config_file: ds.json}
         fsdp_config: {fsdp_offload_params: true}
     """)
-    assert spec["train"] == {"precision": "bf16", "micro_batch_size": 2, "global_batch_size": 24, "clip_grad_norm": 0}
+    assert spec["train"] == {"precision": "bf16", "micro_batch_size": 2, "global_batch_size": 24, "clip_grad_norm": 1}
     assert spec["parallel"] == {"zero": 0}
     assert list(left) == ["fsdp_config.fsdp_offload_params"]
 
@@ -110,7 +111,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
     spec, left, _ = imported("""
         base_model: Org/Name
         datasets:
-          - {path: Org/Chats, type: chat_template, split: "train[:10%]", field_messages: messages}
+          - {path: Org/Chats, type: chat_template, split: train, field_messages: messages}
           - {path: json, data_files: [a.jsonl, b.jsonl], type: alpaca}
         val_set_size: 0.02
         adapter: qlora
@@ -146,7 +147,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         "tracking": {"wandb": {"project": "tuning", "name": "1e5"}},
     }
     overridden = ["learning_rate", "num_epochs", "max_grad_norm"]
-    assert list(left) == ["datasets[0].split", "adapter", *overridden, "ds.json: bf16.enabled"]
+    assert list(left) == ["adapter", *overridden, "ds.json: bf16.enabled"]
     assert left["learning_rate"] == "Line 12 is overridden by line 13."
 
 
@@ -159,22 +160,117 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         ("val_set_size: 200", "data.eval", None, ["val_set_size"]),
         ("test_datasets: [{path: held.jsonl}]", "data.eval", "held.jsonl", []),
         ("test_datasets: [{path: held.jsonl, split: train}]", "data.eval", "held.jsonl", []),
-        ("test_datasets: [{path: Org/Held, split: train}]", "data.eval", "Org/Held", ["test_datasets[0].split"]),
-        ("datasets: [{path: a, type: completion, field: body}]", "data.format", "text", ["datasets[0].field"]),
-        ("datasets: [{path: a, type: chatml.intel}]\nrl: dpo", "data.format", None, ["datasets[0].type", "rl"]),
+        ("test_datasets: [{path: Org/Held, split: train}]", "data.eval", {"path": "Org/Held", "split": "train"}, []),
+        ("test_datasets: [{path: Org/Held}]", "data.eval", {"path": "Org/Held", "split": "test"}, []),
+        (
+            "datasets: [{path: Org/Talks, name: short, split: train_sft, revision: v2}]",
+            "data.train",
+            {"path": "Org/Talks", "config": "short", "split": "train_sft", "revision": "v2"},
+            [],
+        ),
+        (
+            "datasets: [{path: O/T, name: [a, b], split: train+more}]",
+            "data.train",
+            [{"path": "O/T", "config": name} | split for name in "ab" for split in ({}, {"split": "more"})],
+            [],
+        ),
+        ("datasets: [{path: a, chat_template_jinja: '{{ x }}'}]", "data.chat_template", "{{ x }}", []),
+        ("datasets: [{path: a, roles: {user: [human]}, roles_to_train: [gpt]}]", "data.train", "a", []),
+        ("max_steps: 400\nwarmup_steps: 0.1", "train.warmup_steps", 40, []),
+        ("max_steps: 45\nwarmup_steps: 0.1", "train.warmup_steps", 5, []),
+        ("max_steps: 45\nwarmup_ratio: 0.1", "train.warmup_steps", 4, []),
+        ("max_steps: 20000", "train.warmup_steps", 100, []),
+        ("max_steps: 1000", "train.warmup_steps", 30, []),
+        ("warmup_steps: 1", "train.warmup_steps", 2, []),
+        ("warmup_steps: 0", "train.warmup_steps", 0, []),
+        ("adapter: lora\nlora_target_linear: true", "model.lora", {"rank": 8, "alpha": 8, "targets": "all-linear"}, []),
+        (
+            "rl:\npeft_use_dora: false\nneftune_noise_alpha: 0",
+            "priority",
+            None,
+            ["rl", "peft_use_dora", "neftune_noise_alpha"],
+        ),
+        ("plugins: [axolotl.integrations.liger.LigerPlugin]", "priority", None, ["plugins"]),
         ("lora_r: 8", "model.lora", None, ["lora_r"]),
         ("deepspeed: absent.json", "parallel.zero", None, ["deepspeed"]),
         ("deepspeed: {zero_optimization: {stage: 1}}", "parallel.zero", 1, []),
         ("fsdp: [shard_grad_op, auto_wrap]", "parallel.zero", 2, []),
         ("bf16: auto\nfp16: true", "train.precision", "fp16", ["bf16"]),
         ("wandb_project: a\nwandb_mode: disabled", "tracking", None, ["wandb_project", "wandb_mode"]),
-        ("train_on_inputs: true", "data.format", None, ["train_on_inputs"]),
+        ("datasets: [{path: a, type: completion}]\ntrain_on_inputs: true", "data.format", "text", []),
         ('"odd\\npriority: 9": 1', "priority", None, ["odd\npriority: 9"]),
     ],
 )
 def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, listed):
     spec, left, _ = imported(AXOLOTL + settings)
     assert (field(spec, name), list(left)) == (value, listed)
+
+
+@pytest.mark.parametrize(
+    ("settings", "name"),
+    [
+        ("rl: dpo", "rl"),
+        ("reward_model: true", "reward_model"),
+        ("train_on_inputs: true", "train_on_inputs"),
+        ("datasets: [{path: a, type: chatml.intel}]", "datasets[0].type"),
+        ("datasets: [{path: a, type: {field_output: answer}}]", "datasets[0].type.field_output"),
+        ("datasets: [{path: a, type: completion, field: body}]", "datasets[0].field"),
+        ("datasets: [{path: a, roles_to_train: [assistant, user]}]", "datasets[0].roles_to_train"),
+        ("datasets: [{path: a, train_on_eos: last}]", "datasets[0].train_on_eos"),
+        ("datasets: [{path: a, shards: 10}]", "datasets[0].shards"),
+        ("datasets: [{path: a.jsonl, split: 'train[:10%]'}]", "datasets[0].split"),
+        ("datasets: [{path: Org/Talks, data_files: a.jsonl, ds_type: json}]", "datasets[0].data_files"),
+        ("chat_template_jinja: a\ndatasets: [{path: a, chat_template_jinja: b}]", "datasets[0].chat_template_jinja"),
+        ("special_tokens: {pad_token: a, eos_token: b}", "special_tokens.eos_token"),
+        ("tokens: [a]", "tokens"),
+        ("unfrozen_parameters: [lm_head]", "unfrozen_parameters"),
+        ("adapter: llama-adapter", "adapter"),
+        ("adapter: lora\nlora_model_dir: old", "lora_model_dir"),
+        ("adapter: lora\npeft_use_dora: true", "peft_use_dora"),
+        ("adapter: lora\nlora_target_modules: 'layers.[0-3].*'", "lora_target_modules"),
+        ("adapter: lora\nlora_target_linear: true\nlora_target_modules: [lm_head]", "lora_target_modules"),
+        ("optimizer: lion_8bit", "optimizer"),
+        ("optimizer: schedule_free_adamw", "optimizer"),
+        ("lr_scheduler: one_cycle", "lr_scheduler"),
+        ("lr_groups: [{name: a}]", "lr_groups[0].name"),
+        ("neftune_noise_alpha: 5", "neftune_noise_alpha"),
+        ("shuffle_merged_datasets: false", "shuffle_merged_datasets"),
+        ("plugins: [axolotl.integrations.kd.KDPlugin]", "plugins"),
+        ("deepspeed: {curriculum_learning: {enabled: true}}", "deepspeed.curriculum_learning.enabled"),
+        ({"optimizer": {"type": "Lamb"}}, "optimizer.type"),
+        (
+            {"optimizer": {"type": "Adam", "params": {"adam_w_mode": False, "weight_decay": 1}}},
+            "optimizer.params.adam_w_mode",
+        ),
+        ({"scheduler": {"type": "OneCycle"}}, "scheduler.type"),
+    ],
+)
+def test_setting_that_changes_what_is_learnt_is_refused_by_name(imported, settings, name):
+    with pytest.raises(InputError, match="change what is learnt") as refusal:
+        imported(AXOLOTL + settings if isinstance(settings, str) else settings)
+    assert re.findall(r"config line \d+: (\S+) is ", str(refusal.value)) == [name]
+
+
+def test_refusal_exits_2_names_every_setting_and_prints_no_spec(everstep, tmp_path):
+    (file := tmp_path / "dpo.yml").write_text(AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chatml.intel}]")
+    done = everstep("import", file)
+    assert (done.status, done.out) == (2, "")
+    assert ('line 2: rl is "dpo"' in done.err, "line 3: datasets[0].type" in done.err) == (True, True)
+
+
+def test_section_that_is_disabled_changes_nothing(imported):
+    spec, left, _ = imported({"train_batch_size": 8, "curriculum_learning": {"enabled": False, "min_difficulty": 8}})
+    assert (spec["train"]["global_batch_size"], len(left)) == (8, 2)
+
+
+def test_what_only_approximates_the_other_tool_comes_first_among_the_notes(imported):
+    _, _, notes = imported(AXOLOTL + "logging_steps: 1\nadapter: lora\nlora_dropout: 0.1\nnew_trick: 1")
+    assert notes.startswith("Check lora_dropout: Everstep's LoRA has no dropout. Check new_trick: The importer knows")
+
+
+@pytest.mark.parametrize(("params", "decay"), [({}, 0), ({"torch_adam": True}, 0.01)])
+def test_weight_decay_is_the_default_of_the_adamw_that_deepspeed_would_use(imported, params, decay):
+    assert imported({"optimizer": {"type": "AdamW", "params": params}})[0]["train"]["weight_decay"] == decay
 
 
 def test_checkpoint_to_resume_from_is_listed_as_lost(imported):

@@ -57,28 +57,31 @@ def _lora(source: Source, fragment: Fragment) -> None:
                 setting.leave("Axolotl ignores it too, as adapter is not set.")
         return
     if adapter.word() not in ("lora", "qlora"):
-        adapter.leave("LoRA is Everstep's only adapter. This spec trains all the weights.")
+        adapter.refuse("LoRA is Everstep's only adapter.")
         return
     if adapter.word() == "qlora":
-        adapter.leave("It becomes LoRA on weights that are not quantised, which needs more memory.")
+        adapter.approximate("It becomes LoRA on weights that are not quantised, which needs more memory.")
     names, linear = source.get("lora_target_modules"), source.get("lora_target_linear")
     targets = [name.text() for name in names.items()] if names else []
     if linear and linear.flag():
         fragment.put("model.lora.targets", "all-linear", linear)
         if names:
-            names.leave("lora_target_linear covers the linear layers. No embedding or head gets an adapter.")
+            names.leave("lora_target_linear covers the linear layers.")
     elif targets and all(re.fullmatch(r"[\w.]+|all-linear", target) for target in targets):
         fragment.put("model.lora.targets", "all-linear" if targets == ["all-linear"] else targets, names, linear)
     else:
         if names:
-            names.leave("model.lora.targets takes names, not a pattern.")
+            names.refuse("model.lora.targets takes names, not a pattern.")
         fragment.put("model.lora.targets", ["q_proj", "v_proj"])
         fragment.note("model.lora.targets is assumed: q_proj and v_proj are PEFT's default for Llama-like models.")
+    if names and {"embed_tokens", "lm_head"} & set(targets):
+        names.refuse("No embedding or head gets an adapter. Train them whole, with lora_modules_to_save.")
     adapter.is_carried = True
     if rank := source.get("lora_r"):
         fragment.put("model.lora.rank", rank.count(), rank)
     if alpha := source.get("lora_alpha"):
         fragment.put("model.lora.alpha", alpha.number(), alpha)
+    fragment.default("PEFT", {"model.lora.rank": 8, "model.lora.alpha": 8})
     if modules := source.get("lora_modules_to_save"):
         fragment.put("model.lora.train_modules", [module.text() for module in modules.items()], modules)
 

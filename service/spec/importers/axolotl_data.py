@@ -2,13 +2,23 @@
 
 import itertools
 import re
+from collections.abc import Iterator
 
 from everstep.service.spec.importers.fragment import Fragment
 from everstep.service.spec.importers.source import Setting, Source
+from everstep.workers.storage.hub import is_hub_id
 
 _FORMATS = {"alpaca": "chat", "chat_template": "chat", "sharegpt": "chat", "completion": "text", "pretrain": "text"}
 _TOO_LONG = {"drop": "drop", "truncate": "cut", "raise": "fail"}
-_LOADERS = ("json", "csv", "parquet", "text", "arrow")
+_CHOICES = ("data_files", "split", "name", "revision")
+_READ_ELSEWHERE = (
+    "chat_template",
+    "chat_template_jinja",
+    "conversation",
+    "ds_type",
+    "preprocess_shards",
+    "trust_remote_code",
+)
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
 # What Everstep does unasked.
 _USUAL = {
@@ -19,9 +29,15 @@ _USUAL = {
     "message_field_content": ("content", "value"),
     "message_property_mappings.role": ("role", "from"),
     "message_property_mappings.content": ("content", "value"),
-    "roles_to_train": (["assistant"], ["gpt"], ["gpt", "assistant"], ["assistant", "gpt"]),
+    "field_tools": ("tools",),
+    "field_thinking": ("reasoning_content",),
+    "roles.user": ("user", "human"),
+    "roles.assistant": ("assistant", "gpt"),
+    "roles.system": ("system",),
+    "roles.tool": ("tool",),
+    "roles_to_train": ("assistant", "gpt"),
     "train_on_eos": ("turn",),
-    "chat_template": ("tokenizer_default",),
+    "train_on_eot": ("turn",),
 }
 
 
@@ -33,7 +49,7 @@ def import_data(source: Source, fragment: Fragment) -> None:
     for name in ("datasets", "pretraining_dataset"):
         _data_sets(source, fragment, name, "data.train")
     if (share := source.get("val_set_size")) and share.number() >= 1:
-        share.leave("It is a number of examples. Set data.eval to their share of the data.")
+        share.approximate("It is a number of examples. Set data.eval to their share of the data.")
     elif share and share.number():
         fragment.put("data.eval", share.number(), share)
     elif share:
@@ -50,50 +66,86 @@ def import_data(source: Source, fragment: Fragment) -> None:
 
 
 def _chats(source: Source, fragment: Fragment) -> None:
-    named = source.get("chat_template")
-    if (template := source.get("chat_template_jinja")) and (not named or named.word() == "jinja"):
-        fragment.put("data.chat_template", template.text(), template, named)
-    elif named and named.word().startswith("tokenizer_default"):
-        named.is_carried = True
-    elif named:
-        named.leave(f"The tokenizer's own template is used. If that is not {named.value}, set data.chat_template.")
-    if (inputs := source.get("train_on_inputs")) and inputs.flag():
-        inputs.leave("In a chat, Everstep trains on the assistant's tokens only.")
+    entries = [f"{entry}." for name in ("datasets", "test_datasets") for entry in _entries(source, name)]
+    templates = []
+    for prefix in ("", *entries):
+        named = source.get(f"{prefix}chat_template", f"{prefix}conversation")
+        if (jinja := source.get(f"{prefix}chat_template_jinja")) and (not named or named.word() == "jinja"):
+            templates.append(jinja)
+            fragment.put("data.chat_template", templates[0].text(), jinja, named)
+        elif named and named.word().startswith("tokenizer_default"):
+            named.is_carried = True
+        elif named:
+            named.approximate(
+                f"The tokenizer's own template is used. If it is not {named.value}, set data.chat_template."
+            )
+    for other in (jinja for jinja in templates if jinja.value != templates[0].value):
+        other.refuse("A run has one chat template.")
+    for argument in source.under("chat_template_kwargs"):
+        fragment.put(f"data.{argument.name}", argument.value, argument)
+    if (inputs := source.get("train_on_inputs")) and inputs.flag() and fragment.get("data.format") != "text":
+        inputs.refuse("In a chat, Everstep trains on the assistant's tokens only.")
     elif inputs:
         inputs.is_carried = True
 
 
+def _entries(source: Source, name: str) -> Iterator[str]:
+    entries = (f"{name}[{index}]" for index in itertools.count())
+    return itertools.takewhile(lambda entry: source.under(entry) or source.given(entry), entries)
+
+
 def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> None:
-    paths: list[str] = []
+    sources: list[str | dict[str, str]] = []
     origins: list[Setting] = []
     formats: set[str | None] = set()
-    for entry in (f"{name}[{index}]" for index in itertools.count()):
-        if not (settings := source.under(entry) or list(filter(None, [source.given(entry)]))):
-            break
+    for entry in _entries(source, name):
         if not (path := source.get(f"{entry}.path")):
-            raise settings[0].error(f"part of a mapping with a path, which {entry} lacks")
-        paths += _paths(source, entry, path)
+            first = source.given(entry) or source.under(entry)[0]
+            raise first.error(f"part of a mapping with a path, which {entry} lacks")
+        sources += _sources(source, entry, path, is_held_out=field == "data.eval")
         origins.append(path)
         formats.add("text" if name == "pretraining_dataset" else None)
         formats.add(_format(source.get(f"{entry}.type"), fragment))
-        # A file has no splits, and Axolotl calls all of it "train". Held-out data on the hub has other defaults.
-        is_file = paths[-1] != path.text() or source.given(f"{entry}.ds_type") or _FILE_NAME.fullmatch(path.text())
-        splits = ("train",) if field == "data.train" or is_file else ("validation",)
-        for key, usual in (_USUAL | {"split": splits}).items():
-            if (setting := source.get(f"{entry}.{key}")) and setting.value in usual:
-                setting.is_carried = True
-    if paths:
-        fragment.put(field, paths[0] if len(paths) == 1 else paths, *origins)
+        for setting in source.under(entry):
+            _check_is_usual(setting.name.removeprefix(f"{entry}."), setting)
+    if sources:
+        fragment.put(field, sources[0] if len(sources) == 1 else sources, *origins)
     if field == "data.train" and len(known := formats - {None}) == 1:
         fragment.put("data.format", known.pop(), *origins)
 
 
-def _paths(source: Source, entry: str, path: Setting) -> list[str]:
-    files = source.get(f"{entry}.data_files")
-    if files and (path.word() in _LOADERS or source.get(f"{entry}.ds_type")):
-        files.is_carried = True
-        return [file.text() for file in files.items()]
-    return [path.text()]
+def _check_is_usual(key: str, setting: Setting) -> None:
+    """Every other setting of a data set chooses its records, its columns or its trained tokens."""
+    if setting.is_carried or setting.reason or setting.is_off or key in _READ_ELSEWHERE:
+        return
+    if all(item.value in _USUAL.get(key, ()) for item in setting.items()):
+        setting.is_carried = True
+    else:
+        setting.refuse("Everstep reads the usual columns of every record, and trains the assistant. Convert the data.")
+
+
+def _sources(source: Source, entry: str, path: Setting, is_held_out: bool) -> list[str | dict[str, str]]:
+    files, split, config, revision = (source.get(f"{entry}.{key}") for key in _CHOICES)
+    for choice in filter(None, (path, files, split, config, revision)):
+        choice.is_carried = True
+    location = path.text()
+    is_on_hub = is_hub_id(location) and not _FILE_NAME.fullmatch(location) and not path.find()
+    splits = [name.strip() for name in split.text().split("+")] if split else []
+    if split and not all(re.fullmatch(r"[\w.-]+", name) for name in splits):
+        split.refuse("A split is taken whole. Save the slice as a file.")
+    if files and is_on_hub:
+        files.refuse("A data set on the hub is chosen by config and split. Download these files.")
+    if files or _FILE_NAME.fullmatch(location):  # which have no splits: Axolotl calls all of one "train"
+        return [file.text() for file in files.items()] if files else [location]
+    splits = splits or ["test"] * (is_held_out and is_on_hub)
+    configs = [name.text() for name in config.items()] if config else []
+    sources: list[str | dict[str, str]] = []
+    for name, part in itertools.product(configs or [""], splits or [""]):
+        is_default = part == "train" and not is_held_out
+        chosen = {"config": name, "split": "" if is_default else part, "revision": revision.text() if revision else ""}
+        chosen = {key: value for key, value in chosen.items() if value}
+        sources.append({"path": location, **chosen} if chosen else location)
+    return sources
 
 
 def _format(kind: Setting | None, fragment: Fragment) -> str | None:
@@ -101,7 +153,9 @@ def _format(kind: Setting | None, fragment: Fragment) -> str | None:
         return None
     kind.is_carried = True
     if kind.word() not in _FORMATS:
-        kind.leave("Everstep reads text, messages, ShareGPT, Alpaca and prompt/completion. Convert any other data.")
+        kind.refuse("Everstep reads text, messages, ShareGPT, Alpaca and prompt/completion. Convert any other data.")
     elif kind.word() == "alpaca":
-        fragment.note("Alpaca examples go through the model's chat template, and not Axolotl's Alpaca prompt.")
+        fragment.note(
+            "Check the prompt: Alpaca examples go through the model's chat template, and not Axolotl's Alpaca prompt."
+        )
     return _FORMATS.get(kind.word())

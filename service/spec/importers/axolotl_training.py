@@ -1,6 +1,7 @@
 """Axolotl's batch, optimizer, schedule and precision."""
 
 import math
+import re
 
 from everstep.service.spec.importers.batch import ACCUMULATION
 from everstep.service.spec.importers.fragment import Fragment
@@ -21,6 +22,7 @@ _SCHEDULES = {
     "warmup_stable_decay": "wsd",
 }
 _PLAIN_ADAMW = ("adamw_torch", "adamw_torch_fused", "adamw_hf", "adamw_apex_fused")
+_LEAN_ADAMW = re.compile(r"(paged_|ao_|optimi_)?adamw(_torch|_bnb)?(_\d+bit|_fp8|_anyprecision|_xla|_npu_fused)?")
 _BETAS = {"adam_beta1": 0.9, "adam_beta2": 0.999}
 _DEFAULTS = {
     "train.micro_batch_size": 1,
@@ -28,7 +30,7 @@ _DEFAULTS = {
     "train.weight_decay": 0.0,
     "train.seed": 42,
 }
-_WARMUP_RATIO = 0.03
+_WARMUP_RATIO, _MOST_WARMUP_STEPS = 0.03, 100
 
 
 def import_training(source: Source, fragment: Fragment) -> None:
@@ -50,10 +52,11 @@ def settle_training(source: Source, fragment: Fragment) -> None:
     """After a DeepSpeed file has had its say."""
     floor = {} if fragment.get("train.schedule") == "constant" else {"train.min_lr": 0.0}
     steps, has_warmup = fragment.get("train.steps"), source.get("warmup_ratio") or source.get("warmup_steps")
-    warmup = {"train.warmup_steps": int(_WARMUP_RATIO * steps)} if steps and not has_warmup else {}
+    usual = steps and _never_one(min(int(_WARMUP_RATIO * steps), _MOST_WARMUP_STEPS))
+    warmup = {"train.warmup_steps": usual} if steps and not has_warmup else {}
     fragment.default("Axolotl", _DEFAULTS | floor | warmup)
     if not has_warmup and fragment.get("train.warmup_steps") is None:
-        fragment.note("Axolotl warms up over 3% of the steps by default, and Everstep over 5%.")
+        fragment.note("Check the warm-up: Axolotl's default is 3% of the steps, up to 100, and Everstep's is 5%.")
 
 
 def _length(source: Source, fragment: Fragment) -> None:
@@ -82,10 +85,12 @@ def _batch(source: Source, fragment: Fragment) -> None:
 def _optimizer(source: Source, fragment: Fragment) -> None:
     if (kind := source.get("optimizer")) and kind.word() in _PLAIN_ADAMW:
         kind.is_carried = True
-    elif kind and "adam" in kind.word():
-        kind.leave("Everstep trains with plain AdamW, whose state may need more memory. See parallel.zero and offload.")
+    elif kind and _LEAN_ADAMW.fullmatch(kind.word()):
+        kind.approximate(
+            "Everstep trains with plain AdamW, whose state may need more memory. See parallel.zero and offload."
+        )
     elif kind:
-        kind.leave("Everstep trains with AdamW. Check that train.lr suits it.")
+        kind.refuse("Everstep trains with AdamW, which needs a rate of its own.")
     for name, field in _NUMBERS.items():
         if setting := source.get(name):
             fragment.put(field, setting.number(), setting)
@@ -99,20 +104,18 @@ def _schedule(source: Source, fragment: Fragment) -> None:
     if (kind := source.get("lr_scheduler")) and kind.word() in _SCHEDULES:
         fragment.put("train.schedule", _SCHEDULES[kind.word()], kind)
     elif kind:
-        kind.leave("Everstep's schedules are cosine, linear, constant and wsd. This spec gets cosine.")
-    warmup, ratio, steps = source.get("warmup_steps"), source.get("warmup_ratio"), fragment.get("train.steps")
-    if ratio and ratio.number() > 1:
-        raise ratio.error("a share of at most 1")
-    if ratio and (steps or not ratio.number()):
-        fragment.put("train.warmup_steps", int(ratio.number() * (steps or 0)), ratio)
-    elif ratio:
-        ratio.leave(f"The number of steps depends on the data. Set train.warmup_steps to {ratio.number():g} of them.")
-    if warmup:
-        fragment.put("train.warmup_steps", warmup.count(least=0), warmup)
+        kind.refuse("Everstep's schedules are cosine, linear, constant and wsd.")
     if kind and kind.word() == "constant":  # transformers' has no warm-up, whatever is asked for
         fragment.put("train.warmup_steps", 0, kind)
-        if ratio and ratio.number():
-            ratio.leave("It is overridden by lr_scheduler.")
+        for unused in filter(None, map(source.get, ("warmup_steps", "warmup_ratio"))):
+            unused.leave("It is overridden by lr_scheduler.")
+    else:
+        _warmup(source, fragment)
+    if kind and fragment.get("train.schedule") == "wsd":
+        if (shape := source.get("lr_scheduler_kwargs.decay_type")) and shape.word() == "linear":
+            shape.is_carried = True
+        else:
+            (shape or kind).approximate("The decay of Everstep's wsd is linear, and transformers' default a cosine.")
     if floor := source.get("lr_scheduler_kwargs.min_lr"):
         fragment.put("train.min_lr", floor.number(), floor)
     share = source.get("cosine_min_lr_ratio", "lr_scheduler_kwargs.min_lr_rate", "lr_scheduler_kwargs.min_lr_ratio")
@@ -120,6 +123,30 @@ def _schedule(source: Source, fragment: Fragment) -> None:
         fragment.put("train.min_lr", float(f"{lr * share.number():.12g}"), share)
     if decay := source.get("lr_scheduler_kwargs.num_decay_steps"):
         fragment.put("train.decay_steps", decay.count(least=0), decay)
+
+
+def _warmup(source: Source, fragment: Fragment) -> None:
+    count, ratio, steps = source.get("warmup_steps"), source.get("warmup_ratio"), fragment.get("train.steps")
+    if ratio and ratio.number() > 1:
+        raise ratio.error("a share of at most 1")
+    if count and ratio:
+        ratio.leave("It is overridden by warmup_steps.")
+    if not (given := count or ratio):
+        return
+    if not given.number() or (count and count.number() >= 1):
+        fragment.put("train.warmup_steps", _never_one(given.count(least=0)), given)
+    elif steps:
+        share = given.number() * steps  # Axolotl rounds a ratio down, and transformers a share in warmup_steps up
+        fragment.put("train.warmup_steps", math.ceil(share) if count else _never_one(int(share)), given)
+    else:
+        given.approximate(
+            f"The number of steps depends on the data. Set train.warmup_steps to {given.number():g} of them."
+        )
+
+
+def _never_one(warmup_steps: int) -> int:
+    """As in Axolotl."""
+    return 2 if warmup_steps == 1 else warmup_steps
 
 
 def _precision(source: Source, fragment: Fragment) -> None:

@@ -28,7 +28,7 @@ def import_deepspeed(root: Source, fragment: Fragment, within: str = "") -> None
     if clipping := source.get("gradient_clipping"):
         fragment.put("train.clip_grad_norm", clipping.number(), clipping)
     elif not source.given("gradient_clipping"):
-        fragment.default("DeepSpeed", {"train.clip_grad_norm": 0.0})
+        fragment.default("DeepSpeed", {"train.clip_grad_norm": 1.0})
     _zero(source, fragment)
     _precision(source, fragment)
     _optimizer(source, fragment)
@@ -56,10 +56,6 @@ class _Part:
 
     def given(self, *names: str) -> Setting | None:
         return self._source.given(*(self._prefix + name for name in names))
-
-    def leave(self, section: str, reason: str) -> None:
-        for setting in self._source.under(self._prefix + section):
-            setting.leave(reason)
 
 
 def _zero(source: _Part, fragment: Fragment) -> None:
@@ -92,14 +88,14 @@ def _optimizer(source: _Part, fragment: Fragment) -> None:
     kind = source.get("optimizer.type")
     if not kind:
         return
-    if "adam" not in kind.word():
-        source.leave("optimizer", f"Everstep trains with AdamW, which {kind.value}'s values do not suit.")
+    if kind.word() not in ("adam", "adamw", "fusedadam", "cpuadam", "onebitadam", "zerooneadam"):
+        kind.refuse("Everstep trains with AdamW, which this optimizer's values do not suit.")
         return
-    mode = source.get("optimizer.params.adam_w_mode")
+    mode, decay = source.get("optimizer.params.adam_w_mode"), source.given("optimizer.params.weight_decay")
     if kind.word() not in ("adam", "adamw"):
-        kind.leave("Everstep trains with plain AdamW, which gets this optimizer's values.")
-    elif kind.word() == "adam" and mode and not mode.flag():
-        mode.leave("Everstep's weight decay is always decoupled, as in AdamW.")
+        kind.approximate("Everstep trains with plain AdamW, which gets this optimizer's values.")
+    elif kind.word() == "adam" and mode and not mode.flag() and decay and not decay.is_off:
+        mode.refuse("Everstep's weight decay is always decoupled, as in AdamW.")
     elif mode:
         mode.is_carried = True
     kind.is_carried = True
@@ -110,7 +106,12 @@ def _optimizer(source: _Part, fragment: Fragment) -> None:
     absent = [name for name in _ADAM_DEFAULTS if not source.given(f"optimizer.params.{name}")]
     if source.given("scheduler.params.warmup_max_lr"):
         absent = [name for name in absent if name != "lr"]
-    fragment.default("DeepSpeed", {f"train.{name}": _ADAM_DEFAULTS[name] for name in absent})
+    defaults = dict(_ADAM_DEFAULTS)
+    if of_torch := source.get("optimizer.params.torch_adam"):
+        of_torch.is_carried = True
+        if of_torch.flag() and (kind.word() == "adamw" or not mode or mode.flag()):
+            defaults["weight_decay"] = 0.01  # torch.optim.AdamW's
+    fragment.default("DeepSpeed", {f"train.{name}": defaults[name] for name in absent})
 
 
 def _scheduler(source: _Part, fragment: Fragment) -> None:
@@ -120,7 +121,7 @@ def _scheduler(source: _Part, fragment: Fragment) -> None:
             fragment.default("DeepSpeed", {"train.schedule": "constant", "train.warmup_steps": 0})
         return
     if kind.word() not in _SCHEDULES:
-        source.leave("scheduler", f"Everstep has no schedule like {kind.value}.")
+        kind.refuse("Everstep's schedules are like WarmupLR, WarmupDecayLR and WarmupCosineLR.")
         return
     schedule = _SCHEDULES[kind.word()]
     fragment.put("train.schedule", schedule, kind)
@@ -131,7 +132,7 @@ def _scheduler(source: _Part, fragment: Fragment) -> None:
     if (shape := source.get("scheduler.params.warmup_type")) and shape.word() == "linear":
         shape.is_carried = True
     elif shape:
-        shape.leave("Everstep's warm-up is linear.")
+        shape.approximate("Everstep's warm-up is linear.")
     else:
         fragment.note("DeepSpeed's warm-up is logarithmic by default, and Everstep's is linear.")
     if schedule != "constant" and (total := source.get("scheduler.params.total_num_steps")):
@@ -163,7 +164,9 @@ def _peak_and_floor(source: _Part, fragment: Fragment, decays: bool) -> None:
         fragment.note("Without warmup_max_lr, some DeepSpeed versions peak at 0.001, whatever the optimizer's rate.")
     floor = source.get("scheduler.params.warmup_min_lr")
     if floor and floor.number():
-        floor.leave("Everstep's warm-up starts from 0." + (" Only the decay ends at this rate." if decays else ""))
+        floor.approximate(
+            "Everstep's warm-up starts from 0." + (" Only the decay ends at this rate." if decays else "")
+        )
     elif floor:
         floor.is_carried = True
     if decays and floor:

@@ -1,6 +1,5 @@
 """The spec that an import builds, and where each of its values came from."""
 
-from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
@@ -51,12 +50,11 @@ class Fragment:
             self.notes.append(sentence)
 
     def follow(self, setting: Setting) -> Source | None:
-        """The file that a setting names. Its tool looks from where it is run, often some folders above the file."""
-        folders = (Path(), *setting.file.absolute().parents)
-        try:
-            file = next(path for folder in folders if (path := folder / setting.text()).is_file())
-        except (StopIteration, OSError):
-            setting.leave(f"{setting.value} was not found, so none of it is carried. Import from its tool's folder.")
+        """The file that a setting names."""
+        if not ((file := setting.find()) and file.is_file()):
+            setting.approximate(
+                f"{setting.value} was not found, so none of it is carried. Import from its tool's folder."
+            )
             return None
         setting.is_carried = True
         self.sources.append(Source(file))
@@ -67,7 +65,7 @@ class Fragment:
             try:
                 JobSpec.model_validate(_nested(_SMALLEST | {field: self._values[field]}))
             except ValidationError as failure:
-                where = f"{origins[0].file} line {origins[0].line}: {origins[0].name}" if origins else "the import"
+                where = origins[0].place if origins else "the import"
                 raise InputError(f"{where} does not fit a spec: {explain(failure)}") from None
         spec = _nested(self._values)
         sections = (field.alias or name for name, field in JobSpec.model_fields.items())

@@ -10,8 +10,9 @@ from everstep.service.spec.importers.axolotl import import_axolotl
 from everstep.service.spec.importers.batch import settle_batch
 from everstep.service.spec.importers.deepspeed import import_deepspeed
 from everstep.service.spec.importers.fragment import Fragment
-from everstep.service.spec.importers.reasons import reason_for
-from everstep.service.spec.importers.source import Source
+from everstep.service.spec.importers.reasons import explain_omission
+from everstep.service.spec.importers.refusals import refuse_what_changes_learning
+from everstep.service.spec.importers.source import Effect, Source
 from everstep.workers.contract.errors import InputError
 
 # Each with keys that the tools after it do not have.
@@ -59,6 +60,7 @@ def import_config(file: Path, processes: int | None = None) -> Imported:
             f"{file} is no DeepSpeed, Accelerate or Axolotl configuration: it has no setting such as "
             "zero_optimization, distributed_type or base_model."
         )
+    _check_learns_the_same(fragment)
     if processes:
         for origin in fragment.take("resources.devices")[1]:
             origin.leave("It is overridden by --processes.")
@@ -66,16 +68,27 @@ def import_config(file: Path, processes: int | None = None) -> Imported:
     settle_batch(fragment)
     if fragment.get("train.lr") is None:
         fragment.note("The learning rate is not in the file. Copy it to train, with the script's other values.")
-    not_carried = [
-        NotCarried(
-            setting.name if read is source else f"{read.file.name}: {setting.name}",
-            setting.reason or reason_for(setting),
+    not_carried, differences = [], []
+    for read in fragment.sources:
+        for setting in (setting for setting in read.settings if setting.reason or not setting.is_carried):
+            if not setting.reason:
+                explain_omission(setting)
+            name = setting.name if read is source else f"{read.file.name}: {setting.name}"
+            not_carried.append(NotCarried(name, str(setting.reason)))
+            differences += [f"Check {name}: {setting.reason}"] * (setting.effect is Effect.DIFFERS)
+    return Imported(tool, fragment.spec(), not_carried, differences + fragment.notes)
+
+
+def _check_learns_the_same(fragment: Fragment) -> None:
+    for source in fragment.sources:
+        refuse_what_changes_learning(source)
+    refused = [one for source in fragment.sources for one in source.settings if one.effect is Effect.REFUSED]
+    if refused:
+        lines = [f"{setting.place} is {setting.shown}. {setting.reason}" for setting in refused]
+        summary = "a spec has no counterpart for these settings, which change what is learnt:"
+        raise InputError(
+            "\n".join([summary, *lines, "To train without one, remove it from the file and import again."])
         )
-        for read in fragment.sources
-        for setting in read.settings
-        if setting.reason or not setting.is_carried
-    ]
-    return Imported(tool, fragment.spec(), not_carried, fragment.notes)
 
 
 def _comments(lines: list[str]) -> str:

@@ -23,26 +23,24 @@ _NOT_NEEDED = {
     r"|zero_allow_untested_optimizer|zero_force_ds_cpu_optimizer|dataloader_\w+|dataset_(processes|num_proc)": (
         "it tunes the other tool's engine, and does not change the results"
     ),
-    r"attn_implementation|\w+_attention|flash_attn_\w+|liger_\w+|lora_\w+_kernel": "Everstep chooses its kernels",
-    r"logging_steps|steps_per_print|wall_clock_breakdown|debug": "Everstep records every step and its time",
+    r"attn_implementation|\w+_attention|flash_attn_\w+|liger_\w+|lora_\w+_kernel|plugins|cut_cross_entropy": (
+        "Everstep chooses its kernels"
+    ),
+    r"logging_steps|steps_per_print|wall_clock_breakdown|debug|strict": "Everstep records every step and its time",
     r"auto_resume_from_checkpoints": "a job resumes the run in its output",
-    r"dataset_prepared_path": "tokens are cached by content",
+    r"dataset_prepared_path|preprocess_shards": "tokens are cached by content",
     r"model_type|tokenizer_type|is_\w+_derived_model|ds_type": "it is read from the files themselves",
-    r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
+    r"pad_token|pad_to_sequence_len|eval_sample_packing": "rows are padded to data.seq_len, and padding is never trained on",
 }
-_NOT_CARRIED = {
+_APPROXIMATED = {
     r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": "Everstep does not quantise weights, so the model needs more memory.",
     r"resume_from_checkpoint": "Another tool's checkpoint cannot be resumed. Name its weights in model.from.",
     r"lora_dropout": "Everstep's LoRA has no dropout.",
-    r"lora_model_dir": "An adapter cannot be loaded. Merge it into the model, and name that in model.from.",
-    r"rl|reward_model|process_reward_model": "Everstep trains on next tokens only, so this spec trains something else.",
-    r"(special_)?tokens(\..*)?": "The tokenizer is used as it is. Save a changed one, and name it in model.tokenizer.",
+    r"group_by_length": "Everstep's batches mix rows of all lengths.",
+}
+_NOT_CARRIED = {
     r"evals_per_epoch": "The steps of an epoch depend on the data. Set train.eval_every_steps.",
     r"saves_per_epoch": "The steps of an epoch depend on the data. Set checkpoint.every_steps, or leave it at auto.",
-    r"\w+\[\d+\]\.(split|name|revision)": (
-        "The data set is named whole. Write it as {path, config, split, revision}, or give a slice as files."
-    ),
-    r"\w+\[\d+\]\.(data_files|shards)": "The data set is named whole. Give this part as files.",
     r"hub_\w+": "Everstep does not upload. The finished model is in the output's model folder.",
     r"wandb_\w+": "Everstep sends only metrics, to a run that it names after its own.",
     r"activation_checkpointing\.\w+": "It only tunes what the script turns on. Set parallel.recompute if it does.",
@@ -50,16 +48,23 @@ _NOT_CARRIED = {
 }
 
 
-def reason_for(setting: Setting) -> str:
+def explain_omission(setting: Setting) -> None:
+    if why := _why_harmless(setting):
+        setting.leave(why)
+    else:
+        setting.approximate(_look_up(setting, _APPROXIMATED) or "The importer knows no counterpart.")
+
+
+def _why_harmless(setting: Setting) -> str | None:
     if setting.value in (None, "", [], {}):
         return "Not needed: it is empty."
     if why := _look_up(setting, _NOT_NEEDED):
         return f"Not needed: {why}."
     if setting.is_auto:
         return 'It is "auto": its value comes from the training script, or from the file that names this one.'
-    if setting.value is False:
+    if setting.value is False or (setting.is_off and _look_up(setting, _APPROXIMATED)):
         return "It is off, and a spec has no such field."
-    return _look_up(setting, _NOT_CARRIED) or "The importer knows no counterpart."
+    return _look_up(setting, _NOT_CARRIED)
 
 
 def _look_up(setting: Setting, reasons: dict[str, str]) -> str | None:

@@ -2,8 +2,10 @@
 
 import json
 import math
+import os
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -17,6 +19,12 @@ T = TypeVar("T")
 _TRUTH_VALUES = {"true": True, "yes": True, "false": False, "no": False}
 
 
+class Effect(Enum):
+    NONE = auto()
+    DIFFERS = auto()  # the same thing is learnt, with other rounding or noise, or in a way that the user must check
+    REFUSED = auto()  # something else would be learnt
+
+
 @dataclass(eq=False)
 class Setting:
     file: Path
@@ -25,13 +33,24 @@ class Setting:
     value: Any
     is_carried: bool = False
     reason: str | None = None  # why it is not, or not wholly
+    effect: Effect = Effect.NONE  # of leaving it out
 
     @property
     def is_auto(self) -> bool:
         return self.word() == "auto"
 
-    def leave(self, reason: str) -> None:
-        self.reason = reason
+    @property
+    def is_off(self) -> bool:
+        return not self.value
+
+    def leave(self, reason: str, effect: Effect = Effect.NONE) -> None:
+        self.reason, self.effect = reason, effect
+
+    def approximate(self, how: str) -> None:
+        self.leave(how, Effect.DIFFERS)
+
+    def refuse(self, reason: str) -> None:
+        self.leave(reason, Effect.REFUSED)
 
     def number(self) -> float:
         try:
@@ -69,9 +88,21 @@ class Setting:
         values = self.value if isinstance(self.value, list) else [self.value]
         return [Setting(self.file, self.line, self.name, value) for value in values]
 
+    def find(self) -> Path | None:
+        """The file or folder that it names. Its tool looks from where it is run, often some folders above the file."""
+        paths = (folder / self.text() for folder in (Path(), *self.file.absolute().parents))
+        return next((path for path in paths if os.path.exists(path)), None)
+
     def error(self, wanted: str) -> InputError:
-        shown = json.dumps(self.value)[:80]
-        return InputError(f"{self.file} line {self.line}: {self.name} cannot be {shown}. Make it {wanted}.")
+        return InputError(f"{self.place} cannot be {self.shown}. Make it {wanted}.")
+
+    @property
+    def place(self) -> str:
+        return f"{self.file} line {self.line}: {self.name}"
+
+    @property
+    def shown(self) -> str:
+        return json.dumps(self.value)[:80]
 
 
 class Source:
