@@ -273,6 +273,12 @@ def test_weight_decay_is_the_default_of_the_adamw_that_deepspeed_would_use(impor
     assert imported({"optimizer": {"type": "AdamW", "params": params}})[0]["train"]["weight_decay"] == decay
 
 
+@pytest.mark.parametrize(("kind", "lr"), [("WarmupDecayLR", 1e-3), ("WarmupLR", 2e-5)])
+def test_scheduler_with_no_peak_has_deepspeeds(imported, kind, lr):
+    spec, _, _ = imported({"optimizer": {"type": "AdamW", "params": {"lr": 2e-5}}, "scheduler": {"type": kind}})
+    assert spec["train"]["lr"] == lr
+
+
 def test_checkpoint_to_resume_from_is_listed_as_lost(imported):
     _, left, _ = imported(AXOLOTL + "resume_from_checkpoint: out/checkpoint-500")
     assert left["resume_from_checkpoint"].startswith("Another tool's checkpoint cannot be resumed")

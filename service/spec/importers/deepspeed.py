@@ -160,6 +160,9 @@ def _peak_and_floor(source: _Part, fragment: Fragment, decays: bool) -> None:
     """These schedulers set the rate themselves, whatever the optimizer was given."""
     if peak := source.get("scheduler.params.warmup_max_lr"):
         fragment.put("train.lr", peak.number(), peak)
+    elif decays and not source.given("scheduler.params.warmup_max_lr"):
+        fragment.put("train.lr", 1e-3, source.get("scheduler.type"))
+        fragment.note("Check train.lr: without warmup_max_lr, WarmupDecayLR peaks at 0.001, whatever the optimizer's.")
     elif not source.given("scheduler.params.warmup_max_lr"):
         fragment.note("Without warmup_max_lr, some DeepSpeed versions peak at 0.001, whatever the optimizer's rate.")
     floor = source.get("scheduler.params.warmup_min_lr")

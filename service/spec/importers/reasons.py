@@ -26,11 +26,12 @@ _NOT_NEEDED = {
     r"attn_implementation|\w+_attention|flash_attn_\w+|liger_\w+|lora_\w+_kernel|plugins|cut_cross_entropy": (
         "Everstep chooses its kernels"
     ),
-    r"logging_steps|steps_per_print|wall_clock_breakdown|debug|strict": "Everstep records every step and its time",
+    r"logging_steps|steps_per_print|wall_clock_breakdown|debug": "Everstep records every step and its time",
     r"auto_resume_from_checkpoints": "a job resumes the run in its output",
+    r"strict|eval_sample_packing": "it does not change the training",
     r"dataset_prepared_path|preprocess_shards": "tokens are cached by content",
     r"model_type|tokenizer_type|is_\w+_derived_model|ds_type": "it is read from the files themselves",
-    r"pad_token|pad_to_sequence_len|eval_sample_packing": "rows are padded to data.seq_len, and padding is never trained on",
+    r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
 }
 _APPROXIMATED = {
     r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": "Everstep does not quantise weights, so the model needs more memory.",
