@@ -15,6 +15,7 @@ from everstep.service.controller.orders import service_event
 from everstep.service.job_state import JobState, Wish
 from everstep.service.planner.hardware import Node
 from everstep.service.provenance import OwnResults
+from everstep.service.recovery.restarts import ADD_RESUME_COMMAND
 from everstep.service.refusals import NotFoundError, WrongStateError
 from everstep.service.settings import Settings
 from everstep.service.spec.inputs import read_locations
@@ -159,6 +160,11 @@ class Jobs:
         job = self.get_own(job_id, caller)
         if job.wish is Wish.CANCEL or not (job.status.state.is_active or job.status.state is JobState.SUSPENDED):
             raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized.")
+        if job.has_controller and job.spec.command and not job.status.script.may_restart(job.spec.resume_command):
+            raise WrongStateError(
+                f"job {job.id} cannot be resized, as its command would start again from its beginning. "
+                + ADD_RESUME_COMMAND
+            )
         plain = job.spec.plain()
         plain["resources"]["devices"] = devices
         spec = parse_spec(plain, Path.cwd())

@@ -17,6 +17,7 @@ from everstep.service.planner.hardware import Node
 from everstep.service.planner.search import NoLayoutError, plan
 from everstep.service.scheduler.restrictions import usable
 from everstep.service.spec.forking import holding_parent
+from everstep.service.spec.own_code import check_may_restart, history_of
 from everstep.service.spec.resolving import resolve
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.validation import validate
@@ -43,6 +44,8 @@ def run_job(
         which = missing[0] if missing[0].isidentifier() else "a variable"
         raise InputError(f"secrets names {which}, and `everstep run` takes secrets from its environment. Set it there.")
     check_not_in_use(Output(str(spec.output)))
+    if spec.command and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+        check_may_restart(spec, "Slurm has requeued the job.")
     checked = validate(spec, local_nodes)
     demand = checked.demand
     if local_nodes:
@@ -112,13 +115,15 @@ def run_job(
         if job["state"] == "suspended" and is_stranded():
             print("error: a local node or device was lost, and the job cannot go on without it.", file=sys.stderr)
     print_outcome(job, as_json)
-    return _exit_status(job, signals.received, asks_for_requeue)
+    return _exit_status(spec, job, signals.received, asks_for_requeue)
 
 
-def _exit_status(job: Job, signal: int | None, asks_for_requeue: bool) -> int:
+def _exit_status(spec: JobSpec, job: Job, signal: int | None, asks_for_requeue: bool) -> int:
     if job["state"] != "suspended":
         return 0 if job["state"] == "succeeded" else 1
-    if asks_for_requeue and not (job["checkpoint"] or signal):
+    if spec.command and not history_of(spec).may_restart(spec.resume_command):  # the job's reason says what to add
+        return 128 + signal if signal else 1
+    if asks_for_requeue and not (job["checkpoint"] or signal or spec.resume_command):
         print("error: --time-limit left no time for a step, and so would the next run's. Raise it.", file=sys.stderr)
         return 1
     print("Run the same command again to resume.", file=sys.stderr)

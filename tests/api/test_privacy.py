@@ -51,6 +51,7 @@ def document(tmp_path):
 def job_id(user, move, tmp_path):
     """Of ann's, with a row of her data wherever one can be."""
     spec = {"name": "own", "command": COMMAND, "workdir": str(tmp_path), "output": f"{tmp_path}/hers"}
+    spec["resume_command"] = [*COMMAND, "--resume=hush"]
     job_id = user("ann", may_run_code=True).post("/v1/jobs", json=spec | {"env": {"A": ARGUMENT}}).json()["id"]
     entries = [entry for kind, message, details in EVENTS for entry in service_event(kind, 7, message, **details)]
     entries += [Entry(0, EntryKind.LOG, {"time": 0, "rank": 0, "text": ROW})]
