@@ -13,6 +13,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import ModelFile, model_files
 from everstep.workers.state import pins
+from everstep.workers.storage.hub_access import HubToken, token_of, using_token
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.place import Place
 
@@ -42,16 +43,32 @@ def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> Train
     checkpoint = own.checkpoint(step)
     with contextlib.suppress(OSError):  # a download asks for one file after another
         pins.hold(output, checkpoint, "download")
-    files = model_files(output.require_record().config, checkpoint)
+    # A LoRA's frozen weights may be on the hub. A secret that is gone by now must not keep the job's model from it.
+    owner = jobs.owner_of(job)
+    secrets = jobs.vault.values(owner.name, {"HF_TOKEN"} & {*job.spec.secrets} & {*jobs.vault.names(owner.name)})
+    token = token_of(job.spec.env | secrets, owner.withheld_logins)
+    with using_token(token):
+        files = model_files(output.require_record().config, checkpoint)
     return TrainedModel(
         checkpoint.step,
-        [dataclasses.replace(file, read=functools.partial(_read_held, output, checkpoint, file)) for file in files],
+        [
+            dataclasses.replace(file, read=functools.partial(_read_held, output, checkpoint, file, token))
+            for file in files
+        ],
     )
 
 
-def _read_held(output: Output, checkpoint: CheckpointId, file: ModelFile) -> Iterator[bytes | memoryview]:
+def _read_held(
+    output: Output, checkpoint: CheckpointId, file: ModelFile, token: HubToken
+) -> Iterator[bytes | memoryview]:
     with pins.holding(output, checkpoint):
-        yield from file.read()
+        chunks = file.read()
+        while True:
+            with using_token(token):  # anew for each chunk, as each may be asked for on another thread
+                chunk = next(chunks, None)
+            if chunk is None:
+                break
+            yield chunk
         with contextlib.suppress(OSError):
             pins.hold(output, checkpoint, "download")
 

@@ -158,7 +158,15 @@ def test_service_that_cannot_be_reached_is_named(everstep, monkeypatch, scheme, 
 def test_tokens_users_and_secrets_are_managed_by_command(everstep, served, jobs, monkeypatch):
     token = everstep("token", "create", "ann", "--max-devices", 4, "--max-priority", "unlimited").out.strip()
     assert everstep("user", "set", "ann", "--allow-code").status == 0
-    assert everstep("user", "list").out.splitlines()[2].split() == ["ann", "user", "4", "unlimited", "yes"]
+    assert everstep("user", "list").out.splitlines()[2].split() == [
+        "ann",
+        "user",
+        "4",
+        "unlimited",
+        "yes",
+        "own",
+        "none",
+    ]
     assert "whole number" in everstep("user", "set", "ann", "--max-devices", "many").err
     monkeypatch.setenv("EVERSTEP_TOKEN", token)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(b"\xef\xbb\xbfa value\r\n")))

@@ -146,6 +146,18 @@ def test_viewers_read_and_users_steer_only_their_own_jobs(dashboard, add_job, ht
     expect(dashboard.button("Cancel hers").or_(dashboard.link("Submit"))).to_have_count(0)
 
 
+def test_others_see_who_took_over_a_job_and_its_log_only_with_a_grant(dashboard, add_job, http, jobs):
+    token = http.post("/v1/tokens", json={"user": "ann"}).json()["token"]
+    job_id, heir = add_job("his", "bob"), add_job("later", "bob")
+    jobs.store.update(jobs.get(job_id), entries=printed("a private row"), taken_over_by=heir)
+    dashboard.log_in(token, f"/jobs/{job_id}/logs")
+    expect(dashboard.link(heir)).to_be_visible()
+    expect(dashboard.page.get_by_role("log")).to_have_text("Only bob and admins may read this log")
+    http.patch("/v1/users/ann", json={"may_read_logs": True})
+    dashboard.page.reload()
+    expect(dashboard.page.get_by_role("log")).to_contain_text("a private row")
+
+
 def test_spec_is_checked_as_it_is_typed_and_a_repeated_submission_makes_one_job(dashboard, jobs, tmp_path):
     page, held = dashboard.page, []
     dashboard.log_in("secret", "/submit")

@@ -11,8 +11,11 @@ import pytest
 from everstep.service.access.roots import Roots
 from everstep.service.controller.orders import Entry, EntryKind, service_event
 from everstep.service.settings import Settings
+from everstep.workers.models.export import ModelFile
+from everstep.workers.storage.hub_access import access
 from tests.support.problems import detail
-from tests.support.specs import tiny_document
+from tests.support.specs import start_run, tiny_document
+from tests.support.steering import pretend_checkpoint
 
 ROW, ARGUMENT = "the-patient-is-Jo", "--password=hush hush"
 COMMAND = ["python", "-m", "train", ARGUMENT]
@@ -154,6 +157,24 @@ def test_users_job_has_neither_the_services_hub_token_nor_its_cache_until_shared
     assert everstep("user", "set", "ann", "--share-logins", "none").status == 0
     assert access_of(ann) == {(False, False)}
     assert "huggingface,wandb,mlflow" in everstep("user", "set", "ann", "--share-logins", "hub").err
+
+
+def test_download_reaches_the_hub_as_the_jobs_owner_would(http, jobs, user, document, monkeypatch):
+    def read():
+        for _ in range(2):
+            yield f"{access()['token']} ".encode()
+
+    def model_files(*_):
+        return [ModelFile(str(access()["token"]), len(b"".join(read())), read)]
+
+    monkeypatch.setattr("everstep.service.trained_models.model_files", model_files)
+    (ann := user("ann")).put("/v1/secrets/HF_TOKEN", json={"value": "hf_ann"})
+    job = jobs.get(ann.post("/v1/jobs", json=document | {"secrets": ["HF_TOKEN"]}).json()["id"])
+    start_run(job.spec)
+    pretend_checkpoint(job.spec, 1)
+    assert http.get(f"/v1/jobs/{job.id}/model/hf_ann").text == "hf_ann hf_ann "
+    ann.delete("/v1/secrets/HF_TOKEN")
+    assert http.get(f"/v1/jobs/{job.id}/model/False").text == "False False "
 
 
 def test_job_that_would_need_the_services_wandb_login_is_refused_until_shared(user, document):
