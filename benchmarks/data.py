@@ -26,9 +26,10 @@ from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.data.batches import Batches
 from everstep.workers.data.encoders import TextEncoder
-from everstep.workers.data.sources import fingerprints
+from everstep.workers.data.fingerprints import fingerprints
 from everstep.workers.data.tokenising import tokenise
-from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.data.tokenizer_files import DEFINITION
 from everstep.workers.storage import hub
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"

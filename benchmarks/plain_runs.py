@@ -8,7 +8,7 @@ from pathlib import Path
 from everstep.workers.contract.architecture import Architecture, Rope
 from everstep.workers.contract.config import ModelConfig, ModelSource, Precision, RunConfig, Schedule, TrainConfig
 from everstep.workers.contract.data_config import DataConfig
-from everstep.workers.data.sources import fingerprint
+from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.output import Output, RunRecord
 

@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from everstep.service.spec.resolving import Resolved
 from everstep.workers.data.batches import UNTRAINED, Batch, Origin, describe_data
 from everstep.workers.data.parts import Progress
+from everstep.workers.data.summary import data_notes
 from everstep.workers.data.tokenizer import Tokenizer
 
 _SECONDS_BETWEEN_LINES = 3
@@ -34,6 +35,8 @@ def print_batches(resolved: Resolved, steps: range, as_json: bool) -> None:
         return
     print("Trained tokens are between ⟦ and ⟧.")
     print(f"The run has {describe_data(resolved.config)}.")
+    for note in (*data_notes(resolved.config.data.sources), *resolved.notices):
+        print(note)
     for step in steps:
         batch = batches.of_step(step)
         for row, origins in enumerate(batches.origins(step)):

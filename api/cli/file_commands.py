@@ -43,13 +43,24 @@ def validate(
     parameters = checked.parameters
     if as_json:
         facts = {"name": spec.name, "parameters": parameters, "output": spec.output, "resumes": checked.resumes}
-        print(json.dumps({"valid": True, **facts, "layout": dataclasses.asdict(layout) if layout else None}))
+        print(
+            json.dumps(
+                {
+                    "valid": True,
+                    **facts,
+                    "layout": dataclasses.asdict(layout) if layout else None,
+                    "notes": checked.notes,
+                }
+            )
+        )
         return
     what = f"{parameters:,} parameters, and data in {checked.data_files:,} file(s)"
     print(f"{spec.name} is valid: {f'its code runs in {spec.workdir}' if spec.brings_code else what}.")
     print(f"It {'resumes the run' if checked.resumes else 'starts a new run'} in {spec.output}.")
     if layout:
         print(f"Layout: {layout}, with a micro-batch of {layout.micro_batch_size}.")
+    for note in checked.notes:
+        print(note)
 
 
 @data.command("show")

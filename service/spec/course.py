@@ -14,7 +14,8 @@ from everstep.workers.contract.config import CoolDown, Fork, RatePhase, Schedule
 from everstep.workers.contract.data_config import DataConfig, MixturePhase, ShortStep, SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
-from everstep.workers.data.timetable import Timetable
+from everstep.workers.data.run_rows import RunRows, RunTokens
+from everstep.workers.data.timetable import Timetable, superseded, until_step
 
 _LR_FROM_RANDOM = 6e-4
 _LR_FROM_PRETRAINED = 2e-5
@@ -28,9 +29,10 @@ class Course:
     rates: tuple[RatePhase, ...]
 
 
-def course_of(spec: JobSpec, data: DataConfig, fork: Fork | None) -> Course:
+def course_of(spec: JobSpec, data: DataConfig, fork: Fork | None, tokens: RunTokens) -> Course:
     """`data` has all sources and mixtures. Of the changes before a fork, only the values that they leave count."""
     data = replace(data, sizes=(first_size(spec.train),), short_steps=(), row_limit=None)
+    data = _from_fork(data, fork) if fork else data
     lr, forked_at = auto_lr(spec.model.init == "pretrained", spec.model.lora is not None), fork.step if fork else 0
     rates: list[RatePhase] = []
     for stage in stages(spec):
@@ -41,13 +43,13 @@ def course_of(spec: JobSpec, data: DataConfig, fork: Fork | None) -> Course:
                 data = _keeping_short_step(data, rates[-1].steps) if step > rates[-1].steps else data
             if BATCH_SIZE in stage.changed:
                 data = replace(data, sizes=(*data.sizes, SizePhase(step, stage.train.global_batch_size)))
-            data, steps = _with_length(data, stage, fork, is_checked)
+            data, steps = _with_length(_with_head_starts(data, step, tokens), stage, fork, is_checked)
             warmup = rates[-1].warmup_steps if rates and "train.warmup_steps" not in stage.changed else None
             warmup = fork.warmup_steps if fork and not is_checked else warmup
             rates.append(rate_phase(stage.train, step, steps, lr, warmup, fork.cool_down if fork else None))
     if fork:
         check_outlasts_parent(rates[-1].steps, fork.step)
-    return Course(_from_fork(data, fork) if fork else data, tuple(rates))
+    return Course(data, tuple(rates))
 
 
 def auto_lr(pretrained: bool, has_lora: bool) -> float:
@@ -106,6 +108,25 @@ def _unskipped(data: DataConfig) -> Timetable:
     return Timetable(replace(data, skip=()))
 
 
+def _with_head_starts(data: DataConfig, step: int, tokens: RunTokens) -> DataConfig:
+    """Of the sources that begin at that step, and go on with the epoch of others."""
+    rows = RunRows(tokens, replace(data, skip=(), row_limit=None))
+    sources = (
+        replace(source, head_start_rows=rows.epochs(at).head_start)
+        if source.follows and data.first_step_of(at) == step
+        else source
+        for at, source in enumerate(data.sources)
+    )
+    return replace(data, sources=tuple(sources))
+
+
+def _regrouped_rows(data: DataConfig, step: int) -> int:
+    """What sources gave before others took their documents over, less what those count as having given."""
+    sources, taken = until_step(data, step).sources, _unskipped(data).taken_until(step - 1)
+    given = sum(taken[at] + sources[at].head_start_rows for at in superseded(data, step))
+    return given - sum(source.head_start_rows for source in sources if source.follows)
+
+
 def _with_length(data: DataConfig, stage: Stage, fork: Fork | None, is_checked: bool) -> tuple[DataConfig, int]:
     data, step, steps = replace(data, row_limit=None), stage.first_step, stage.train.steps
     other_fix = ""
@@ -115,8 +136,9 @@ def _with_length(data: DataConfig, stage: Stage, fork: Fork | None, is_checked: 
             [phase for phase in data.mixtures if phase.first_step <= step] if stage.changed else data.mixtures[:1]
         )
         weighted = zip(data.sources, mixtures[-1].row_weights, strict=False)
-        epoch_rows = sum(source.tally.rows for source, weight in weighted if weight)
+        epoch_rows = sum(source.as_planned.rows for source, weight in weighted if weight)
         uncounted = rows_until(data, fork.step) - fork.counted if fork else 0
+        uncounted += _regrouped_rows(data, step) if stage.changed else 0
         done = (rows_until(data, step - 1) - uncounted) / epoch_rows
         limit = max(0, math.ceil(Fraction(str(stage.train.epochs or 1)) * epoch_rows) + uncounted)
         data, other_fix = replace(data, row_limit=limit), f", or train.epochs above {math.ceil(done * 1e3) / 1e3:g},"
@@ -135,12 +157,19 @@ def _keeping_short_step(data: DataConfig, last_step: int) -> DataConfig:
 
 def _from_fork(data: DataConfig, fork: Fork) -> DataConfig:
     places, sources = list(fork.places), []
-    for source in data.sources:
+    for number, source in enumerate(data.sources):
         contents = data.contents_of(source)
-        if place := next((place for place in places if place.contents == contents), None):
+        fitting = (one for one in places if (one.digest == source.digest if one.digest else one.contents == contents))
+        source = replace(source, follows=source.follows * (data.first_step_of(number) > fork.step + 1))
+        if place := next(fitting, None):
             places.remove(place)
-        taken = place.taken * source.tally.rows // place.rows if place else 0
-        sources.append(replace(source, taken_at_fork=taken, order=place.order if place else None))
+            rows = source.tally.rows if place.digest else source.as_planned.rows
+            source = replace(source, taken_at_fork=place.taken * rows // place.rows, order=place.order)
+        if place and place.digest:
+            kept = ("shuffles_blocks", "inherited", "head_start_rows", "shift_rows")
+            follows = source.follows * (not place.taken)
+            source = replace(source, **{name: getattr(place, name) for name in kept}, follows=follows)
+        sources.append(source)
     *before, last = (phase for phase in data.mixtures if phase.first_step <= fork.step + 1)
     if last.first_step > fork.step:
         first = [replace(last, drawn_at_fork=0)]

@@ -3,7 +3,7 @@
 import re
 from typing import Annotated, Literal
 
-from pydantic import BeforeValidator, Field, Strict
+from pydantic import BeforeValidator, Field, JsonValue, Strict
 
 from everstep.service.spec.fields import Count, Number, PositiveOrZero, Section, Text
 
@@ -16,11 +16,11 @@ class SourceSpec(Section):
     weight: PositiveOrZero | None = None
     """Its share of the tokens, relative to the other weights. Without weights, sources mix by their sizes."""
     config: Text | None = None
-    """Of a hub data set that has several."""
+    """The config of a folder or hub data set whose card lists several."""
     split: Text | None = None
-    """Of a hub data set. By default train or, for data.eval, validation or test."""
+    """The split of a folder or hub data set. Defaults to train or, for data.eval, to validation or test."""
     revision: Text | None = None
-    """Of a hub data set. It is pinned to a commit at the first start."""
+    """The revision of a hub data set. It is pinned to a commit at the first start."""
 
 
 Sources = Annotated[list[Text | SourceSpec], Field(min_length=1, max_length=1000)]
@@ -42,6 +42,8 @@ class DataSpec(Section):
     """With auto, each source's first record shows it."""
     chat_template: Annotated[str, Field(min_length=1, max_length=MAX_TEMPLATE_CHARACTERS)] | None = None
     """Jinja text, or a file of it. By default the tokenizer's own."""
+    chat_template_kwargs: dict[str, JsonValue] = {}
+    """Arguments for the chat template, such as enable_thinking. A record's own take precedence."""
     seq_len: Count = 1024
     """Tokens in a row."""
     pack: bool = True

@@ -8,10 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from everstep.service.spec.data_schema import MAX_TEMPLATE_CHARACTERS, DataSpec, SourceSpec
+from everstep.workers.contract.data_config import Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import about
-from everstep.workers.data.sources import SAMPLE_PREFIX, list_files
+from everstep.workers.data.sources import SAMPLE_PREFIX, list_source
 from everstep.workers.data.streams import open_text
+from everstep.workers.storage.data_sets import Choice
 from everstep.workers.storage.hub import is_folder, is_hub_id
 from everstep.workers.storage.hub_datasets import list_dataset
 from everstep.workers.storage.output import Output
@@ -21,7 +23,6 @@ from everstep.workers.storage.places import absolute_location, place_of
 TRAIN, EVAL, TEMPLATE = "data.train", "data.eval", "data.chat_template"
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
 _JINJA = re.compile(r"\{[{%]")
-_DEFAULT_SPLITS = {TRAIN: ["train"], EVAL: ["validation", "test"]}
 
 
 @dataclass(frozen=True)
@@ -35,15 +36,23 @@ class Entry:
 
     def files(self, output: Output) -> list[Place]:
         """Of one that is not on the hub."""
-        return list_files(self.source.path, output, self.field)
+        return list_source(self.source.path, output, self._choice).files
 
-    def hub_files(self) -> dict[str, int]:
-        source = self.source
-        splits = [source.split] if source.split else _DEFAULT_SPLITS[self.field]
-        return list_dataset(self.field, source.path, source.revision or "main", source.config, splits)
+    def listing(self, output: Output) -> tuple[dict[str, int], list[str]]:
+        """The locations of its files, with their sizes if they are on the hub, and the names of those left out."""
+        path = self.source.path
+        if self.is_on_hub:
+            return list_dataset(path, self.source.revision or "main", self._choice)
+        found = list_source(path, output, self._choice)
+        return dict.fromkeys(map(str, found.files), 0), [str(file).removeprefix(f"{path}/") for file in found.left_out]
 
-    def locations(self, output: Output) -> list[str]:
-        return list(self.hub_files() if self.is_on_hub else map(str, self.files(output)))
+    @property
+    def _choice(self) -> Choice:
+        return Choice(self.field, self.source.config, self.source.split)
+
+
+def reading_of(data: DataSpec) -> Reading:
+    return Reading(data.format == "text", dict(data.chat_template_kwargs))
 
 
 def entries(data: DataSpec, *fields: str) -> list[Entry]:
@@ -105,10 +114,11 @@ def _absolute(entry: Entry, folder: Path) -> str:
         location = absolute_location(entry.field, source.path, folder)
     hub_key = next((key for key in ("config", "split", "revision") if getattr(source, key)), None)
     looks_local = _FILE_NAME.fullmatch(source.path) or os.path.exists(os.path.dirname(location))
-    if is_hub_id(source.path) and (hub_key or not looks_local):
+    if is_hub_id(source.path) and (not looks_local or (hub_key and not os.path.isdir(location))):
         return source.path
-    if hub_key:
-        raise InputError(f"{entry.field} gives a {hub_key} for {location}, which is no data set on the hub. Remove it.")
+    if source.revision or (hub_key and os.path.isfile(location)):
+        key = "revision" if source.revision else hub_key
+        raise InputError(f"{entry.field} gives a {key} for {location}, which is no data set on the hub. Remove it.")
     return location
 
 

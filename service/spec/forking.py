@@ -1,26 +1,25 @@
 """What a fork may differ in, and what it takes from its parent."""
 
-import collections
 import contextlib
 import itertools
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from everstep.service.spec.changes import EPOCHS, STEPS, stages, until, with_skips
 from everstep.service.spec.course import auto_lr, check_outlasts_parent, rows_until
 from everstep.service.spec.data_sources import TRAIN, entries
 from everstep.service.spec.inputs import Inputs
-from everstep.service.spec.model_inputs import settled
 from everstep.service.spec.pinning import at_commits, pinned_record
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.showing import shown
 from everstep.service.spec.skips import skips_after
-from everstep.workers.contract.config import CoolDown, Fork, ModelConfig, ModelSource, RunConfig, Schedule, SourcePlace
+from everstep.workers.contract.config import CoolDown, Fork, ModelConfig, RunConfig, Schedule, SourcePlace
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.timetable import Timetable, completed
 from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.models.weight_files import fingerprinted
 from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, remove_files
 from everstep.workers.state.pins import holding
@@ -41,7 +40,8 @@ class Parent:
 
     def check_fits(self, spec: JobSpec, inputs: Inputs) -> None:
         run, step = f"the run in {self.config.output}", self.checkpoint.step
-        if inputs.tokenizer.sha256 != Tokenizer.load(ModelSource(str(Output(self.config.output).tokenizer))).sha256:
+        own, theirs = inputs.tokenizer, Tokenizer.of_run(self.config)
+        if (own.vocabulary, own.end_id) != (theirs.vocabulary, theirs.end_id):
             raise InputError(f"model.tokenizer is not that of {run}, whose weights know no other. Use the same.")
         self._check_model(spec, inputs.model, run)
         check_outlasts_parent(stages(spec)[-1].train.steps or step + 1, step)
@@ -51,43 +51,38 @@ class Parent:
                 if name != key and getattr(spec.train, name) != getattr(self.spec.train, name):
                     raise _replaced(key, change.at_step)
 
-    def fork(self, spec: JobSpec, data: DataConfig) -> Fork:
-        """`data` has the fork's own sources."""
+    def check_checkpoint(self) -> None:
+        with self._reading_checkpoint() as files:
+            files.check()
+
+    def fork(self, spec: JobSpec, data: DataConfig, places: Sequence[SourcePlace], given: int) -> Fork:
+        """`data` has the fork's own sources, which count as having `given` so many rows."""
         step, old, earlier = self.checkpoint.step, completed(self.config), self.config.fork
         past = next((change for change in until(spec, step).changes if TRAIN in change.set), None)
         if past and _first_mixture(spec, data) != _first_mixture(self.spec, old):
             raise _replaced(TRAIN, past.at_step)
-        timetable, contents = Timetable(old), [old.contents_of(source) for source in old.sources]
-        places = [
-            SourcePlace(contents[at], at if source.order is None else source.order, taken, source.tally.rows)
-            for at, (source, taken) in enumerate(zip(old.sources, timetable.taken_until(step), strict=True))
-            if taken
-        ]
-        counted = rows_until(old, step) - (rows_until(old, earlier.step) - earlier.counted if earlier else 0)
-        # Only what the fork goes on with counts towards its epochs, and in its own rows.
-        own = data.sources[: max(len(phase.row_weights) for phase in data.mixtures if phase.first_step <= step + 1)]
-        rows = collections.Counter({data.contents_of(source): source.tally.rows for source in own})
-        shared = sum(place.taken * rows[place.contents] // place.rows for place in places)
+        timetable, known = Timetable(old), {old.contents_of(source) for source in old.sources}
         return Fork(
             step=step,
-            places=(
-                *places,
-                *(place for place in (earlier.places if earlier else ()) if place.contents not in contents),
-            ),
+            places=(*places, *(place for place in (earlier.places if earlier else ()) if place.contents not in known)),
             drawn=timetable.drawn_until(step),
-            counted=counted * shared // max(1, sum(place.taken for place in places)),
+            counted=given * rows_until(old, step) // max(1, timetable.rows_until(step)),  # skipped batches do not count
             warmup_steps=self.config.train.rate_phase(step).warmup_steps,
             cool_down=self._cool_down(spec),
         )
 
     def copy_checkpoint(self, output: Output) -> None:
-        source = Output(self.config.output)
+        with self._reading_checkpoint() as files, holding(Output(self.config.output), self.checkpoint):
+            CheckpointFiles(output, CheckpointId(self.checkpoint.step, 0)).copy_from(files)
+
+    @contextlib.contextmanager
+    def _reading_checkpoint(self) -> Iterator[CheckpointFiles]:
         try:
-            with holding(source, self.checkpoint):
-                copy = CheckpointFiles(output, CheckpointId(self.checkpoint.step, 0))
-                copy.copy_from(CheckpointFiles(source, self.checkpoint))
+            yield CheckpointFiles(Output(self.config.output), self.checkpoint)
         except DamagedStateError as error:
-            raise InputError(f"fork_from: {error}. Fork from another step.") from None
+            raise InputError(
+                f"fork_from: the checkpoint of step {self.checkpoint.step} is damaged: {error}. Fork from another step."
+            ) from None
 
     def _check_model(self, spec: JobSpec, model: ModelConfig, run: str) -> None:
         old = self.config.model
@@ -95,6 +90,10 @@ class Parent:
             lora = self.spec.plain()["model"]["lora"]
             raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
         shapes = [{found.name: found.shape for found in one.architecture.parameters()} for one in (old, model)]
+        if self.config.transformers_version == "":  # such a run also trained the parameters that text never reaches
+            shapes[0] = {
+                name: shape for name, shape in shapes[0].items() if name in shapes[1] or not model.unused_tensors
+            }
         if name := next((name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)), None):
             keys = [key for key in old.settings | model.settings if old.settings.get(key) != model.settings.get(key)]
             raise InputError(
@@ -102,7 +101,8 @@ class Parent:
                 f"{shapes[1].get(name, 'absent')} and not {shapes[0].get(name, 'absent')}. A fork keeps the shape of "
                 "every parameter. Correct model.from or model.overrides."
             )
-        if old.architecture.lora and _base(settled(model), spec.train.seed) != _base(old, self.config.train.seed):
+        known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
+        if old.architecture.lora and _base(fingerprinted(known), spec.train.seed) != _base(old, self.config.train.seed):
             raise InputError(
                 f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what LoRA trains. "
                 "Use the same model.from, model.revision, model.init and, with random weights, train.seed."

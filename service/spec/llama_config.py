@@ -51,6 +51,10 @@ _ONLY_VALUES: dict[str, Any] = {
 }
 
 
+class NotNativeError(InputError):
+    """A valid config, which the native decoder does not implement."""
+
+
 @dataclass(frozen=True)
 class _Family:
     name: str
@@ -116,6 +120,7 @@ _FAMILIES = {
     "qwen3_moe": _QWEN3_MOE,
 }
 _NULL_IS_NOT_THE_DEFAULT = ("num_key_value_heads", "sliding_window")
+_NEVER_TRAINED = ("quantization_config", "is_causal")
 _FULL, _SLIDING = "full_attention", "sliding_attention"
 _ROPE_KEYS = {
     "default": set(),
@@ -149,6 +154,12 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -
             del merged["layer_types"]
         elif type(layers := overrides.get("num_hidden_layers")) is int:
             merged["layer_types"] = merged["layer_types"][:layers]
+    # A RoPE override that keeps the type keeps its other values, such as the original length.
+    for name in overrides.keys() & {"rope_scaling", "rope_parameters"}:
+        old, new = settings.get("rope_scaling") or settings.get("rope_parameters"), overrides[name]
+        if isinstance(old, dict) and isinstance(new, dict) and _rope_type(new) in (None, _rope_type(old)):
+            overrides = {**overrides, name: {key: old[key] for key in old if key != "rope_theta"} | new}
+            merged[name] = overrides[name]
     # Newer configs keep both in rope_parameters. An override under an older name must still win.
     if isinstance(newer := merged.get("rope_parameters"), dict) and overrides.keys() & {"rope_theta", "rope_scaling"}:
         del merged["rope_parameters"]
@@ -160,6 +171,10 @@ def apply_overrides(settings: Mapping[str, Any], overrides: Mapping[str, Any]) -
         if isinstance(replaced := settings.get("rope_parameters"), dict) and replaced.get("rope_theta"):
             merged["rope_theta"] = replaced["rope_theta"]  # for an override that gives none
     return merged
+
+
+def _rope_type(rope: Mapping[str, Any]) -> Any:
+    return rope.get("rope_type", rope.get("type"))
 
 
 def read_architecture(settings: Mapping[str, Any]) -> Architecture:
@@ -217,7 +232,7 @@ def _refuse_unimplemented(settings: Mapping[str, Any], family: _Family) -> None:
     for key, only in (_ONLY_VALUES | {"attention_bias": family is _QWEN2, "use_sliding_window": has_window}).items():
         if key not in family.defaults and settings.get(key) not in (None, only):
             other_fix = ", or set model.trust_remote_code" * (key == "auto_map")
-            raise InputError(
+            raise (InputError if key in _NEVER_TRAINED else NotNativeError)(
                 f"model.from: config.json has {key} {shown(settings[key])}, which is not supported yet "
                 f"for {family.name}. Use a model with {shown(only)}{other_fix}."
             )
@@ -273,10 +288,10 @@ def _rope(values: Mapping[str, Any]) -> Rope:
     given = values["rope_scaling"] or values["rope_parameters"] or {}
     kind = given.get("rope_type", given.get("type", "default")) if isinstance(given, dict) else shown(given)
     if not isinstance(given, dict) or not isinstance(kind, str) or kind not in _ROPE_KEYS:
-        raise InputError(f"model.from: RoPE scaling {kind} is not supported yet. Use {', '.join(_ROPE_KEYS)}.")
+        raise NotNativeError(f"model.from: RoPE scaling {kind} is not supported yet. Use {', '.join(_ROPE_KEYS)}.")
     given = {key: value for key, value in given.items() if value is not None}
     for key in given.keys() - _ROPE_KEYS[kind] - {"rope_type", "type", "rope_theta"}:
-        raise InputError(f"model.from: {key} is not supported in RoPE scaling of type {kind}. {_FIX}")
+        raise NotNativeError(f"model.from: {key} is not supported in RoPE scaling of type {kind}. {_FIX}")
     rope = {"rope_theta": values["rope_theta"], "original_max_position_embeddings": values["max_position_embeddings"]}
     rope |= {"beta_slow": 1, "beta_fast": 32} | given
     if values.get("original_max_position_embeddings") is not None:  # at the top level, it wins in transformers

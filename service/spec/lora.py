@@ -9,7 +9,7 @@ from everstep.service.spec.schema import LoraSpec
 from everstep.workers.contract.architecture import Architecture, Lora, is_named
 from everstep.workers.contract.config import ModelConfig
 from everstep.workers.contract.errors import InputError
-from everstep.workers.models.first_weights import open_pretrained
+from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values, read_piece
 
@@ -35,7 +35,7 @@ def check_tokens_can_be_learnt(model: ModelConfig, token_ids: Sequence[int]) -> 
     shape = model.architecture
     if not (shape.lora and model.pretrained and token_ids):
         return
-    files = open_pretrained(model.source, shape)
+    files = [Pretrained.open(model)]
     for parameter in shape.parameters():
         if parameter.name in (shape.embedding, shape.head) and not parameter.is_trained:
             whole = Piece.whole(parameter.name, parameter.shape)

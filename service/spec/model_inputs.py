@@ -1,71 +1,101 @@
 """Opens a spec's model and tokenizer."""
 
-import dataclasses
+import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
-from everstep.service.spec.foreign_config import describe_foreign
-from everstep.service.spec.llama_config import apply_overrides, is_native, read_architecture
+from everstep.service.spec.llama_config import NotNativeError, apply_overrides, is_native, read_architecture
 from everstep.service.spec.lora import check_tokens_can_be_learnt, with_lora
+from everstep.service.spec.model_description import Description, describe_foreign, with_stored_weights
 from everstep.service.spec.schema import ModelSpec
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data import tokenizer as tokenizers
-from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.models.first_weights import base_sha256, check_tied, open_pretrained
+from everstep.workers.data.tokenizer import BYTES, Tokenizer
+from everstep.workers.data.tokenizer_files import DEFINITION, SETTINGS, find_files
+from everstep.workers.models.weight_files import ADAPTER_CONFIG, listed_files, open_files
 from everstep.workers.storage import hub
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.place import Place
 
+_TIED = "tie_word_embeddings"
+_LENGTHS = ("max_position_embeddings", "n_positions")
+
 
 def model_files(model: ModelSpec) -> list[Place]:
     """Those in its folder. A hub model has none."""
-    files = _present(model.source, ["config.json"])
+    if not hub.is_folder(model.source):
+        return []
+    source = ModelSource(model.source)
+    names = [hub.CONFIG, *[hub.GENERATION_SETTINGS, ADAPTER_CONFIG] * (model.init == "pretrained")]
+    files = [file for name in names if (file := hub.find_file(source, name))]
     if files and model.trust_remote_code:
         files += sorted(files[0].parent.glob("*.py"), key=str)
-    if model.init == "pretrained":
-        weights = _present(model.source, [hub.SINGLE_FILE])
-        if not weights and (index := _present(model.source, [hub.INDEX])):
-            weights = index + _present(model.source, hub.indexed_names(index[0]))
-        files += weights + _present(model.source, [hub.GENERATION_SETTINGS])
-    return files
+    return files + (listed_files(source) if model.init == "pretrained" else [])
 
 
 def tokenizer_files(model: ModelSpec) -> list[Place]:
-    return _present(model.tokenizer or model.source, tokenizers.FILES)
-
-
-def _present(location: str, names: Sequence[str]) -> list[Place]:
-    if not hub.is_folder(location):
+    source = ModelSource(model.tokenizer or model.source)
+    if not (hub.is_folder(source.location) and (files := list(find_files(source).values()))):
         return []
-    return [file for name in names if (file := hub.find_file(ModelSource(location), name))]
+    code = sorted(files[0].parent.glob("*.py"), key=str) if model.trust_remote_code else []
+    return [*files, *code, *filter(None, [hub.find_file(source, hub.CONFIG)])]
+
+
+def model_source(spec: ModelSpec) -> ModelSource:
+    source = hub.pin(spec.source, spec.revision, hub.CONFIG)
+    if spec.init == "pretrained" and hub.find_file(source or _unpinned(spec.source, spec.revision), ADAPTER_CONFIG):
+        raise InputError(
+            f"model.from: {spec.source} holds a PEFT adapter ({ADAPTER_CONFIG}), and going on from one is not "
+            "supported yet. Merge it with PEFT's merge_and_unload and save the model, or give its base model alone."
+        )
+    if source is None:
+        raise _not_found("model.from", spec.source, spec.revision, hub.CONFIG, "")
+    if source.revision is None and spec.revision != "main":
+        raise InputError(f"model.revision is {spec.revision}, but model.from is a folder, which has none. Remove it.")
+    return source
 
 
 def open_model(spec: ModelSpec) -> ModelConfig:
-    source = _find("model.from", spec.source, spec.revision, "config.json", "")
-    if source.revision is None and spec.revision != "main":
-        raise InputError(f"model.revision is {spec.revision}, but model.from is a folder, which has none. Remove it.")
-    stored = hub.read_json_object(hub.require_file(source, "config.json"))
-    settings = stored | spec.overrides
+    """Of a hub model's safetensors files, it fetches only the headers."""
+    source = model_source(spec)
+    stored = hub.read_json_object(hub.require_file(source, hub.CONFIG))
+    description = _describe(spec, source, stored, spec.overrides)
+    model = ModelConfig(source, spec.init == "pretrained", description.settings, description.architecture)
+    if model.pretrained:
+        files = open_files(source, downloads=False)
+        model, has_own_head = with_stored_weights(model, description, files)
+        if has_own_head and _TIED not in spec.overrides:  # transformers then leaves the two apart
+            description = _describe(spec, source, stored, spec.overrides | {_TIED: False})
+            untied = ModelConfig(source, True, description.settings, description.architecture)
+            model, _ = with_stored_weights(untied, description, files)
+    if not spec.lora:
+        return model
+    shape = model.architecture
+    if shape.foreign and not model.pretrained:
+        raise InputError(f"model.lora needs pretrained weights with a {shape.model_class}. Remove it, or model.init.")
+    return replace(model, architecture=with_lora(shape, spec.lora))
+
+
+def _describe(
+    spec: ModelSpec, source: ModelSource, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Description:
+    settings = {**stored, **overrides}
+    if settings.get("quantization_config") or _text_settings(settings).get("quantization_config"):
+        raise InputError(
+            "model.from: config.json has quantization_config, and quantised weights are not supported yet. "
+            "Use the model's bf16, fp16 or fp32 weights."
+        )
+    if settings.get("transformers_weights"):
+        raise InputError("model.from: config.json has transformers_weights. Give the weights their usual file names.")
     runs_own_code = spec.trust_remote_code and bool(settings.get("auto_map"))
     if is_native(settings) and not runs_own_code:
-        settings = apply_overrides(stored, spec.overrides)
-        shape = read_architecture(settings)
-    else:
-        new_values = {key: value for key, value in spec.overrides.items() if key not in stored}
-        shape = describe_foreign(settings, new_values, source if runs_own_code else None)
-    model = ModelConfig(
-        source, spec.init == "pretrained", settings, with_lora(shape, spec.lora) if spec.lora else shape
-    )
-    if shape.foreign and spec.lora and not model.pretrained:
-        raise InputError(f"model.lora needs pretrained weights with a {shape.model_class}. Remove it, or model.init.")
-    if model.pretrained and source.revision is None:
-        files = open_pretrained(source, model.architecture)
-        if "tie_word_embeddings" not in spec.overrides:
-            check_tied(files, model.architecture)
-    return model
+        with contextlib.suppress(NotNativeError):
+            settings = apply_overrides(stored, overrides)
+            return Description(settings, read_architecture(settings))
+    return describe_foreign(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
 
 
 def check_seq_len(model: ModelConfig, seq_len: int) -> None:
@@ -76,14 +106,20 @@ def check_seq_len(model: ModelConfig, seq_len: int) -> None:
         )
 
 
+def seq_len_notices(model: ModelConfig, seq_len: int) -> list[str]:
+    settings = _text_settings(model.settings)
+    known = next((settings[name] for name in _LENGTHS if type(settings.get(name)) is int), 0)
+    if not (model.pretrained and 0 < known < seq_len):
+        return []
+    return [
+        f"data.seq_len is {seq_len:,}, but the model was made for {known:,} positions. It can compute longer rows, but "
+        "has not learnt them. To extend its context, set RoPE scaling and max_position_embeddings in model.overrides."
+    ]
+
+
 def check_model_can_learn(model: ModelConfig, data: DataConfig) -> None:
     check_seq_len(model, data.seq_len)
     check_tokens_can_be_learnt(model, data.template_token_ids)
-
-
-def settled(model: ModelConfig) -> ModelConfig:
-    """With what only a run's first start adds."""
-    return dataclasses.replace(model, base_sha256=base_sha256(model))
 
 
 def generation_settings(model: ModelConfig) -> dict[str, Any]:
@@ -92,34 +128,52 @@ def generation_settings(model: ModelConfig) -> dict[str, Any]:
     return hub.read_json_object(file) if file else {}
 
 
-def open_tokenizer(spec: ModelSpec, model: ModelConfig) -> Tokenizer:
-    if spec.tokenizer == tokenizers.BYTES:
-        tokenizer = Tokenizer.of_bytes()
-    else:
-        location = spec.tokenizer or model.source.location
-        revision = (model.source.revision if location == model.source.location else None) or "main"
-        fix = " Or set model.tokenizer to bytes."
-        tokenizer = Tokenizer.load(_find("model.tokenizer", location, revision, tokenizers.DEFINITION, fix))
-    if tokenizer.vocab_size > model.architecture.vocab_size:
+def tokenizer_source(spec: ModelSpec, model: ModelSource) -> ModelSource | None:
+    """None for the tokenizer of bytes."""
+    location, revision = spec.tokenizer or model.location, spec.tokenizer_revision
+    if revision != "main" and (spec.tokenizer in (None, BYTES) or hub.is_folder(location)):
+        raise InputError(f"model.tokenizer_revision is {revision}, but model.tokenizer is no hub id. Remove it.")
+    if spec.tokenizer == BYTES:
+        return None
+    if location == model.location and revision == "main":
+        return model
+    for name in (DEFINITION, SETTINGS, hub.CONFIG):
+        if source := hub.pin(location, revision, name):
+            return source
+    raise _not_found("model.tokenizer", location, revision, DEFINITION, " Or set model.tokenizer to bytes.")
+
+
+def open_tokenizer(spec: ModelSpec, source: ModelSource | None, settings: Mapping[str, Any]) -> Tokenizer:
+    return Tokenizer.load(source, settings, spec.trust_remote_code) if source else Tokenizer.of_bytes(settings)
+
+
+def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
+    """An added token may lie beyond the embedding, as Gemma 3's image token does, so long as the data has none."""
+    if max(tokenizer.plain_vocab_size, tokenizer.end_id + 1) > vocab_size:
         raise InputError(
             f"model.tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is "
-            f"{model.architecture.vocab_size:,}. Use the model's own tokenizer, or raise model.overrides.vocab_size."
+            f"{vocab_size:,}. Use the model's own tokenizer, or raise model.overrides.vocab_size."
         )
-    return tokenizer
 
 
-def _find(field: str, location: str, revision: str, file_name: str, other_fix: str) -> ModelSource:
-    if source := hub.pin(location, revision, file_name):
-        return source
+def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    return text if isinstance(text := settings.get("text_config"), dict) else settings
+
+
+def _unpinned(location: str, revision: str) -> ModelSource:
+    return ModelSource(location, None if hub.is_folder(location) else revision)
+
+
+def _not_found(field: str, location: str, revision: str, file_name: str, other_fix: str) -> InputError:
     if not hub.is_folder(location):
         problem = (
             f"is not a folder, and the hub gave no {file_name} for it at revision {revision} "
-            "(the hub must be reachable, and a private model needs HF_TOKEN)"
+            "(a private model needs HF_TOKEN)"
         )
     elif is_url(location) or os.path.isdir(location):
         problem = f"has no {file_name}"
     else:
         problem = "is not a folder" if os.path.exists(location) else "does not exist"
-    raise InputError(
+    return InputError(
         f"{field}: {location} {problem}. Give a folder that holds {file_name}, or a hub id such as Org/Name.{other_fix}"
     )

@@ -9,16 +9,18 @@ from everstep.service.spec.changes import with_mixtures
 from everstep.service.spec.data_resolving import sources_of
 from everstep.service.spec.data_schema import SourceSpec
 from everstep.service.spec.schema import JobSpec
-from everstep.workers.contract.config import Revision, RunConfig
+from everstep.workers.contract.config import ModelSource, Revision, RunConfig
 from everstep.workers.data.timetable import completed
 from everstep.workers.storage.hub_datasets import HUB_PREFIX
 from everstep.workers.storage.output import RunRecord
 
 
-def with_revisions(config: RunConfig, spec: JobSpec) -> RunConfig:
+def with_revisions(config: RunConfig, spec: JobSpec, tokenizer: ModelSource | None = None) -> RunConfig:
     """Notes the commit of all that it has from the hub. `spec` is the one that it was resolved from."""
     data, model = completed(config), config.model.source
     found = [Revision(spec.model.source, spec.model.revision, model.revision)] if model.revision else []
+    if tokenizer and tokenizer.revision and tokenizer != model:
+        found.append(Revision(tokenizer.location, spec.model.tokenizer_revision, tokenizer.revision))
     for entry, source in sources_of(spec, data):
         if (location := data.files_of(source)[0].path).startswith(HUB_PREFIX):
             commit = location.partition("@")[2].partition("/")[0]
@@ -47,6 +49,9 @@ def at_commits(spec: JobSpec, revisions: Sequence[Revision]) -> JobSpec:
     commits = {(revision.name, revision.asked): revision.commit for revision in revisions}
     plain, pin = spec.plain(), functools.partial(_pinned_sources, commits)
     plain["model"]["revision"] = commits.get((spec.model.source, spec.model.revision), spec.model.revision)
+    if (tokenizer := spec.model.tokenizer) not in (None, spec.model.source) or spec.model.tokenizer_revision != "main":
+        asked = spec.model.tokenizer_revision
+        plain["model"]["tokenizer_revision"] = commits.get((str(tokenizer), asked), asked)
     plain["data"] |= {field: pin(plain["data"][field]) for field in ("train", "eval")}
     plain["changes"] = with_mixtures(spec, lambda data: pin(data.model_dump(mode="json")["train"]))
     return JobSpec.model_validate(plain)

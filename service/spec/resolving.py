@@ -1,5 +1,7 @@
 """Turns a spec into the configuration of its run. Each `auto` that changes results is settled here, once."""
 
+import contextlib
+import functools
 import json
 import uuid
 from collections.abc import Sequence
@@ -7,25 +9,34 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everstep.service.planner.hardware import Node
-from everstep.service.spec.changes import at_step, stages, with_skips
+from everstep.service.spec.changes import all_entries, at_step, stages, with_skips
 from everstep.service.spec.course import Course, auto_lr, course_of, first_size, rate_phase
-from everstep.service.spec.data_resolving import DataReader
+from everstep.service.spec.data_resolving import DataReader, Listed, changed_sources
+from everstep.service.spec.data_sources import Entry, entries
+from everstep.service.spec.fork_data import ParentData
 from everstep.service.spec.forking import Parent, clear_for_fork, open_parent
 from everstep.service.spec.inputs import open_inputs
-from everstep.service.spec.model_inputs import check_model_can_learn, generation_settings, settled
+from everstep.service.spec.model_inputs import check_model_can_learn, generation_settings
+from everstep.service.spec.older_runs import upgraded
 from everstep.service.spec.pinning import pinned, with_revisions
 from everstep.service.spec.records import write_run
-from everstep.service.spec.resuming import run_to_resume, same_data
+from everstep.service.spec.resuming import run_to_resume
+from everstep.service.spec.run_inputs import ChangedError, find_again, same_inputs
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.service.spec.skips import merged, skips_after
-from everstep.workers.contract.config import ModelSource, Precision, RunConfig, TrainConfig
+from everstep.workers.contract.config import Fork, Precision, RunConfig, TrainConfig
+from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.batches import Batches
 from everstep.workers.data.parts import HERE, Tokenising
-from everstep.workers.data.timetable import completed
+from everstep.workers.data.run_rows import RunTokens
+from everstep.workers.data.span_files import copy_to_output
+from everstep.workers.data.timetable import completed, until_step
 from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.models.weight_files import fingerprinted
 from everstep.workers.state.checkpoints import steps_made
+from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output, RunRecord
 
 _EVALUATIONS_A_RUN = 10
@@ -42,6 +53,7 @@ class Resolved:
     resumes: bool = False
     parent: Parent | None = None  # of a fork whose checkpoint is yet to be copied
     generation_settings: dict[str, Any] = field(default_factory=dict)  # of a new run
+    notices: tuple[str, ...] = ()  # each becomes an event
 
 
 def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: int | None = None) -> Resolved:
@@ -57,19 +69,34 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     inputs = open_inputs(spec)
     if parent:
         parent.check_fits(spec, inputs)
-    reader = DataReader(spec, inputs.tokenizer, inputs.model.architecture.vocab_size, how)
-    data = reader.with_mixtures(replace(reader.first(), skip=merged(spec.data.skip)))
-    fork = parent.fork(spec, data) if parent else None
-    course = course_of(spec, data, fork)
-    check_model_can_learn(inputs.model, data)
+    run_id, version, model = uuid.uuid4().hex, version_of("transformers"), fingerprinted(inputs.model)
+    of_run = run_id, str(spec.output), spec.train.seed, model.architecture.vocab_size, version
+    tokens = RunTokens(*of_run, lambda: inputs.tokenizer, how, verifies=True)
+    data, fork = _first_data(spec, parent, tokens)
+    course = course_of(spec, data, fork, tokens)
+    check_model_can_learn(model, data)
     train = _train_config(spec, course, choose_precision(spec, nodes))
     revisions = parent.config.revisions if parent else ()
-    config = RunConfig(uuid.uuid4().hex, str(spec.output), settled(inputs.model), course.data, train, revisions, fork)
-    config = with_revisions(config, spec)
-    batches = Batches(course.data, train.seed, reader.training, reader.held_out)
+    config = RunConfig(run_id, str(spec.output), model, course.data, train, revisions, fork, version)
+    config = with_revisions(config, spec, inputs.tokenizer_source)
+    batches, settings = Batches.of_run(config, tokens), generation_settings(model)
     return Resolved(
-        config, inputs.tokenizer, batches, pinned(spec, config), False, parent, generation_settings(inputs.model)
+        config, inputs.tokenizer, batches, pinned(spec, config), False, parent, settings, tuple(inputs.notices)
     )
+
+
+def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tuple[DataConfig, Fork | None]:
+    reader = DataReader(spec, tokens)
+    listed = {entry: reader.listed(entry) for entry in all_entries(spec)}
+    first = [listed[entry] for entry in entries(spec.data)]
+    if parent is None:
+        data = reader.first(first)
+    else:
+        files = [file for its_files, _ in listed.values() for file in its_files]
+        theirs = ParentData(parent.spec, parent.config, parent.checkpoint.step, files, tokens.how)
+        data = reader.first(first, theirs.held_out, theirs.choose_held_out)
+    data = reader.with_mixtures(replace(data, skip=merged(spec.data.skip)), 0, lambda _, entry: listed[entry])
+    return data, parent.fork(spec, data, *theirs.places(data, tokens)) if parent else None
 
 
 def check_train(spec: JobSpec) -> None:
@@ -94,6 +121,10 @@ def record_run(spec: JobSpec, resolved: Resolved) -> None:
             clear_for_fork(output)
         resolved.tokenizer.save(output.tokenizer)
         output.generation_settings.overwrite(json.dumps(resolved.generation_settings).encode())
+    elif not output.require_record().config.transformers_version:
+        resolved.tokenizer.save(output.tokenizer)
+    for name in _span_files(resolved.config):
+        copy_to_output(name, output)
     write_run(output, RunRecord(resolved.spec.plain(), resolved.config))
     if resolved.parent:
         resolved.parent.copy_checkpoint(output)
@@ -137,23 +168,44 @@ def eval_every_steps(train: TrainSpec, steps: int, held_out_rows: int) -> int | 
     return min(steps, max(wanted, affordable))
 
 
+def _span_files(config: RunConfig) -> set[str]:
+    places = config.fork.places if config.fork else ()
+    names = {place.inherited.trained_spans for place in places if place.inherited}
+    return names | set(filter(None, [config.data.held_out_spans]))
+
+
 def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Resolved:
     """The stored configuration, with the spec's later changes and skips, and the paths at which its inputs are now."""
-    config, skips = record.config, skips_after(spec.data.skip, record.config, made)
-    spec = with_skips(pinned(spec, config), skips)
-    files = same_data(spec, record, made)
-    tokenizer = Tokenizer.load(ModelSource(str(Output(config.output).tokenizer)))
-    model = replace(config.model, source=ModelSource(spec.model.source, config.model.source.revision))
+    skips = skips_after(spec.data.skip, record.config, made)
+    spec = with_skips(pinned(spec, record.config), skips)
+    same = same_inputs(spec, record.config, made)
+    config, notices = same.config, same.notices
+    if not config.transformers_version:
+        older = upgraded(spec, config, made, how)
+        config, notices = older.config, notices + older.notices
+    tokens = RunTokens.of_run(config, how, verifies=True)
+    config = replace(config, data=replace(config.data, skip=skips))
     if spec.changes or config.train.rates:
-        old = completed(config)
-        first = replace(old.mixtures[0], drawn_at_fork=None)
-        data = replace(old, files=files, skip=skips, sources=old.sources[: len(first.row_weights)], mixtures=(first,))
-        data = DataReader(spec, tokenizer, model.architecture.vocab_size, how, record).with_mixtures(data)
-        if data.template_token_ids != old.template_token_ids:
-            check_model_can_learn(model, data)
-        course = course_of(spec, data, config.fork)
+        listed = functools.partial(_listed_before, record, Output(config.output))
+        data = DataReader(spec, tokens).with_mixtures(until_step(config.data, made), made, listed)
+        if data.template_token_ids != record.config.data.template_token_ids:
+            check_model_can_learn(config.model, data)
+        course = course_of(spec, data, config.fork, tokens)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
-    else:
-        config = replace(config, data=replace(config.data, files=files, skip=skips))
-    config = with_revisions(replace(config, model=model), spec)
-    return Resolved(config, tokenizer, Batches.of_run(config, how), pinned(spec, config), resumes=True)
+    batches = Batches.of_run(config, tokens)
+    if config.transformers_version != (version := version_of("transformers")):
+        notices.append(
+            f"The run goes on with transformers {version}, after {config.transformers_version}, on the same tokens."
+        )
+    config = with_revisions(replace(config, transformers_version=version), spec)
+    return Resolved(config, tokens.tokenizer(), batches, pinned(spec, config), resumes=True, notices=tuple(notices))
+
+
+def _listed_before(record: RunRecord, output: Output, step: int, entry: Entry) -> Listed | None:
+    """A change that is yet to come keeps the files that it had when it was added, so long as they are as they were."""
+    data = completed(record.config)
+    for its_step, stored, source in changed_sources(JobSpec.model_validate(record.spec), data):
+        if (its_step, stored) == (step, entry) and record.config.transformers_version:
+            with contextlib.suppress(ChangedError):
+                return tuple(find_again(entry, data.files_of(source), output)[0]), source.left_out
+    return None

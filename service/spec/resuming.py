@@ -1,26 +1,21 @@
 """Decides whether a spec may go on with the run that its output holds."""
 
-import itertools
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from everstep.service.spec.changes import STEERABLE, stages, until
 from everstep.service.spec.data_resolving import sources_of
 from everstep.service.spec.data_schema import DataSpec, SourceSpec
-from everstep.service.spec.data_sources import EVAL, TEMPLATE, TRAIN, entries, read_template
+from everstep.service.spec.data_sources import EVAL, TEMPLATE, TRAIN, entries
 from everstep.service.spec.pinning import pinned, pinned_record
+from everstep.service.spec.run_inputs import ChangedError, find_again, has_same_template, same_inputs
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.showing import shown
 from everstep.service.spec.skips import skips_after
-from everstep.workers.contract.config import ModelSource
-from everstep.workers.contract.data_config import DataFile
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.records import about
-from everstep.workers.data.sources import fingerprints
 from everstep.workers.data.timetable import completed
-from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.state.checkpoints import list_checkpoints, steps_made
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.json_lines import read_last_line
@@ -65,31 +60,13 @@ def run_to_resume(spec: JobSpec, made: int | None = None) -> RunRecord | None:
     spec = pinned(spec, record.config)
     try:
         _check_same_run(spec, record, made)
-        if not has_begun:
-            same_data(spec, record, made)
+        if not has_begun and same_inputs(spec, record.config, made).added:
+            return None
     except InputError:
         if has_begun:
             raise
         return None
     return record
-
-
-def same_data(spec: JobSpec, record: RunRecord, made: int) -> tuple[DataFile, ...]:
-    """The files that the run began with, at the paths that they have now.
-
-    Reads them, and those that the `changes` up to step `made` have added, and refuses any that changed.
-    """
-    began = f"is not what the run in {record.config.output} began with"
-    if spec.data.chat_template is not None and not _has_same_template(spec, record):
-        raise InputError(
-            f"{TEMPLATE} {began}: {spec.data.chat_template} has changed. Restore it, or choose another output."
-        )
-    files = []
-    for field, before, now in _files_before_and_now(until(spec, made), record):
-        if _contents(now) != _contents(before):
-            raise InputError(f"{field} {began}: {_change(before, now)}. Restore the data, or choose another output.")
-        files.append(now)
-    return tuple(itertools.chain(*files[: len(entries(spec.data))]))
 
 
 def _has_trained(output: Output, record: RunRecord) -> bool:
@@ -125,39 +102,12 @@ def _check_same_run(spec: JobSpec, record: RunRecord, made: int) -> None:
 
 
 def _past(spec: JobSpec, made: int) -> dict[int, dict[str, Any]]:
-    """Without local paths, as files may move. `same_data` compares what they hold."""
+    """Without local paths, as files may move. `same_inputs` compares what they hold."""
     return {
         stage.first_step: stage.changed
         | ({TRAIN: _apart_from_paths(stage.data, TRAIN)} if TRAIN in stage.changed else {})
         for stage in stages(until(spec, made))[1:]
     }
-
-
-def _files_before_and_now(
-    spec: JobSpec, record: RunRecord
-) -> Iterator[tuple[str, Sequence[DataFile], Sequence[DataFile]]]:
-    data = completed(record.config)
-    for entry, source in sources_of(spec, data):
-        before = data.files_of(source)
-        with about(entry.field):  # a hub data set stays at the commit that was pinned
-            now = before if entry.is_on_hub else fingerprints(entry.files(Output(str(spec.output))))
-        yield entry.field, before, now
-
-
-def _contents(files: Sequence[DataFile]) -> list[str]:
-    return [file.sha256 for file in files]
-
-
-def _change(before: Sequence[DataFile], now: Sequence[DataFile]) -> str:
-    contents_before, contents_now = set(_contents(before)), set(_contents(now))
-    changes = [f"{file.path} is new or has changed" for file in now if file.sha256 not in contents_before]
-    changes += [f"{file.path} is gone" for file in before if file.sha256 not in contents_now]
-    return changes[0] if changes else "files were renamed or repeated"
-
-
-def _has_same_template(spec: JobSpec, record: RunRecord) -> bool:
-    stored = Tokenizer.load(ModelSource(str(Output(record.config.output).tokenizer)))
-    return read_template(spec.data) == stored.chat_template()
 
 
 def _apart_from_paths(data: DataSpec, field: str) -> list[SourceSpec]:
@@ -177,13 +127,17 @@ def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str) -> It
 
 def _has_only_moved(field: str, before: Any, spec: JobSpec, record: RunRecord) -> bool:
     if field == TEMPLATE:
-        return spec.data.chat_template is not None and _has_same_template(spec, record)
+        return spec.data.chat_template is not None and has_same_template(spec, record.config)
     if field in (TRAIN, EVAL):
         sources = _apart_from_paths(spec.data, field)
         if not sources or sources != _apart_from_paths(DataSpec.model_validate(record.spec["data"]), field):
             return False
-        files = _files_before_and_now(until(spec, 0), record)
-        return all(_contents(old) == _contents(new) for its_field, old, new in files if its_field == field)
+        data, output = completed(record.config), Output(str(spec.output))
+        own = [(entry, data.files_of(one)) for entry, one in sources_of(until(spec, 0), data) if entry.field == field]
+        try:
+            return not any(find_again(entry, files, output)[1] for entry, files in own)
+        except ChangedError:
+            return False
     # The run has its own copy of what it takes from these folders, so they may move with the project.
     paths = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer}
     now_path = spec.fork_from.output if spec.fork_from and field == "fork_from.output" else paths.get(field)

@@ -10,6 +10,7 @@ import numpy as np
 from everstep.service.spec.resolving import resolve
 from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, Source, Tally
 from everstep.workers.data.batches import UNTRAINED, Batches
+from everstep.workers.data.epochs import Epochs
 from everstep.workers.data.row_tables import Cutting, rows_of
 from everstep.workers.data.timetable import rows_per_epoch
 from everstep.workers.data.token_cache import TokenCache
@@ -29,11 +30,12 @@ def numbered_config(token_counts, seq_len, **fields):
     return dataclasses.replace(data, **fields)
 
 
-def numbered(data, seed=0):
+def numbered(data, seed=0, shuffles_blocks=True):
     """Each token is its own place in its source, plus SOURCE_STRIDE for each source before."""
     counts = [source.tally.tokens for source in data.sources]
     caches = [TokenCache(Path(), np.arange(n) + SOURCE_STRIDE * at, np.array([n])) for at, n in enumerate(counts)]
-    return Batches(data, seed, [rows_of(cache, Cutting(data.seq_len)) for cache in caches])
+    rows = [rows_of(cache, Cutting(data.seq_len)) for cache in caches]
+    return Batches(data, [Epochs(one, seed + (at << 64), shuffles_blocks) for at, one in enumerate(rows)])
 
 
 def write_lines(path, records):

@@ -16,9 +16,10 @@ from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.data import tokenising
 from everstep.workers.data.batches import UNTRAINED
 from everstep.workers.data.encoders import TextEncoder
+from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.order import shuffled
 from everstep.workers.data.readers import read_documents
-from everstep.workers.data.sources import fingerprint, list_files
+from everstep.workers.data.sources import list_files
 from everstep.workers.data.timetable import rows_per_epoch
 from everstep.workers.data.tokenising import tokenise
 from everstep.workers.data.tokenizer import Tokenizer

@@ -17,8 +17,8 @@ import pytest
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import json_records, parquet_records, table_records, tokenizer
 from everstep.workers.data.encoders import TextEncoder
+from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.readers import read_documents
-from everstep.workers.data.sources import fingerprint
 from everstep.workers.data.tokenising import tokenise
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.remote_place import RemotePlace

@@ -12,8 +12,8 @@ from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import token_cache, token_files, tokenising, tokenizer
 from everstep.workers.data.encoders import ChatEncoder, TextEncoder
+from everstep.workers.data.fingerprints import fingerprints
 from everstep.workers.data.parts import Tokenising
-from everstep.workers.data.sources import fingerprints
 from everstep.workers.data.token_cache import TokenCache
 from everstep.workers.data.tokenising import tokenise
 from everstep.workers.data.tokenizer import Tokenizer

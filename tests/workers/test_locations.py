@@ -6,6 +6,7 @@ import pytest
 from everstep.service.spec.inputs import read_locations
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
+from everstep.workers.models import weight_files
 from everstep.workers.storage import hub, hub_access
 from everstep.workers.storage.locations import canonical, is_within
 from tests.support.specs import tiny_spec
@@ -51,9 +52,9 @@ def test_spec_holds_urls_in_their_normal_form_and_file_urls_as_paths(tmp_path):
 
 @pytest.mark.parametrize("name", ["../other.safetensors", "/etc/hostname", "a/../../b", "", "a\0"])
 def test_index_cannot_lead_out_of_the_model(tmp_path, name):
-    (tmp_path / hub.INDEX).write_text(json.dumps({"weight_map": {"weight": name}}))
+    (tmp_path / weight_files.INDEX).write_text(json.dumps({"weight_map": {"weight": name}}))
     with pytest.raises(InputError, match="outside the model's folder"):
-        hub.weight_files(ModelSource(str(tmp_path)))
+        weight_files.open_files(ModelSource(str(tmp_path)))
 
 
 def test_read_locations_are_the_files_that_the_job_opens(tmp_path):
@@ -61,9 +62,9 @@ def test_read_locations_are_the_files_that_the_job_opens(tmp_path):
     assert read_locations(tiny_spec(tmp_path, model={"from": "Org/Name", "init": "pretrained"})) == []
     for name in ("a.txt", "b.csv", "tiny/one.safetensors", "tiny/unused.safetensors", "tiny/tokenizer.json"):
         (tmp_path / name).touch()
-    (tmp_path / "tiny" / hub.INDEX).write_text('{"weight_map": {"weight": "one.safetensors"}}')
+    (tmp_path / "tiny" / weight_files.INDEX).write_text('{"weight_map": {"weight": "one.safetensors"}}')
     spec = tiny_spec(tmp_path, model={"init": "pretrained", "tokenizer": None}, data={"train": "*.txt"})
-    names = ["a.txt", "tiny/config.json", f"tiny/{hub.INDEX}", "tiny/one.safetensors", "tiny/tokenizer.json"]
+    names = ["a.txt", "tiny/config.json", f"tiny/{weight_files.INDEX}", "tiny/one.safetensors", "tiny/tokenizer.json"]
     assert read_locations(spec) == [f"{tmp_path}/{name}" for name in names]
 
 

@@ -43,7 +43,9 @@ class NodeFacts:
 
 
 def installed_versions() -> Versions:
-    return Versions(_version_of("everstep"), platform.python_version(), _version_of("torch"))
+    return Versions(
+        _version_of("everstep"), platform.python_version(), _version_of("torch"), _version_of("transformers")
+    )
 
 
 class Examiner:

@@ -3,9 +3,11 @@
 from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import prepare_data
-from everstep.workers.models.first_weights import check_same_base, keeps_frozen_weights, open_pretrained
+from everstep.workers.models.pretrained import Pretrained, needs_base_weights
+from everstep.workers.models.weight_files import check_same_base
 from everstep.workers.own_code.workdir import local_workdir
 from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output
 
 
@@ -21,7 +23,12 @@ def prepare_node(config: AnyConfig) -> None:
     if isinstance(config, CodeConfig):
         local_workdir(config)
         return
+    if config.transformers_version not in ("", here := version_of("transformers")):
+        raise InputError(
+            f"this node has transformers {here}, but the service read the job's model and data with "
+            f"{config.transformers_version}. Install the same on all nodes; `everstep doctor` lists them."
+        )
     prepare_data(config)
-    if keeps_frozen_weights(config.model) or (config.model.pretrained and not list_checkpoints(output)):
-        open_pretrained(config.model.source, config.model.architecture)
+    if needs_base_weights(config.model) or (config.model.pretrained and not list_checkpoints(output)):
+        Pretrained.open(config.model)
         check_same_base(config.model)

@@ -82,8 +82,9 @@ class Foreign:
     base_prefix: str  # which some files leave out of their tensors' names
     are_linears_transposed: bool = False
     has_dropout: bool = False
-    max_positions: int | None = None  # of a model that learns them
+    max_positions: int | None = None  # of a model that has a table of them
     code_files: tuple[str, ...] = ()  # its own, if it brings any
+    idle_parameters: int = 0  # of the experts that a token is not sent to
 
 
 def is_named(module: str, names: Iterable[str]) -> bool:
@@ -239,7 +240,8 @@ def _counts(shape: Architecture) -> _Counts:
         base=sum(parameter.size for parameter in base),
         trained=sum(parameter.size for parameter in shape.parameters() if parameter.is_trained),
         in_blocks=sum(parameter.size for parameter in in_blocks),
-        active_in_blocks=sum(parameter.size for parameter in in_blocks if (parameter.expert or 0) < per_token),
+        active_in_blocks=sum(parameter.size for parameter in in_blocks if (parameter.expert or 0) < per_token)
+        - (shape.foreign.idle_parameters if shape.foreign else 0),
     )
 
 

@@ -5,7 +5,7 @@ from enum import StrEnum
 from typing import Any
 
 from everstep.workers.contract.architecture import Architecture
-from everstep.workers.contract.data_config import DataConfig
+from everstep.workers.contract.data_config import DataConfig, Inherited
 
 
 class Precision(StrEnum):
@@ -31,12 +31,28 @@ class ModelSource:
 
 
 @dataclass(frozen=True)
+class StoredPart:
+    """A box of a parameter, and the box of a tensor in the model's files that holds its values."""
+
+    parameter: str
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+    tensor: str
+    tensor_shape: tuple[int, ...]
+    tensor_offset: tuple[int, ...]
+    tensor_dims: tuple[int | None, ...]  # along which each of the box's dimensions runs; None for one of length 1
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     source: ModelSource
     pretrained: bool
     settings: dict[str, Any]  # config.json with the overrides applied
     architecture: Architecture
-    base_sha256: tuple[str, ...] = ()  # of a folder's weights that LoRA leaves frozen, and so out of its checkpoints
+    base_sha256: tuple[str, ...] = ()  # of a folder's weight files
+    base_versions: tuple[str, ...] = ()  # their sizes and times when they were hashed
+    stored_parts: tuple[StoredPart, ...] = ()  # of the parameters that the files do not hold whole under their names
+    unused_tensors: tuple[str, ...] = ()  # such as a vision tower's, which go from the files to the export as they are
 
 
 @dataclass(frozen=True)
@@ -91,9 +107,14 @@ class Revision:
 @dataclass(frozen=True)
 class SourcePlace:
     contents: str
-    order: int
+    order: int | None
     taken: int  # in all its epochs
     rows: int  # of one epoch
+    digest: str = ""  # of the rows that it holds for. Without one, it holds in proportion for any of those contents
+    shuffles_blocks: bool = False
+    inherited: Inherited | None = None
+    head_start_rows: int = 0
+    shift_rows: int = 0
 
 
 @dataclass(frozen=True)
@@ -124,6 +145,7 @@ class RunConfig:
     train: TrainConfig
     revisions: tuple[Revision, ...] = ()
     fork: Fork | None = None
+    transformers_version: str = ""  # that read its model and its data
 
 
 @dataclass(frozen=True)

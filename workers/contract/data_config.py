@@ -2,14 +2,20 @@
 
 import hashlib
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 
 class DataKind(StrEnum):
     TEXT = "text"
     CHAT = "chat"
     TOKENS = "tokens"
+    LABELLED = "labelled"  # tokens with labels or a mask
+
+    @property
+    def has_labels(self) -> bool:
+        return self in (DataKind.CHAT, DataKind.LABELLED)
 
 
 class TooLong(StrEnum):
@@ -22,6 +28,7 @@ class TooLong(StrEnum):
 class DataFile:
     path: str
     sha256: str
+    version: str = field(default="", compare=False)  # its size and time when it was hashed
 
 
 def contents_key(files: Iterable[DataFile]) -> str:
@@ -43,6 +50,22 @@ class Tally:
 
 
 @dataclass(frozen=True)
+class Reading:
+    """What the spec says about how records become tokens."""
+
+    only_text: bool = False  # whatever else a record has
+    chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Inherited:
+    """How far the parent of a fork had come with a source's documents."""
+
+    epochs: int
+    trained_spans: str  # a file under the output's data/, with what the epoch under way has trained
+
+
+@dataclass(frozen=True)
 class Source:
     name: str
     kind: DataKind
@@ -53,6 +76,21 @@ class Source:
     row_limit: int | None = None  # of a held-out source, for the sake of its weight
     taken_at_fork: int = 0  # rows that it had given in the run that this one is a fork of
     order: int | None = None  # keys its shuffle, as in that run. By default its own number does
+    digest: str = ""  # of its rows, which tokenising again must give
+    shuffles_blocks: bool = False  # of rows, and not single ones
+    held_out_spans: str | None = None  # a file under data/. Without one, the share is chosen by position
+    follows: tuple[int, ...] = ()  # the earlier sources whose epoch it goes on with, the latest first
+    inherited: Inherited | None = None
+    head_start_rows: int = 0  # what `follows` or `inherited` counts as, towards `train.epochs`
+    planned: Tally | None = None  # of a source that format 3 read otherwise. The run's length and weights keep to it
+    shift_rows: int = 0  # which keeps such a source at the same share of its epoch
+    left_out: tuple[str, ...] = ()  # the first of its folder's files that are no part of it
+    left_out_count: int = 0
+    unused_columns: tuple[str, ...] = ()
+
+    @property
+    def as_planned(self) -> Tally:
+        return self.planned or self.tally
 
 
 @dataclass(frozen=True)
@@ -98,6 +136,12 @@ class DataConfig:
     sources: tuple[Source, ...] = ()
     sizes: tuple[SizePhase, ...] = ()
     mixtures: tuple[MixturePhase, ...] = ()
+    held_out_spans: str | None = None  # all that a share has held out, which no later source trains on
+    reading: Reading = Reading()
+
+    def first_step_of(self, source: int) -> int:
+        """That of the mixture which added it."""
+        return next(phase.first_step for phase in self.mixtures if source < len(phase.row_weights))
 
     def files_of(self, source: Source) -> tuple[DataFile, ...]:
         return self.files[source.first_file : source.first_file + source.file_count]

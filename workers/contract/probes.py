@@ -12,6 +12,7 @@ class Versions:
     everstep: str
     python: str
     torch: str
+    transformers: str
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.data_config import DataConfig
-from everstep.workers.data.order import shuffled
-from everstep.workers.data.parts import HERE, Tokenising
+from everstep.workers.data.epochs import Epochs
 from everstep.workers.data.rows import UNTRAINED, Rows
-from everstep.workers.data.run_rows import rows_of_run
+from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.summary import data_facts, describe_data
 from everstep.workers.data.timetable import Timetable, batch_of_step, completed
 
@@ -73,21 +72,18 @@ class Origin:
 
 
 class Batches:
-    """Each epoch of a source takes every one of its rows once, in an order of its own."""
-
-    def __init__(self, data: DataConfig, seed: int, training: Sequence[Rows], held_out: Sequence[Rows] = ()) -> None:
-        self._data, self._seed = data, seed
-        self._training, self._held_out = training, held_out
+    def __init__(self, data: DataConfig, training: Sequence[Epochs], held_out: Sequence[Rows] = ()) -> None:
+        self._data, self._training, self._held_out = data, training, held_out
         self._timetable = Timetable(data)
         self.held_out_rows = data.held_out_rows
 
     @classmethod
-    def of_run(cls, config: RunConfig, how: Tokenising = HERE) -> "Batches":
+    def of_run(cls, config: RunConfig, tokens: RunTokens | None = None) -> "Batches":
         """Cheap once `prepare_data` has run on this node."""
         data = completed(config)
-        training = [rows_of_run(config, source, False, how) for source in data.sources]
-        held_out = [rows_of_run(config, source, True, how) for source in data.held_out]
-        return cls(data, config.train.seed, training, held_out)
+        rows = RunRows(tokens or RunTokens.of_run(config), data)
+        training = [rows.epochs(number) for number in range(len(data.sources))]
+        return cls(data, training, [rows.rows(source, is_held_out=True) for source in data.held_out])
 
     def size_of_step(self, step: int) -> int:
         """The global batch size in force. The batch that ends the last epoch may have fewer rows."""
@@ -95,7 +91,7 @@ class Batches:
 
     def of_step(self, step: int, rows: range | None = None) -> Batch:
         """The global batch, or only those of `rows` that it has."""
-        return self._filled([(self._training[source], row) for source, row in self._rows(step, rows)])
+        return self._filled([(its_rows, row) for _, its_rows, row in self._rows(step, rows)])
 
     def held_out(self, rows: range) -> Batch:
         """Those of `rows` that are below `held_out_rows`."""
@@ -109,21 +105,16 @@ class Batches:
 
     def origins(self, step: int) -> list[list[Origin]]:
         """The documents of each row of the global batch."""
-        return [self._origins(source, row) for source, row in self._rows(step, None)]
+        return [self._origins(*found) for found in self._rows(step, None)]
 
-    def _origins(self, source: int, row: int) -> list[Origin]:
-        rows, files = self._training[source], self._data.files_of(self._data.sources[source])
+    def _origins(self, source: int, rows: Rows, row: int) -> list[Origin]:
+        files = self._data.files_of(self._data.sources[source])
         places = (rows.cache.locate(document, files) for document in rows.documents(row))
         return [Origin(file.path, number) for file, number in places]
 
-    def _rows(self, step: int, rows: range | None) -> list[tuple[int, int]]:
-        found = []
-        for draw in self._timetable.draws(step, rows):
-            source = self._data.sources[draw.source]
-            count, order = source.tally.rows, draw.source if source.order is None else source.order
-            epoch, position = divmod(draw.number, count)
-            found.append((draw.source, shuffled(position, count, self._seed + (order << 64), epoch)))
-        return found
+    def _rows(self, step: int, rows: range | None) -> list[tuple[int, Rows, int]]:
+        draws = self._timetable.draws(step, rows)
+        return [(draw.source, *self._training[draw.source].row(draw.number)) for draw in draws]
 
     def _filled(self, chosen: Sequence[tuple[Rows, int]]) -> Batch:
         batch = Batch.blank(len(chosen), self._data.seq_len)
@@ -134,7 +125,7 @@ class Batches:
 
 def prepare_data(config: RunConfig) -> None:
     """Puts the run's tokens and rows in this node's cache."""
-    Batches.of_run(config)
+    Batches.of_run(config, RunTokens.of_run(config, verifies=True))
 
 
 def without_batch_of(data: DataConfig, step: int) -> DataConfig:

@@ -1,27 +1,30 @@
 """Reads chats as people save them (`messages`, ShareGPT, Alpaca, prompt and completion) into transformers' form."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
-from everstep.workers.data.chat_messages import (
-    BadChatError,
-    Message,
-    link_results,
-    message_of,
-    parsed,
-    text_of,
-    value_of,
-)
+from everstep.workers.contract.data_config import DataKind
+from everstep.workers.data.chat_messages import Message, is_wanted, link_results, message_of, text_of
+from everstep.workers.data.columns import ANSWERS, CHAT_COLUMNS, LISTS, QUESTIONS, TEMPLATE_ARGUMENTS, check_record
+from everstep.workers.data.fields import as_flag, parsed, shown, value_of
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
-from everstep.workers.data.records import DataError, Record, spellings, why_not_one
+from everstep.workers.data.records import (
+    BadRecordError,
+    DataError,
+    Record,
+    parse_records,
+    spellings,
+    why_not_one,
+    without_nulls,
+)
+from everstep.workers.data.spans import content_id
 from everstep.workers.storage.place import Place
 
-_LISTS = ("messages", "conversations", "conversation")
-CHAT_KEYS = (*_LISTS, "instruction", "prompt")
-_OTHER_KEYS = ("input", "context", "output", "response", "completion", "history", "system", "tools")
+_START_OF_MESSAGES = re.compile(r"""\[['"]?\{\s*\\?['"](role|content|from|value)\\?['"]""")
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,8 @@ class Chat:
     tools: list[Any] | None
     where: str  # file and line
     characters: int
+    arguments: dict[str, Any] = field(default_factory=dict)  # for the template
+    content_id: int = 0
 
 
 def read_chats(path: Place, sample_bytes: int | None = None) -> Iterator[Chat]:
@@ -44,48 +49,55 @@ def read_chats(path: Place, sample_bytes: int | None = None) -> Iterator[Chat]:
             f"{path} is plain text by its name, so it holds no chats. "
             "Name it .jsonl, .json, .csv or .parquet, or make it a source of its own with data.format at auto."
         )
-    for record in read_records(path, CHAT_KEYS + _OTHER_KEYS, sample_bytes):
-        try:
-            yield _chat_of(record)
-        except BadChatError as error:
-            raise record.position.error(str(error)) from None
-        except UnicodeEncodeError:
-            raise record.position.error("has half of a surrogate pair. Repair or remove it.") from None
-        except RecursionError:
-            raise record.position.error("is nested too deeply. Repair or remove it.") from None
+    yield from parse_records(read_records(path, CHAT_COLUMNS, sample_bytes), _chat_of)
 
 
 def _chat_of(record: Record) -> Chat:
-    fields, position = record.fields, record.position
-    turns = _turns(fields)
+    fields = record.fields
+    if _is_padded_with_nulls(fields):
+        fields = {name: without_nulls(value) for name, value in fields.items()}
+    is_trained = check_record(fields, DataKind.CHAT)
+    turns = [Turn(turn.message, turn.is_trained and is_trained) for turn in _turns(fields)]
     system = value_of(fields, "system")
     if system and not (turns and turns[0].message["role"] == "system"):
         turns.insert(0, _turn({"role": "system", "content": system}))
     link_results([turn.message for turn in turns])
-    tools = _tools(value_of(fields, "tools"))
-    size = len(json.dumps([[turn.message for turn in turns], tools], ensure_ascii=False, default=str).encode())
-    return Chat(turns, tools, f"{position.path} {position.unit} {position.number}", size)
+    arguments = _arguments(fields)
+    tools = _tools(arguments.pop("tools", None) or value_of(fields, "tools", "functions"))
+    content = json.dumps([[turn.message for turn in turns], tools], ensure_ascii=False, default=str).encode()
+    return Chat(turns, tools, str(record.position), len(content), arguments, content_id(content))
+
+
+def _is_padded_with_nulls(fields: Mapping[str, object]) -> bool:
+    """As JSON that was written from Arrow's structs is. Without that sign, a null argument is meant."""
+    messages = value_of(fields, *LISTS, "prompt")
+    return isinstance(messages, list) and any(
+        isinstance(message, dict) and message.get("role") == "user" and message.get("tool_calls", ()) is None
+        for message in messages
+    )
 
 
 def _turns(fields: Mapping[str, object]) -> list[Turn]:
-    for key in _LISTS:
+    for key in LISTS:
         if (listed := value_of(fields, key)) is not None:
-            return [_turn(entry) for entry in _list(listed, key)]
+            turns = [_turn(entry) for entry in _list(listed, key)]
+            is_open = bool(turns) and turns[-1].message["role"] != "assistant"
+            return turns + (_side(answer, "assistant") if is_open and (answer := value_of(fields, *ANSWERS)) else [])
     if (instruction := value_of(fields, "instruction")) is not None:
         return _alpaca(fields, instruction)
     if (prompt := value_of(fields, "prompt")) is not None:
         asked = [Turn(turn.message, False) for turn in _side(prompt, "user")]
-        return asked + _side(_answer(fields, "prompt", "completion", "response", "output"), "assistant")
-    if unset := next((key for key in CHAT_KEYS if spellings(key, fields)), None):
-        raise BadChatError(f"has null as its `{unset}`. Fill it in, or remove the chat.")
-    raise BadChatError(why_not_one("messages", fields, "field"))
+        return asked + _side(_answer(fields, "prompt", *ANSWERS), "assistant")
+    if unset := next((key for key in (*LISTS, *QUESTIONS) if spellings(key, fields)), None):
+        raise BadRecordError(f"has null as its `{unset}`. Fill it in, or remove the chat.")
+    raise BadRecordError(why_not_one("messages", fields, "field"))
 
 
 def _alpaca(fields: Mapping[str, object], instruction: object) -> list[Turn]:
     asked = "\n\n".join(filter(str.strip, map(text_of, (instruction, value_of(fields, "input", "context")))))
     history = _list(value_of(fields, "history") or [], "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-        raise BadChatError("has a `history` that is not a list of [question, answer]. Write it so.")
+        raise BadRecordError("has a `history` that is not a list of [question, answer]. Write it so.")
     return [
         _turn({"role": role, "content": content})
         for pair in [*history, [asked, _answer(fields, "instruction", "output", "response", "completion")]]
@@ -95,37 +107,56 @@ def _alpaca(fields: Mapping[str, object], instruction: object) -> list[Turn]:
 
 def _answer(fields: Mapping[str, object], question: str, *keys: str) -> object:
     if not any(spellings(key, fields) for key in keys):
-        raise BadChatError(f"has `{question}`, but no `{keys[0]}`. Put the answer there.")
+        raise BadRecordError(f"has `{question}`, but no `{keys[0]}`. Put the answer there.")
     answer = value_of(fields, *keys)
     return "" if answer is None else answer
 
 
 def _side(value: object, role: str) -> list[Turn]:
     """Messages, also as a table's cell, or the text of one."""
-    listed = parsed(value) if isinstance(value, str) and value.startswith("[{") else value
-    if isinstance(listed, list) and all(
-        isinstance(entry, dict) and value_of(entry, "role", "from") for entry in listed
-    ):
-        return [_turn(entry) for entry in listed]
+    is_cell = isinstance(value, str) and bool(_START_OF_MESSAGES.match(value))
+    listed = parsed(value) if isinstance(value, str) and (is_cell or value.startswith("[{")) else value
+    entries = list(map(parsed, listed)) if isinstance(listed, list) else [listed]
+    if all(isinstance(entry, dict) and value_of(entry, "role", "from") for entry in entries):
+        return [_turn(entry) for entry in entries]
+    if is_cell and not isinstance(listed, list):
+        side = "prompt" if role == "user" else "completion"
+        raise BadRecordError(f"has messages in its `{side}` that cannot be read. Write the cell as JSON.")
     return [_turn({"role": role, "content": value})]
 
 
-def _turn(entry: object) -> Turn:
-    if not isinstance(entry, dict):
-        raise BadChatError('has a message that is not an object. Write it as {"role": "user", "content": "..."}.')
-    message = message_of(entry)
-    has_substance = message["content"].strip() or "tool_calls" in message
-    return Turn(message, message["role"] == "assistant" and bool(has_substance) and value_of(entry, "weight") != 0)
+def _turn(given: object) -> Turn:
+    if not isinstance(entry := parsed(given), dict):
+        raise BadRecordError('has a message that is not an object. Write it as {"role": "user", "content": "..."}.')
+    message, wanted = message_of(entry), is_wanted(entry)
+    if message["role"] != "assistant":
+        if wanted:
+            raise BadRecordError(
+                f"has a `weight` or another flag that asks to train a turn of the {message['role']}, "
+                "and only the assistant's are trained. Remove the flag."
+            )
+        return Turn(message, False)
+    has_substance = message["content"].strip() or "tool_calls" in message or message.get("thinking", "").strip()
+    return Turn(message, bool(has_substance) and wanted is not False)
+
+
+def _arguments(fields: Mapping[str, object]) -> dict[str, Any]:
+    given = parsed(value_of(fields, "chat_template_kwargs") or {})
+    if not isinstance(given, dict):
+        raise BadRecordError(f"has {shown(given)} as its `chat_template_kwargs`. Give an object, or one in JSON.")
+    own = {key: value for key in TEMPLATE_ARGUMENTS if (value := value_of(fields, key)) not in (None, "")}
+    own = {key: parsed(value) if as_flag(value) is None else as_flag(value) for key, value in own.items()}
+    return own | {key: value for key, value in given.items() if value is not None}
 
 
 def _tools(value: object) -> list[Any] | None:
-    tools = _list(value or [], "tools")
+    tools: list[Any] = list(map(parsed, _list(value or [], "tools")))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise BadChatError("has a tool that is not an object. Give each one's JSON schema.")
+        raise BadRecordError("has a tool that is not an object. Give each one's JSON schema.")
     return [tool if "function" in tool else {"type": "function", "function": tool} for tool in tools] or None
 
 
 def _list(value: object, key: str) -> list[Any]:
     if not isinstance(listed := parsed(value), list):
-        raise BadChatError(f"has {json.dumps(value, default=repr)[:40]} as its `{key}`. Give a list, or one in JSON.")
+        raise BadRecordError(f"has {shown(value)} as its `{key}`. Give a list, or one in JSON.")
     return listed

@@ -1,162 +1,253 @@
-"""Renders a chat as transformers does, and finds what the assistant says in it.
+"""Finds what the assistant says in a rendered chat, and sees to it that all of that is trained.
 
 A turn starts where the prompt for it ends, and stops where the chat up to it ends. That fails for templates that write
 a turn differently once others follow it, as Qwen 3 does. There a marker in the turn's place shows its start, and the
-end-of-turn token its end.
+end-of-turn token its end. A turn of which the whole chat lacks a part gets a sequence of its own, which ends with it.
 """
 
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 
-import jinja2
-
-from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_messages import Message
 from everstep.workers.data.chat_records import Chat, Turn
 from everstep.workers.data.chat_rewriting import Abilities, fitted
-from everstep.workers.data.chat_sandbox import BoundedTemplate, LimitError
-from everstep.workers.data.records import DataError
-from everstep.workers.data.tokenizer import Tokenizer
 
 _MARK = "\ue000mark\ue000"  # private use, so no chat holds it
+_OPEN, _CLOSE = "\ue001", "\ue002"
+_THINK_TAG = re.compile(r"(</?think>)")
 _QUESTION: Message = {"role": "user", "content": "Why?"}
 _ANSWER: Message = {"role": "assistant", "content": "Because."}
 _MARKED: Message = {"role": "assistant", "content": _MARK}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "probe_tool", "arguments": {"a": "b"}}}
+_SECOND_CALL = {"type": "function", "id": "call00002", "function": {"name": "second_tool", "arguments": {"a": "b"}}}
 _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
 _RESULT: Message = {"role": "tool", "content": _MARK, "tool_call_id": "call00001"}
-_PROBE = Chat([], None, "", 0)
+_PARAMETERS = {"type": "object", "properties": {"a": {"type": "string", "description": "c"}}, "required": ["a"]}
+_TOOL = {"type": "function", "function": {"name": "listed_tool", "description": "b", "parameters": _PARAMETERS}}
+_PROBE, _PROBE_WITH_TOOLS = Chat([], None, "", 0), Chat([], [_TOOL], "", 0)
+
+Span = tuple[int, int]  # of characters
+
+
+@dataclass(frozen=True)
+class TemplateSettings:
+    templates: tuple[tuple[str, str], ...]  # by name
+    special_tokens: tuple[tuple[str, str], ...]  # by role
+    added_tokens: tuple[tuple[str, int], ...]
+    end_token: tuple[str, int]
+    arguments: str = "{}"  # the spec's, as JSON
+
+
+@dataclass(frozen=True)
+class TemplateTokens:
+    turn_end_ids: tuple[int, ...]
+    ids: tuple[int, ...]  # all the added tokens that it writes
+
+
+@dataclass(frozen=True)
+class Passage:
+    """The text of one sequence."""
+
+    text: str
+    trained: list[Span]
 
 
 @dataclass(frozen=True)
 class Rendered:
-    text: str
-    trained: list[tuple[int, int]]  # spans of characters
+    passages: list[Passage]
     is_rewritten: bool = False
 
 
-class _RefusedError(Exception):
+class RefusedError(Exception):
     pass
 
 
 class ChatTemplate:
-    def __init__(self, text: str, tokenizer: Tokenizer) -> None:
-        self._variables, self._tokenizer = tokenizer.named_tokens(), tokenizer
-        self._added = tokenizer.added_tokens()
-        try:
-            self._template = BoundedTemplate(text)
-            self._learn()
-        except (jinja2.TemplateError, SyntaxError, RecursionError, _RefusedError) as error:
-            line = f" in line {error.lineno}" if isinstance(error, jinja2.TemplateSyntaxError) else ""
-            raise InputError(
-                f"the chat template fails{line}: {str(error).rstrip('.')}. Set data.chat_template to one that works."
-            ) from None
+    """`apply` renders messages with a chat's tools, and perhaps with the generation prompt."""
+
+    def __init__(self, apply: Callable[[Sequence[Message], Chat, bool], str], settings: TemplateSettings) -> None:
+        self._apply, self._end_token = apply, settings.end_token[0]
+        self._ids = dict([*settings.added_tokens, settings.end_token])
+        self._any_token = re.compile("|".join(map(re.escape, sorted(self._ids, key=len, reverse=True))))
+        self._learn_turns()
+        self._learn_abilities()
 
     def render(self, chat: Chat) -> Rendered:
         if not any(turn.is_trained for turn in chat.turns):
-            return Rendered("", [])
-        turns = fitted(chat.turns, self._can)
-        messages = [turn.message for turn in turns]
-        try:
-            text, spans = self._text(messages, chat), [(0, 0)]
-            for index in (index for index, turn in enumerate(turns) if turn.is_trained):
-                start = self._start(text, messages, index, chat, spans[-1][1])
-                spans.append((start, self._stop(text, messages, index, chat, start)))
-                self._check_result_is_outside(text, messages, index + 1, chat, spans[-1][1])
-        except (_RefusedError, LimitError) as error:
-            raise DataError(
-                f"{chat.where} does not fit the chat template: {str(error).rstrip('.')}. "
-                "Correct the chat, or set data.chat_template."
-            ) from None
-        return Rendered(text, spans[1:], turns != chat.turns)
+            return Rendered([])
+        turns = fitted(chat.turns, chat.tools, self._can)
+        messages, given = [turn.message for turn in turns], chat if self._can.tools else replace(chat, tools=None)
+        left = [index for index, turn in enumerate(turns) if turn.is_trained]
+        text = self._apply(messages, given, False)
+        spans = {index: span for index in left if (span := self._whole_turn(text, messages, index, given))}
+        passages = [self._passage(text, spans, messages)] if spans else []
+        left = [index for index in left if index not in spans]
+        while left:
+            so_far, spans = messages[: left[-1] + 1], {}
+            text = self._apply(so_far, given, False)
+            while left and (span := self._whole_turn(text, so_far, left[-1], given)):
+                spans[left.pop()] = span
+            if not spans:
+                text, spans[left.pop()] = self._written_out(so_far, given)
+            passages.append(self._passage(text, spans, so_far))
+        return Rendered(passages, turns != chat.turns)
 
-    def _learn(self) -> None:
-        """From a few small chats: what opens and ends an assistant's turn, and which turns the template knows."""
-        before, found, self._trailer = self._text([_QUESTION, _MARKED], _PROBE).partition(_MARK)
+    def _learn_turns(self) -> None:
+        """From a few small chats: what opens and what ends an assistant's turn."""
+        before, found, self._trailer = self._apply([_QUESTION, _MARKED], _PROBE, False).partition(_MARK)
         if not found:
-            raise _RefusedError("it leaves out what the assistant says")
-        asked, prompt = self._text([_QUESTION], _PROBE), self._text([_QUESTION], _PROBE, prompt=True)
+            raise RefusedError("it leaves out what the assistant says")
+        asked, prompt = (self._apply([_QUESTION], _PROBE, prompts) for prompts in (False, True))
         self._header = prompt[_shared_length(asked, prompt) :]
         # A template that ignores add_generation_prompt still has a header. A space belongs to the word after it.
         self._unprompted_header = before.removeprefix(asked).rstrip(" ") if asked == prompt else ""
-        midway = (self._attempt([_QUESTION, _MARKED, _QUESTION, _ANSWER], _PROBE) or "").partition(_MARK)[2]
-        self._end, last_id = self._ending(self._trailer)
-        midway_end, midway_id = self._ending(midway[: len(self._trailer)])
-        ends = sorted({self._end, midway_end} - {""}, key=len, reverse=True)
-        self._any_end = re.compile("|".join(map(re.escape, ends))) if self._end.strip() else None
-        self.turn_end_ids = tuple(dict.fromkeys(number for number in (last_id, midway_id) if number is not None))
+        midway = self._attempt([_QUESTION, _MARKED, _QUESTION, _ANSWER], _PROBE).partition(_MARK)[2]
+        self._end, self._last_token = self._ending(self._trailer)
+        midway_end, self._midway_token = self._ending(midway.partition(_QUESTION["content"])[0])
+        ends = sorted({self._end, midway_end * bool(self._midway_token)} - {""}, key=len, reverse=True)
+        self._any_end = re.compile("|".join(map(re.escape, ends))) if "".join(ends).strip() else None
+        self._samples = [before, self._trailer, prompt]
 
-        system = self._attempt([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], _PROBE) or ""
-        calls = self._attempt([_QUESTION, _CALLING], _PROBE) or ""
+    def _learn_abilities(self) -> None:
+        system = self._attempt([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], _PROBE)
+        calls = self._attempt([_QUESTION, _CALLING], _PROBE)
         can_call = "probe_tool" in calls
-        results = self._attempt([_QUESTION, _CALLING if can_call else _ANSWER, _RESULT, _ANSWER], _PROBE) or ""
-        self._can = Abilities(_MARK in system, can_call, _MARK in results)
-        turns = fitted([Turn(message, False) for message in (_QUESTION, _CALLING, _RESULT, _ANSWER)], self._can)
-        tools = Chat([], [{"type": "function", "function": {"name": "a", "description": "b", "parameters": {}}}], "", 0)
-        with_tools = self._attempt([turn.message for turn in turns], tools) or ""
-        samples = self._tokenizer.encode_as_written([before + self._trailer, prompt, system, results, with_tools])
-        self.token_ids = sorted({number for sample in samples for number in sample.ids} & self._added.keys())
+        asking = [_QUESTION, _CALLING if can_call else _ANSWER]
+        results = self._attempt([*asking, _RESULT, _ANSWER], _PROBE)
+        thinking = _ANSWER | {"thinking": _MARK, "reasoning_content": _MARK}
+        self._can = Abilities(
+            system=_MARK in system,
+            calls=can_call,
+            results=_MARK in results,
+            tools="listed_tool" in self._attempt([_QUESTION, _ANSWER], _PROBE_WITH_TOOLS),
+            parallel_calls="second_tool"
+            in self._attempt([_QUESTION, _CALLING | {"tool_calls": [_CALL, _SECOND_CALL]}], _PROBE),
+            object_results="inside"
+            in self._attempt([*asking, _RESULT | {"content": {"a": "inside"}}, _ANSWER], _PROBE),
+            reasoning=_MARK in self._attempt([_QUESTION, thinking], _PROBE),
+        )
+        # Where a turn has no end of its own, as under GLM's template, the token that opens the next one ends it.
+        after_call = results.removeprefix(calls) if can_call and results.startswith(calls) else ""
+        self._token_after_call = self._ending(after_call.partition(_MARK)[0])[1]
+        ends = [self._last_token, self._midway_token, *[self._token_after_call] * (not self._last_token)]
+        ends = [*filter(None, ends)] or [self._end_token]
+        turns = fitted([Turn(message, False) for message in (_QUESTION, _CALLING, _RESULT, _ANSWER)], None, self._can)
+        with_tools = self._attempt([turn.message for turn in turns], _PROBE_WITH_TOOLS)
+        written = self._any_token.findall("".join([*self._samples, *ends, system, results, with_tools]))
+        end_ids = dict.fromkeys(self._ids[token] for token in ends)
+        self.tokens = TemplateTokens(tuple(end_ids), tuple(sorted({self._ids[token] for token in written})))
 
-    def _ending(self, trailer: str) -> tuple[str, int | None]:
-        """As far as its first added token. Without one, all but its last white space."""
-        (encoding,) = self._tokenizer.encode_as_written([trailer])
-        if (number := next((number for number in encoding.ids if number in self._added), None)) is not None:
-            return "".join(trailer.partition(self._added[number])[:2]), number
-        return trailer.rstrip() or trailer, None
+    def _ending(self, trailer: str) -> tuple[str, str]:
+        """As far as its first added token, and that token. Without one, all but its last white space."""
+        if found := self._any_token.search(trailer):
+            return trailer[: found.end()], found[0]
+        return trailer.rstrip() or trailer, ""
 
-    def _start(self, text: str, messages: Sequence[Message], index: int, chat: Chat, earliest: int) -> int:
-        prompt = self._attempt(messages[:index], chat, prompt=True) if index else None
+    def _passage(self, text: str, spans: dict[int, Span], messages: Sequence[Message]) -> Passage:
+        """If the last turn has no token that ends it, it gets one, or the model would never learn to stop."""
+        if not self._last_token and (last := len(messages) - 1) in spans:
+            is_call = "tool_calls" in messages[last]
+            token = (self._token_after_call if is_call else "") or self._midway_token or self._end_token
+            text = text[: spans[last][1]] + token
+            spans[last] = spans[last][0], len(text)
+        return Passage(text, sorted(spans.values()))
+
+    def _whole_turn(self, text: str, messages: Sequence[Message], index: int, chat: Chat) -> Span | None:
+        """None unless the text has all that the turn says, and a token that ends it."""
+        start = self._start(text, messages, index, chat)
+        stop = None if start is None else self._stop(text, messages, index, chat, start)
+        if start is None or stop is None or self._lacks(text[start:stop], messages, index, chat):
+            return None
+        if index == len(messages) - 1:
+            return start, stop
+        if not (self._last_token and self._midway_token):
+            is_ended = self._midway_token and text.endswith(self._midway_token, start, stop)
+            following = None if is_ended else self._any_token.search(text, stop)
+            if not (is_ended or (following and not text[stop : following.start()].strip())):
+                return None
+            stop = following.end() if following else stop
+        return None if self._takes_in_next(text, messages, index + 1, chat, stop) else (start, stop)
+
+    def _start(self, text: str, messages: Sequence[Message], index: int, chat: Chat) -> int | None:
+        prompt = self._attempt(messages[:index], chat, prompts=True) if index else ""
         if prompt and text.startswith(prompt):
             header = self._unprompted_header
             return len(prompt) + (len(header) if text.startswith(header, len(prompt)) else 0)
-        before, found, _ = self._text([*messages[:index], _MARKED, *messages[index + 1 :]], chat).partition(_MARK)
+        before, found, _ = self._attempt([*messages[:index], _MARKED, *messages[index + 1 :]], chat).partition(_MARK)
         start = _shared_length(before, text)
-        if not found or start < earliest:
-            raise _RefusedError(f"where it puts message {index + 1} cannot be told")
+        if not found or (self._any_end and self._any_end.search(before, start) and self._midway_token):
+            return None  # the two differ before this turn
         # What stands between the header and the content, such as <think>, is the assistant's to write.
-        header_at = text.rfind(self._header, earliest, start) if self._header else -1
+        header_at = text.rfind(self._header, 0, start) if self._header and self._any_end else -1
         is_own_header = header_at >= 0 and not (self._any_end and self._any_end.search(text, header_at, start))
         return header_at + len(self._header) if is_own_header else start
 
-    def _stop(self, text: str, messages: Sequence[Message], index: int, chat: Chat, start: int) -> int:
+    def _stop(self, text: str, messages: Sequence[Message], index: int, chat: Chat, start: int) -> int | None:
         so_far = text if index == len(messages) - 1 else self._attempt(messages[: index + 1], chat)
-        if so_far and len(so_far) > start and text.startswith(so_far):
+        if len(so_far) > start and text.startswith(so_far):
             return len(so_far) - (len(self._trailer) - len(self._end) if so_far.endswith(self._trailer) else 0)
         if self._any_end:
-            quoted = len(self._any_end.findall(messages[index]["content"]))
+            quoted = len(self._any_end.findall(messages[index]["content"] + messages[index].get("thinking", "")))
             for count, found in enumerate(self._any_end.finditer(text, start)):
                 if count == quoted:
                     return found.end()
-        elif (content := messages[index]["content"].strip()) and (at := text.find(content, start)) >= 0:
-            return at + len(content)
-        raise _RefusedError(f"where it ends message {index + 1} cannot be told")
+        return None
 
-    def _check_result_is_outside(
-        self, text: str, messages: Sequence[Message], index: int, chat: Chat, stop: int
-    ) -> None:
-        if index < len(messages) and messages[index]["role"] == "tool":
-            marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
-            before, found, _ = (self._attempt(marked, chat) or "").partition(_MARK)
-            if found and len(before) < stop and text.startswith(before):
-                raise _RefusedError(f"the tool's result in message {index + 1} would be trained as the assistant's")
+    def _lacks(self, said: str, messages: Sequence[Message], index: int, chat: Chat) -> str | None:
+        """The field of the message of which a part is not in `said`."""
+        message = messages[index]
+        names = [call["function"]["name"] for call in message.get("tool_calls", ())]
+        if any(said.count(name) < names.count(name) for name in names):
+            return "tool_calls"
+        for field in ("reasoning_content", "content"):
+            pieces = _THINK_TAG.split(message.get(field, ""))
+            if all(piece.strip() in said for piece in pieces[::2]):
+                continue
+            # The template may only have changed them, such as their white space. Then it keeps marks around each.
+            marked = [
+                piece if at % 2 or not piece.strip() else _OPEN + piece + _CLOSE for at, piece in enumerate(pieces)
+            ]
+            changed = dict.fromkeys([field, *["thinking"] * (field != "content")], "".join(marked))
+            text = self._attempt([*messages[:index], message | changed, *messages[index + 1 :]], chat)
+            if min(text.count(_OPEN), text.count(_CLOSE)) < changed[field].count(_OPEN):
+                return field
+        return None
 
-    def _attempt(self, messages: Sequence[Message], chat: Chat, prompt: bool = False) -> str | None:
+    def _written_out(self, messages: Sequence[Message], chat: Chat) -> tuple[str, Span]:
+        """The last turn as the model would write it, where the template cuts a part out even there, as R1's does."""
+        last, number = messages[-1], f"message {len(messages)}"
+        marked = [*messages[:-1], last | {"content": _MARK}]
+        text, prompt = self._attempt(marked, chat), self._attempt(messages[:-1], chat, prompts=True)
+        start = self._start(text, marked, len(messages) - 1, chat)
+        stop = None if start is None else self._stop(text, marked, len(messages) - 1, chat, start)
+        if start is None or stop is None or not prompt:
+            raise RefusedError(f"where it puts {number} cannot be told")
+        if field := self._lacks(text[start:stop], marked, len(messages) - 1, chat):
+            raise RefusedError(f"it leaves out the `{field}` of {number}, which the assistant would never learn")
+        content, opening = last["content"], prompt.removesuffix(self._unprompted_header) + self._unprompted_header
+        if opening.rstrip().endswith("</think>") or last.get("thinking", "").strip():
+            raise RefusedError(f"it has no place for the reasoning in the `content` of {number}")
+        if opening.rstrip().endswith("<think>"):
+            content = content.lstrip().removeprefix("<think>")
+            content = content.lstrip() if opening[-1].isspace() else content
+        whole = opening + content + text[start:stop].partition(_MARK)[2]
+        return whole, (len(opening), len(whole))
+
+    def _takes_in_next(self, text: str, messages: Sequence[Message], index: int, chat: Chat, stop: int) -> bool:
+        """Whether a tool's result would be trained as the assistant's."""
+        if messages[index]["role"] != "tool":
+            return False
+        marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
+        before, found, _ = self._attempt(marked, chat).partition(_MARK)
+        return bool(found) and len(before) < stop and text.startswith(before)
+
+    def _attempt(self, messages: Sequence[Message], chat: Chat, prompts: bool = False) -> str:
         try:
-            return self._text(messages, chat, prompt)
-        except _RefusedError:
-            return None
-
-    def _text(self, messages: Sequence[Message], chat: Chat, prompt: bool = False) -> str:
-        given: dict[str, Any] = {"messages": list(messages), "tools": chat.tools, "documents": None}
-        try:
-            return self._template.render(self._variables | given | {"add_generation_prompt": prompt}, chat.characters)
-        except LimitError:
-            raise
-        except Exception as error:  # a template is a program, and can raise anything
-            raise _RefusedError(str(error)[:300] or type(error).__name__) from None
+            return self._apply(messages, chat, prompts)
+        except RefusedError:
+            return ""
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -9,19 +9,24 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.contract.data_config import DataKind
+from everstep.workers.contract.data_config import DataKind, Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_records import Chat, read_chats
-from everstep.workers.data.chat_template import ChatTemplate, Rendered
+from everstep.workers.data.chat_template import Passage, Rendered, TemplateSettings, TemplateTokens
 from everstep.workers.data.file_formats import FileFormat, Kind
-from everstep.workers.data.parts import Encoded
+from everstep.workers.data.parts import Encoded, concatenated, joined
 from everstep.workers.data.readers import read_blocks, read_documents
 from everstep.workers.data.records import DataError
+from everstep.workers.data.spans import content_hash, id_of
 from everstep.workers.data.token_files import read_tokens
+from everstep.workers.data.token_records import read_token_records
 from everstep.workers.data.tokenizer import Piece, Tokenizer
+from everstep.workers.processes.calls import CallError, call
+from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.place import Place
 
-_CHAT_RULES_VERSION = 2
+_CHAT_RULES_VERSION = 3
+_RENDERING_SECONDS = 24 * 3600  # each chat has its own limit, in the subprocess
 
 
 class Encoder(Protocol):
@@ -36,98 +41,129 @@ class Encoder(Protocol):
         """It opens no file, so it may run on any node."""
 
 
-def encoder_for(kind: DataKind, tokenizer: Tokenizer, model_vocab_size: int) -> Encoder:
+def encoder_for(kind: DataKind, tokenizer: Tokenizer, model_vocab_size: int, reading: Reading = Reading()) -> Encoder:
     if kind is DataKind.CHAT:
-        return ChatEncoder(tokenizer)
-    return TextEncoder(tokenizer) if kind is DataKind.TEXT else _TokenCopier(tokenizer.end_id, model_vocab_size)
+        return ChatEncoder(tokenizer, json.dumps(reading.chat_template_kwargs))
+    if kind is DataKind.TEXT:
+        return TextEncoder(tokenizer, reading.only_text)
+    return TokenCopier(kind, tokenizer, model_vocab_size)
 
 
 class TextEncoder:
     kind = DataKind.TEXT
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.key, self.vocab_size = tokenizer, tokenizer.sha256, tokenizer.vocab_size
+    def __init__(self, tokenizer: Tokenizer, only_text: bool = False) -> None:
+        self._tokenizer, self._only_text = tokenizer, only_text
+        self.key, self.vocab_size = f"{tokenizer.sha256} {only_text}", tokenizer.vocab_size
 
     def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Piece, int, int]]:
         file = files[index]
         is_plain = FileFormat.of(file.name).kind is Kind.TEXT
+        documents = [read_blocks(file)] if is_plain else ([text] for text in read_documents(file, -1, self._only_text))
         try:
-            for blocks in [read_blocks(file)] if is_plain else ([text] for text in read_documents(file)):
-                for piece in self._tokenizer.pieces(blocks):
-                    if piece.context or piece.text.strip():
-                        yield piece, len(piece.text), piece.is_last
+            for blocks in documents:
+                content = content_hash()
+                for context, text, is_last, _ in self._tokenizer.pieces(blocks):
+                    content.update(text.encode())
+                    if context or text.strip():
+                        yield Piece(context, text, is_last, id_of(content)), len(text), is_last
         except OverflowError as error:
             raise DataError(f"{file} has {error}. Split it into several documents.") from None
 
     def encode(self, items: list[Piece]) -> Encoded:
         rows = self._tokenizer.encode_pieces(items)
-        return Encoded(_joined(rows, np.uint32), _ends(rows)[np.array([piece.is_last for piece in items], bool)])
+        ends = np.cumsum([len(row) for row in rows], dtype=np.int64)[np.array([piece.is_last for piece in items], bool)]
+        ids = np.array([piece.content_id for piece in items if piece.is_last], np.uint64)
+        return Encoded(concatenated(rows, np.uint32), ends, ids=ids)
 
 
-class _TokenCopier:
-    kind = DataKind.TOKENS
-
-    def __init__(self, end_id: int, vocab_size: int) -> None:
-        self._end_id, self.vocab_size = end_id, vocab_size
-        self.key = f"tokens below {vocab_size}, ended by {end_id}"
+class TokenCopier:
+    def __init__(self, kind: DataKind, tokenizer: Tokenizer, vocab_size: int) -> None:
+        self.kind, self.vocab_size = kind, vocab_size
+        self._end_id, self._pad_id = tokenizer.end_id, tokenizer.facts.pad_id
+        self.key = f"{kind} below {vocab_size}, ended by {self._end_id}, padded with {self._pad_id}"
 
     def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Encoded, int, int]]:
-        for block in read_tokens(files, index, self._end_id, self.vocab_size):
-            yield block, block.tokens.nbytes, len(block.ends)
+        return ((block, block.tokens.nbytes, len(block.ends)) for block in self.blocks(files, index))
+
+    def blocks(self, files: Sequence[Place], index: int, sample_bytes: int | None = None) -> Iterator[Encoded]:
+        has_records = FileFormat.of(files[index].name).kind in (Kind.JSON, Kind.TABLE, Kind.PARQUET, Kind.ARROW)
+        if has_records or self.kind is DataKind.LABELLED:
+            return read_token_records(files[index], self.kind, self.vocab_size, sample_bytes)
+        return read_tokens(files, index, self._end_id, self._pad_id, self.vocab_size, sample_bytes is not None)
 
     def encode(self, items: list[Encoded]) -> Encoded:
-        rows = [block.tokens.astype(np.uint32) for block in items]
-        ends = [block.ends + end - len(block.tokens) for block, end in zip(items, _ends(rows), strict=True)]
-        return Encoded(_joined(rows, np.uint32), _joined(ends, np.int64))
+        return joined(items)
 
 
 class ChatEncoder:
     kind = DataKind.CHAT
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer, self.vocab_size = tokenizer, tokenizer.vocab_size
-        text, for_tools = tokenizer.chat_template(), tokenizer.chat_template("tool_use")
-        if not text:
+    def __init__(self, tokenizer: Tokenizer, arguments: str = "{}") -> None:
+        """`arguments` are the spec's for the template, as JSON."""
+        self._tokenizer, self.vocab_size, facts = tokenizer, tokenizer.vocab_size, tokenizer.facts
+        if not facts.chat_templates.get("default"):
             raise InputError(
                 f"the data holds chats, but the tokenizer of {tokenizer.origin} has no chat template, as is usual for "
-                "a base model. Set data.chat_template to a Jinja file or text, or start from an instruct model."
+                "a base model. Set data.chat_template to a Jinja file or text, or start from an instruct model. "
+                "If the records also have a `text`, data.format: text trains on that."
             )
-        self.template = ChatTemplate(text, tokenizer)
-        self._for_tools = ChatTemplate(for_tools, tokenizer) if for_tools else self.template
-        rules = [_CHAT_RULES_VERSION, tokenizer.sha256, text, for_tools, tokenizer.named_tokens()]
-        self.key = hashlib.sha256(json.dumps(rules, sort_keys=True).encode()).hexdigest()
+        self._settings = TemplateSettings(
+            tuple(sorted(facts.chat_templates.items())),
+            tuple(sorted(facts.special_tokens.items())),
+            tuple((text, number) for number, text in tokenizer.added_tokens().items()),
+            (facts.special_tokens["eos_token"], tokenizer.end_id),
+            arguments,
+        )
+        rules = [_CHAT_RULES_VERSION, version_of("transformers"), tokenizer.sha256, repr(self._settings)]
+        self.key = hashlib.sha256(json.dumps(rules).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (self._tokenizer,)
+        return _unpickled, (self._tokenizer, self._settings.arguments)
+
+    def template_tokens(self) -> TemplateTokens:
+        tokens: TemplateTokens = self._call("template_tokens")
+        return tokens
 
     def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Chat, int, int]]:
         return ((chat, chat.characters, 1) for chat in read_chats(files[index]))
 
     def encode(self, items: list[Chat]) -> Encoded:
-        rendered = [(self._for_tools if chat.tools else self.template).render(chat) for chat in items]
-        encodings = self._tokenizer.encode_as_written([chat.text for chat in rendered])
+        rendered: list[Rendered] = self._call("render", items) if items else []
+        passages = [passage for chat in rendered for passage in chat.passages]
+        encodings = self._tokenizer.encode_as_written([passage.text for passage in passages])
         rows = [np.array(encoding.ids, np.uint32) for encoding in encodings]
-        flags = [_trained(chat, encoding.offsets) for chat, encoding in zip(rendered, encodings, strict=True)]
-        rewritten = sum(chat.is_rewritten for chat in rendered)
-        return Encoded(_joined(rows, np.uint32), _ends(rows), _joined(flags, np.bool_), rewritten)
+        flags = [_trained(passage, encoding.offsets) for passage, encoding in zip(passages, encodings, strict=True)]
+        edges = np.cumsum([0, *map(len, rows)], dtype=np.int64)
+        ends = edges[np.cumsum([len(chat.passages) for chat in rendered], dtype=np.int64)]
+        return Encoded(
+            concatenated(rows, np.uint32),
+            ends,
+            concatenated(flags, np.bool_),
+            sum(chat.is_rewritten for chat in rendered),
+            np.array([chat.content_id for chat in items], np.uint64),
+            np.setdiff1d(edges[1:], ends),
+        )
+
+    def _call(self, function: str, *arguments: object) -> Any:
+        name = f"everstep.workers.data.chat_rendering:{function}"
+        try:
+            return call(name, self._settings, *arguments, timeout_seconds=_RENDERING_SECONDS)
+        except CallError as error:
+            raise InputError(
+                f"the chat template could not be run ({error}): it may loop or write far more than a chat needs. "
+                "Set data.chat_template to one that works."
+            ) from error
 
 
 @functools.lru_cache(maxsize=1)
-def _unpickled(tokenizer: Tokenizer) -> ChatEncoder:
-    return ChatEncoder(tokenizer)
+def _unpickled(tokenizer: Tokenizer, arguments: str) -> ChatEncoder:
+    return ChatEncoder(tokenizer, arguments)
 
 
-def _trained(chat: Rendered, offsets: list[tuple[int, int]]) -> NDArray[np.bool_]:
+def _trained(passage: Passage, offsets: list[tuple[int, int]]) -> NDArray[np.bool_]:
     starts, stops = np.array(offsets, np.int64).reshape(-1, 2).T
     flags = np.zeros(len(offsets), bool)
-    for start, stop in chat.trained:
+    for start, stop in passage.trained:
         flags |= (stops > start) & (starts < stop)
     return flags
-
-
-def _joined(rows: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
-    return np.concatenate([np.empty(0, dtype), *rows])
-
-
-def _ends(rows: Sequence[NDArray[Any]]) -> NDArray[np.int64]:
-    return np.cumsum([len(row) for row in rows], dtype=np.int64)

@@ -10,6 +10,7 @@ class Kind(enum.Enum):
     JSON = enum.auto()
     TABLE = enum.auto()
     PARQUET = enum.auto()
+    ARROW = enum.auto()
     TOKENS = enum.auto()
     UNSUPPORTED = enum.auto()
 
@@ -19,9 +20,10 @@ _KINDS = {
     **dict.fromkeys([".json", ".jsonl", ".ndjson"], Kind.JSON),
     **dict.fromkeys([".csv", ".tsv"], Kind.TABLE),
     ".parquet": Kind.PARQUET,
+    ".arrow": Kind.ARROW,
     **dict.fromkeys([".bin", ".npy"], Kind.TOKENS),
     # Read as plain text, these would train the model on their markup without anyone noticing.
-    **dict.fromkeys([".arrow", ".bz2", ".gz", ".npz", ".xz", ".zip", ".zst"], Kind.UNSUPPORTED),
+    **dict.fromkeys([".bz2", ".gz", ".npz", ".xz", ".zip", ".zst"], Kind.UNSUPPORTED),
 }
 
 

@@ -1,4 +1,4 @@
-"""Reads some columns of a Parquet file, a few pages at a time."""
+"""Reads some columns of a Parquet file or of an Arrow stream, a few pages at a time."""
 
 import contextlib
 import io
@@ -8,10 +8,19 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import pyarrow
+import pyarrow.ipc
 import pyarrow.parquet
 
-from everstep.workers.data.file_formats import FileFormat
-from everstep.workers.data.records import DataError, Position, Record, first_present, spellings, why_not_one
+from everstep.workers.data.file_formats import FileFormat, Kind
+from everstep.workers.data.records import (
+    DataError,
+    Position,
+    Record,
+    first_present,
+    spellings,
+    why_not_one,
+    without_nulls,
+)
 from everstep.workers.data.streams import SampleEnded, damaged, open_bytes
 from everstep.workers.storage.place import Place
 
@@ -24,33 +33,52 @@ _SAMPLE_CHUNK_BYTES = 32 << 20
 def read_parquet(path: Place, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
     """It must have one of `columns`, and no other is read."""
     with _opened(path, sample_bytes) as file:
-        present = file.schema_arrow.names
-        column = first_present(columns, present)
-        if len(spellings(column, present)) != 1:
-            raise DataError(f"{path} {why_not_one(column, present, 'column')}")
-        names = [name for column in columns for name in spellings(column, present)]
+        names = _wanted(path, columns, file.schema_arrow.names)
         rows = _rows(file, names) if sample_bytes is None else _first_rows(file, names, sample_bytes)
         for number, cells in enumerate(rows, 1):
             yield _record(names, cells, Position(path, number, "row"))
 
 
+def read_arrow(path: Place, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
+    """As `datasets` writes it in save_to_disk. A sample is of the first batch, whatever its size."""
+    with _opened_stream(path) as stream:
+        names = _wanted(path, columns, stream.schema.names)
+        rows = (cells for batch in stream for cells in zip(*map(batch.column, names), strict=True))
+        for number, cells in enumerate(rows, 1):
+            if sample_bytes is not None and number > _SAMPLE_ROWS:
+                raise SampleEnded
+            yield _record(names, cells, Position(path, number, "row"))
+
+
 def column_names(path: Place, sample_bytes: int | None) -> list[str]:
+    if FileFormat.of(path.name).kind is Kind.ARROW:
+        with _opened_stream(path) as stream:
+            return list(stream.schema.names)
     with _opened(path, sample_bytes) as file:
         return list(file.schema_arrow.names)
 
 
+def _wanted(path: Place, columns: Sequence[str], present: Sequence[str]) -> list[str]:
+    column = first_present(columns, present)
+    if len(spellings(column, present)) != 1:
+        raise DataError(f"{path} {why_not_one(column, present, 'column')}")
+    return list(dict.fromkeys(name for column in columns for name in spellings(column, present)))
+
+
+@contextlib.contextmanager
+def _opened_stream(path: Place) -> Iterator[Any]:
+    with open_bytes(path, None) as content:
+        try:
+            yield pyarrow.ipc.open_stream(content)
+        except (pyarrow.ArrowException, UnicodeDecodeError) as error:
+            raise damaged(path, error) from None
+
+
 def _record(names: Sequence[str], cells: Sequence[Any], position: Position) -> Record:
     try:
-        return Record({name: _without_nulls(cell.as_py()) for name, cell in zip(names, cells, strict=True)}, position)
+        return Record({name: without_nulls(cell.as_py()) for name, cell in zip(names, cells, strict=True)}, position)
     except UnicodeDecodeError as error:
         raise position.error(f"is not UTF-8 text ({error.reason}). Repair or remove the row.") from None
-
-
-def _without_nulls(value: Any) -> Any:
-    """A struct has every key that any row has, with null where this one had none."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
 
 
 def _rows(file: Any, names: list[str]) -> Iterator[Sequence[Any]]:

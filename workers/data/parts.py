@@ -1,9 +1,9 @@
 """The seam at which tokenising is spread: a function is mapped over parts, which hold text and name no file to open."""
 
 import collections
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeVar
 
 import numpy as np
@@ -20,6 +20,25 @@ class Encoded:
     ends: NDArray[np.int64]  # where in `tokens` documents end
     trained: NDArray[np.bool_] | None = None  # for each token of chats
     rewritten: int = 0
+    ids: NDArray[np.uint64] = field(default_factory=lambda: np.empty(0, np.uint64))  # of the documents that end
+    splits: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))  # where a chat starts anew
+
+
+def joined(blocks: Sequence[Encoded]) -> Encoded:
+    starts = np.cumsum([0, *(len(block.tokens) for block in blocks)])[:-1]
+    flags = [block.trained for block in blocks if block.trained is not None]
+    return Encoded(
+        concatenated([block.tokens.astype(np.uint32, copy=False) for block in blocks], np.uint32),
+        concatenated([block.ends + start for block, start in zip(blocks, starts, strict=True)], np.int64),
+        concatenated(flags, np.bool_),
+        sum(block.rewritten for block in blocks),
+        concatenated([block.ids for block in blocks], np.uint64),
+        concatenated([block.splits + start for block, start in zip(blocks, starts, strict=True)], np.int64),
+    )
+
+
+def concatenated(rows: Sequence[NDArray[Any]], dtype: type) -> NDArray[Any]:
+    return np.concatenate([np.empty(0, dtype), *rows])
 
 
 @dataclass(frozen=True)

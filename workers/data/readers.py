@@ -5,23 +5,23 @@ import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from everstep.workers.data.columns import TEXT, TEXT_COLUMNS, check_text_record
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.json_records import read_json
-from everstep.workers.data.records import DataError, Record, spellings, why_not_one
+from everstep.workers.data.records import DataError, Record, parse_records, spellings, why_not_one
 from everstep.workers.data.streams import SampleEnded, open_text
 from everstep.workers.data.table_records import read_table
 from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 
-TEXT = "text"
 _MAX_BYTES_A_CHARACTER = 4
 _BLOCK_CHARACTERS = 1 << 20
 _NAME_OF_JSON = re.compile(r"\.(nd)?json", re.IGNORECASE)
 _START_OF_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_documents(source: Path | Place, max_characters: int = -1) -> Iterator[str]:
-    """Blank documents are left out.
+def read_documents(source: Path | Place, max_characters: int = -1, only_text: bool = False) -> Iterator[str]:
+    """Blank documents are left out. A record that has more to train than its text is refused, unless `only_text`.
 
     `max_characters` makes it a quick look at about that much of the file. If the look ends before the file does, its
     last document is cut short or empty, so that the file is not taken for one that holds nothing.
@@ -31,7 +31,8 @@ def read_documents(source: Path | Place, max_characters: int = -1) -> Iterator[s
     if FileFormat.of(path.name).kind is Kind.TEXT:
         documents = _whole(path, max_characters)
     else:
-        documents = map(_text_of, read_records(path, [TEXT], sample_bytes))
+        records = read_records(path, [TEXT] if only_text else TEXT_COLUMNS, sample_bytes)
+        documents = parse_records(records, _text_of if only_text else _checked_text_of)
     try:
         yield from (document for document in documents if document.strip())
     except SampleEnded:
@@ -52,10 +53,10 @@ def read_records(path: Place, columns: Sequence[str], sample_bytes: int | None) 
             f"{path} is a {suffix} file, which holds tokens, and no text or chats. "
             "Make it a source of its own, and leave data.format at auto."
         )
-    if kind is Kind.PARQUET:
-        from everstep.workers.data.parquet_records import read_parquet  # pyarrow is slow to import
+    if kind in (Kind.PARQUET, Kind.ARROW):
+        from everstep.workers.data.parquet_records import read_arrow, read_parquet  # pyarrow is slow to import
 
-        yield from read_parquet(path, columns, sample_bytes)
+        yield from (read_parquet if kind is Kind.PARQUET else read_arrow)(path, columns, sample_bytes)
     else:
         with open_text(path, sample_bytes) as file:
             yield from read_table(path, file, columns) if kind is Kind.TABLE else read_json(path, file)
@@ -83,6 +84,10 @@ def _whole(path: Place, max_characters: int) -> Iterator[str]:
     if len(text) == max_characters and text.isspace():
         raise SampleEnded
     yield text
+
+
+def _checked_text_of(record: Record) -> str:
+    return _text_of(record) if len(record.fields) == 1 or check_text_record(record.fields) else ""
 
 
 def _text_of(record: Record) -> str:

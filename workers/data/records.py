@@ -1,13 +1,14 @@
 """What the readers of JSON, tables and Parquet all give: named values, and where in which file they stand."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal, TypeVar
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.place import Place
 
+T = TypeVar("T")
 # Without a limit, a quote that is never closed, or a small compressed file, could fill the memory.
 MAX_RECORD_CHARACTERS = 1 << 26
 
@@ -30,14 +31,21 @@ def about(field: str) -> Iterator[None]:
         raise
 
 
+class BadRecordError(Exception):
+    """Its message goes on from the file and line."""
+
+
 @dataclass(frozen=True, slots=True)
 class Position:
     path: Place
     number: int
     unit: Literal["line", "row"] = "line"
 
+    def __str__(self) -> str:
+        return f"{self.path} {self.unit} {self.number}"
+
     def error(self, problem: str) -> InputError:
-        return DataError(f"{self.path} {self.unit} {self.number} {problem}")
+        return DataError(f"{self} {problem}")
 
     def too_long(self) -> InputError:
         return self.error(f"starts a record of over {MAX_RECORD_CHARACTERS:,} characters. Split it into several.")
@@ -49,10 +57,29 @@ class Record:
     position: Position
 
 
+def parse_records(records: Iterable[Record], parse: Callable[[Record], T]) -> Iterator[T]:
+    for record in records:
+        try:
+            yield parse(record)
+        except BadRecordError as error:
+            raise record.position.error(str(error)) from None
+        except UnicodeEncodeError:
+            raise record.position.error("has half of a surrogate pair. Repair or remove it.") from None
+        except RecursionError:
+            raise record.position.error("is nested too deeply. Repair or remove it.") from None
+
+
 def spellings(key: str, names: Iterable[str]) -> list[str]:
     """The names that mean `key`. Beside an exact one, others do not count."""
     alike = [name for name in names if name.strip().lower() == key]
     return [name for name in alike if name == key] or alike
+
+
+def without_nulls(value: Any) -> Any:
+    """An Arrow struct has every key that any row has, with null where this one had none."""
+    if isinstance(value, dict):
+        return {key: without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(without_nulls, value)) if isinstance(value, list) else value
 
 
 def first_present(keys: Sequence[str], names: Sequence[str]) -> str:

@@ -12,7 +12,7 @@ from everstep.workers.storage.remote_place import RemotePlace
 
 def list_objects(source: RemotePlace, output: Output | None, field: str) -> list[Place]:
     try:
-        found = [source] if source.status() else _matches(source) or _with_prefix(source)
+        found = [source] if source.status() else _with_prefix(source) or _matches(source)
     except OSError as error:
         raise InputError(f"{field} is {source}, which cannot be read ({error.strerror}).") from None
     own = tuple(f"{place}/" for place in output.written()) if output else ()

@@ -4,13 +4,12 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
-from numpy.typing import NDArray
 
 from everstep.workers.contract.data_config import Tally
+from everstep.workers.data.spans import Integers, Spans, contains, cut_at, intersection, union
 from everstep.workers.data.token_cache import TokenCache
 
 UNTRAINED = -100
-Integers = NDArray[np.int64]
 
 
 @dataclass(frozen=True)
@@ -19,6 +18,7 @@ class Rows(ABC):
     table: Integers  # three lines: where each span starts, where it stops, and the key by which a row finds it
     seq_len: int
     tally: Tally
+    digest: str = ""  # of its tokens and their layout
 
     @abstractmethod
     def spans(self, row: int) -> list[slice]: ...
@@ -26,6 +26,10 @@ class Rows(ABC):
     @abstractmethod
     def fill(self, row: int, input_ids: Integers, labels: Integers, position_ids: Integers) -> None:
         """Writes it over a blank row."""
+
+    @abstractmethod
+    def trained_by(self, rows: Spans) -> Spans:
+        """The tokens that those rows use up."""
 
     def documents(self, row: int) -> list[int]:
         """Those that it has tokens of, counted from 0 across the source's files."""
@@ -49,9 +53,14 @@ class JoinedRows(Rows):
         ]
 
     def fill(self, row: int, input_ids: Integers, labels: Integers, position_ids: Integers) -> None:
-        window = np.concatenate([self.cache.tokens[span] for span in self.spans(row)])
+        window = np.concatenate([self.cache.read("tokens", span) for span in self.spans(row)])
         input_ids[: len(window)] = window[: self.seq_len]
         labels[: len(window) - 1] = window[1:]
+
+    def trained_by(self, rows: Spans) -> Spans:
+        labels = np.where(rows == 0, 0, rows * self.seq_len + 1)  # the very first token is no label, and goes with them
+        pieces = cut_at(intersection(labels, np.array([[0], [self.tally.tokens]])), self.table[2])
+        return union(pieces + (self.table[0] - self.table[2])[self.table[2].searchsorted(pieces[0], "right") - 1])
 
 
 class SeparateRows(Rows):
@@ -64,11 +73,18 @@ class SeparateRows(Rows):
     def fill(self, row: int, input_ids: Integers, labels: Integers, position_ids: Integers) -> None:
         at = 0
         for span in self.spans(row):
-            tokens = self.cache.tokens[span].astype(np.int64)
-            targets = tokens if self.cache.trained is None else np.where(self.cache.trained[span], tokens, UNTRAINED)
+            targets = tokens = self.cache.read("tokens", span).astype(np.int64)
+            if self.cache.trained is not None:
+                targets = np.where(self.cache.read("trained", span), tokens, UNTRAINED)
             length = min(len(tokens), self.seq_len)
             input_ids[at : at + length] = tokens[:length]
             labels[at : at + len(tokens) - 1] = targets[1:]
             position_ids[at : at + length] = np.arange(length)
             at += length
         position_ids[at:] = np.arange(self.seq_len - at)
+
+    def trained_by(self, rows: Spans) -> Spans:
+        starts, stops = self.table[:2, contains(rows, self.table[2])]
+        # Within a text, a row's first token is the last label of the row before.
+        is_label = (self.cache.trained is None) & (starts > 0) & ~np.isin(starts, self.cache.ends)
+        return union(np.stack([starts + is_label, stops]))

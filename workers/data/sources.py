@@ -1,28 +1,48 @@
 """Finds the files that `data.train` or `data.eval` names."""
 
-import functools
 import glob
-import hashlib
 import os
-import stat
 import sysconfig
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 
-from everstep.workers.contract.data_config import DataFile
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import DataError, about
 from everstep.workers.data.remote_sources import list_objects
+from everstep.workers.data.streams import open_text
 from everstep.workers.data.token_files import with_indexes
-from everstep.workers.storage.hub_datasets import HUB_PREFIX, fetch
+from everstep.workers.storage.data_sets import CARD, Choice, choose_files
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import FileStatus, Place
+from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 from everstep.workers.storage.remote_place import RemotePlace
 
 SAMPLE_PREFIX = "sample:"
 PYTHON_STDLIB = "sample:python-stdlib"
+FIRST_UPLOADED = "00000000-"  # an upload numbers the files that the client has chosen
+_CARD_CHARACTERS = 1 << 22
+
+
+@dataclass(frozen=True)
+class Listing:
+    files: list[Place]
+    left_out: list[Place]  # of a folder: its other splits, its card and its metadata
+
+
+def list_source(source: str, output: Output | None = None, choice: Choice = Choice()) -> Listing:
+    """A folder is a data set. A file or a glob is taken as written."""
+    files, folder = list_files(source, output, choice.field), f"{place_of(source)}/"
+    is_folder = not source.startswith(SAMPLE_PREFIX) and all(str(file).startswith(folder) for file in files)
+    if not is_folder and (choice.config or choice.split):
+        raise InputError(f"{choice.field} gives a config or split for {source}, which is no folder. Remove it.")
+    if not is_folder or files[0].name.startswith(FIRST_UPLOADED):
+        return Listing(files, [])
+    by_name = {str(file).removeprefix(folder): file for file in files}
+    with about(choice.field):
+        chosen = set(choose_files(source, list(by_name), _card(by_name.get(CARD)), choice))
+    return Listing(*([file for name, file in by_name.items() if (name in chosen) is side] for side in (True, False)))
 
 
 def list_files(source: str, output: Output | None = None, field: str = "data.train") -> list[Place]:
@@ -46,39 +66,21 @@ def list_files(source: str, output: Output | None = None, field: str = "data.tra
         return with_indexes(list(map(place_of, files)))
 
 
-def open_location(location: str | Path | Place) -> Place:
-    """A file of a hub data set is downloaded first."""
-    return fetch(location) if isinstance(location, str) and location.startswith(HUB_PREFIX) else place_of(location)
-
-
-def fingerprints(files: Sequence[str | Place]) -> tuple[DataFile, ...]:
-    # A hub file counts as local, so its download stays on this thread, which has the job's token.
-    return tuple(place_of(files[0]).map(fingerprint, files))
-
-
-def fingerprint(file: str | Path | Place) -> DataFile:
-    place = open_location(file)
-    try:
-        if isinstance(place, Path) and not stat.S_ISREG(place.stat().st_mode):  # reading a pipe would never end
-            raise DataError(f"{place} is not a regular file. Save its content to one.")
-        return DataFile(str(file), _sha256(place_of(place), place.status()))
-    except OSError as error:
-        raise DataError(f"{place} cannot be read ({error.strerror}). Every node must reach it.") from None
-
-
-@functools.lru_cache(maxsize=100_000)
-def _sha256(place: Place, _status: FileStatus | None) -> str:
-    with place.reading() as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
+def _card(file: Place | None) -> str:
+    if file is None:
+        return ""
+    with open_text(file, None) as content:
+        return content.read(_CARD_CHARACTERS)
 
 
 def _matches(source: str) -> list[Path]:
     """Only the part that does not exist is a pattern, so a folder may be called `data [v2]`."""
     path = Path(source)
+    # Megatron names its two files by what they have in common, and caches its indexes in a folder of that name.
+    if os.path.isfile(tokens := f"{source}.bin") and not os.path.isfile(path):
+        return [Path(tokens)]
     if os.path.exists(path):
         return [path]
-    if os.path.isfile(tokens := f"{source}.bin"):  # Megatron names its two files by what they have in common
-        return [Path(tokens)]
     root = next((folder for folder in path.parents if os.path.isdir(folder)), path.parent)
     return [root / match for match in glob.glob(str(path.relative_to(root)), root_dir=root, recursive=True)]
 

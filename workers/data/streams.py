@@ -12,6 +12,7 @@ from typing import Any, TextIO
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.file_formats import FileFormat
 from everstep.workers.data.records import DataError
+from everstep.workers.storage.hub import lfs_problem
 from everstep.workers.storage.place import Place
 
 _GZIP_START = b"\x1f\x8b"
@@ -57,7 +58,9 @@ def damaged(path: Place, error: Exception) -> InputError:
 
 def _decompressed(path: Place, raw: io.BufferedReader) -> contextlib.AbstractContextManager[Any]:
     """The content decides: browsers unpack a download but keep its name, and pandas' `.parquet.gzip` is Parquet."""
-    start = raw.peek(4)
+    start = raw.peek(64)
+    if problem := lfs_problem(start):
+        raise DataError(f"{path} {problem}")
     if not start.startswith((_GZIP_START, *_ZSTD_STARTS)):
         return contextlib.nullcontext(raw)
     is_gzip = start.startswith(_GZIP_START)

@@ -1,12 +1,14 @@
 """What a run will train on, from its configuration alone."""
 
 import dataclasses
+from collections.abc import Sequence
 from typing import Any
 
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.data_config import DataKind, Source
 from everstep.workers.data.timetable import Timetable, completed
 
+MOST_LISTED = 20
 _MOST_NAMED_SOURCES = 8
 _FATES = {
     "cut": "cut",
@@ -19,8 +21,9 @@ _FATES = {
 def data_facts(config: RunConfig) -> dict[str, Any]:
     data, steps = completed(config), config.train.steps
     taken = Timetable(dataclasses.replace(data, skip=())).taken_until(steps)
-    epochs = [rows / source.tally.rows for rows, source in zip(taken, data.sources, strict=True)]
-    examples = sum(count * source.tally.examples for count, source in zip(epochs, data.sources, strict=True))
+    pairs = list(zip(taken, data.sources, strict=True))
+    epochs = [(rows + source.head_start_rows + source.shift_rows) / source.tally.rows for rows, source in pairs]
+    examples = sum(rows / source.tally.rows * source.tally.examples for rows, source in pairs)
     return {
         "steps": steps,
         "examples_per_step": examples / steps,
@@ -36,7 +39,7 @@ def describe_data(config: RunConfig) -> str:
     size = data.sizes[0]
     rows = f"{size.ramp_start} rising to {size.rows}" if size.ramp_steps else size.rows
     phrase = f"{_count(facts['steps'], 'step')} of {rows} x {data.seq_len} tokens"
-    if any(source.kind is DataKind.CHAT for source in data.sources):
+    if any(source.kind.has_labels for source in data.sources):
         phrase += f" (about {facts['examples_per_step']:,.1f} examples a step)"
     phrases = [phrase]
     for source, known in list(zip(data.sources, facts["sources"], strict=True))[:_MOST_NAMED_SOURCES]:
@@ -49,13 +52,34 @@ def describe_data(config: RunConfig) -> str:
     return ", ".join(phrases)
 
 
+def data_notes(sources: Sequence[Source]) -> list[str]:
+    """Sentences on what the sources have that is not trained."""
+    left_out = [name for source in sources for name in source.left_out]
+    unused = [name for source in sources for name in source.unused_columns]
+    count = sum(source.left_out_count for source in {source.left_out: source for source in sources}.values())
+    return notes_on(left_out, count, unused)
+
+
+def notes_on(left_out: Sequence[str], count: int, unused_columns: Sequence[str]) -> list[str]:
+    notes = [f"Left out as other splits or as metadata: {listed(left_out, count)}."] * bool(left_out)
+    return notes + [f"Columns that are not used: {listed(unused_columns)}."] * bool(unused_columns)
+
+
+def listed(names: Sequence[str], count: int = 0) -> str:
+    names = list(dict.fromkeys(names))
+    more = max(count, len(names)) - len(names[:MOST_LISTED])
+    return ", ".join(name[:200] for name in names[:MOST_LISTED]) + f" and {more:,} more" * (more > 0)
+
+
 def _facts(source: Source) -> dict[str, Any]:
-    return {"name": source.name, "format": source.kind.value, **dataclasses.asdict(source.tally)}
+    unused = {"left_out": list(source.left_out), "unused_columns": list(source.unused_columns)}
+    return {"name": source.name, "format": source.kind.value, **dataclasses.asdict(source.tally), **unused}
 
 
 def _amount(source: Source) -> str:
     tally = source.tally
-    return _count(tally.examples, "chat") if source.kind is DataKind.CHAT else _count(tally.tokens, "token")
+    noun = "chat" if source.kind is DataKind.CHAT else "example"
+    return _count(tally.examples, noun) if source.kind.has_labels else _count(tally.tokens, "token")
 
 
 def _fates(*sources: Source) -> str:

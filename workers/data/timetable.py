@@ -43,6 +43,29 @@ def completed(config: RunConfig) -> DataConfig:
     )
 
 
+def until_step(data: DataConfig, step: int) -> DataConfig:
+    """Without the mixtures that begin later, and the sources and files that they add."""
+    mixtures = data.mixtures[:1] + tuple(
+        phase for phase in data.mixtures[1:] if phase.first_step <= step + (not phase.listed)
+    )
+    sources = data.sources[: len(mixtures[-1].row_weights)]
+    count = max(source.first_file + source.file_count for source in (*sources, *data.held_out))
+    return dataclasses.replace(data, files=data.files[:count], sources=sources, mixtures=mixtures)
+
+
+def latest_first(data: DataConfig, step: int) -> list[int]:
+    """The sources that the run has by that step, by when they last had a weight."""
+    phases = until_step(data, step).mixtures
+    weighted = (at for phase in reversed(phases) for at, weight in enumerate(phase.row_weights) if weight)
+    return list(dict.fromkeys([*weighted, *range(len(phases[-1].row_weights))]))
+
+
+def superseded(data: DataConfig, step: int) -> set[int]:
+    """The sources that have no weight at that step, and whose epoch another has gone on with."""
+    data = until_step(data, step)
+    return {at for source in data.sources for at in source.follows if not data.mixtures[-1].row_weights[at]}
+
+
 class Timetable:
     """Batches take rows in turn from one endless line, in which the sources alternate by their weights."""
 

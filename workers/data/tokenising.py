@@ -11,15 +11,16 @@ from typing import Any
 from everstep.workers.contract.data_config import DataFile, DataKind
 from everstep.workers.data.encoders import Encoder
 from everstep.workers.data.file_formats import FileFormat, Kind
+from everstep.workers.data.fingerprints import fingerprint, open_location
 from everstep.workers.data.parts import HERE, Progress, Tokenising, map_here
 from everstep.workers.data.records import DataError
-from everstep.workers.data.sources import fingerprint, open_location
 from everstep.workers.data.token_cache import FORMAT_VERSION, CacheWriter, TokenCache, Written, locked, tokens_folder
 from everstep.workers.storage.place import Place
 
 _PART_CHARACTERS = 1 << 20
 _ITEM_CHARACTERS = 64  # what an item costs beyond its text
 _USUAL_COMPRESSION = 3
+_COPIED = (DataKind.TOKENS, DataKind.LABELLED)
 
 
 @dataclass
@@ -38,11 +39,11 @@ def tokenise(files: Sequence[DataFile], encoder: Encoder, how: Tokenising = HERE
     contents = [FORMAT_VERSION, encoder.key, file_keys]
     folder = tokens_folder() / hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]
     with locked(folder):
-        with contextlib.suppress(FileNotFoundError, ValueError):  # not built, or cut short
-            return TokenCache.open(folder)
-        writer = CacheWriter(folder, "<u2" if encoder.vocab_size <= 1 << 16 else "<u4", kind is DataKind.CHAT)
+        with contextlib.suppress(FileNotFoundError, ValueError):  # not built, cut short, or changed
+            return TokenCache.open(folder, verifies=True)
+        writer = CacheWriter(folder, "<u2" if encoder.vocab_size <= 1 << 16 else "<u4", kind.has_labels)
         try:
-            _write(writer, files, encoder, Tokenising(map_here, how.on_progress) if kind is DataKind.TOKENS else how)
+            _write(writer, files, encoder, Tokenising(map_here, how.on_progress) if kind in _COPIED else how)
         except BaseException:
             writer.save()
             raise
@@ -94,7 +95,7 @@ def _parts(files: Sequence[DataFile], encoder: Encoder, done: Written) -> Iterat
 
 
 def _check_unchanged(file: DataFile, place: Place) -> None:
-    if fingerprint(place).sha256 != file.sha256:
+    if fingerprint(place, file).sha256 != file.sha256:
         raise DataError(f"{file.path} has changed since the run began. Restore the file.")
 
 

@@ -1,11 +1,12 @@
-"""A tokenizer as a set of Hugging Face files, read with the `tokenizers` library alone."""
+"""A tokenizer as transformers has read and saved it, run with the `tokenizers` library alone."""
 
 import array
+import dataclasses
 import functools
 import hashlib
 import json
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,19 +14,26 @@ import numpy as np
 import tokenizers
 from numpy.typing import NDArray
 
-from everstep.workers.contract.config import ModelSource
+from everstep.workers.contract.config import ModelSource, RunConfig
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.tokenizer_files import (
+    DEFINITION,
+    MORE_TEMPLATES,
+    SETTINGS,
+    TEMPLATE,
+    TokenizerFacts,
+    describe,
+    find_files,
+)
 from everstep.workers.storage import hub
+from everstep.workers.storage.output import Output
 from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 
 BYTES = "bytes"
-DEFINITION = "tokenizer.json"
-_SETTINGS = "tokenizer_config.json"
-_SPECIAL_TOKENS = "special_tokens_map.json"
-_TEMPLATE = "chat_template.jinja"
-FILES = (DEFINITION, _SETTINGS, _SPECIAL_TOKENS, _TEMPLATE)
+_FACTS = "everstep.json"  # beside a run's copy, and not in its export
 _END_OF_TEXT = "<|endoftext|>"
+_BYTE_VALUES = 256
 # `tokenizers` takes over 100 bytes of memory for each character, and one core for each text.
 _PIECE_CHARACTERS = 1 << 16
 _MAX_PIECE_CHARACTERS = 1 << 28
@@ -39,72 +47,92 @@ class Piece(NamedTuple):
     context: str
     text: str
     is_last: bool
+    content_id: int = 0  # of the document, in its last piece
 
 
 class Tokenizer:
-    def __init__(self, files: dict[str, bytes], origin: str) -> None:
-        self.files, self.origin = files, origin
-        try:
-            self._backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
-            self._settings = json.loads(files.get(_SPECIAL_TOKENS, b"{}")) | json.loads(files.get(_SETTINGS, b"{}"))
-        except Exception as error:  # `tokenizers` raises nothing narrower
-            raise InputError(f"model.tokenizer: {origin} cannot be read ({error}). Restore its files.") from None
+    def __init__(self, files: dict[str, bytes], facts: TokenizerFacts, origin: str) -> None:
+        self.files, self.facts, self.origin = files, facts, origin
+        self._backend = tokenizers.Tokenizer.from_buffer(files[DEFINITION])
         self._backend.no_truncation()
         self._backend.no_padding()
-        self._is_bytes = files[DEFINITION] == _byte_files()[DEFINITION]
-        self.start_id = self._special_id("bos_token")
-        end_id = self._special_id("eos_token")
-        if end_id is None:
+        self._backend.encode_special_tokens = facts.splits_special_tokens
+        if facts.end_id is None:
             raise InputError(
-                f"model.tokenizer: {origin} has no end token to put between documents. Set eos_token in {_SETTINGS}."
+                f"model.tokenizer: {origin} has no end token to put between documents. Set eos_token in {SETTINGS}."
             )
-        self.end_id = end_id
-        self.vocab_size: int = max(self._backend.get_vocab().values()) + 1
-        self.sha256 = hashlib.sha256(files[DEFINITION] + str(end_id).encode()).hexdigest()
+        self.end_id = facts.end_id
+        self.sha256 = hashlib.sha256(
+            files[DEFINITION] + f"{self.end_id} {facts.splits_special_tokens}".encode()
+        ).hexdigest()
 
     @classmethod
-    def of_bytes(cls) -> "Tokenizer":
-        return cls(_byte_files(), BYTES)
+    def of_bytes(cls, model_settings: Mapping[str, Any] | None = None) -> "Tokenizer":
+        if model_settings:  # some families bring rules of their own
+            return cls(*describe(_byte_files(), ModelSource(BYTES), model_settings), BYTES)
+        special_tokens = dict.fromkeys(("eos_token", "pad_token"), _END_OF_TEXT)
+        return cls(_byte_files(), TokenizerFacts(0, None, 0, special_tokens), BYTES)
 
     @classmethod
-    def load(cls, source: ModelSource) -> "Tokenizer":
-        paths = {name: hub.find_file(source, name) for name in FILES}
-        try:
-            return cls({name: path.read_bytes() for name, path in paths.items() if path}, source.location)
-        except OSError as error:
-            where = error.filename or source.location
+    def load(
+        cls, source: ModelSource, model_settings: Mapping[str, Any] | None = None, trusts_code: bool = False
+    ) -> "Tokenizer":
+        """As AutoTokenizer does. It is refused if an export with those settings would read it otherwise."""
+        places = find_files(source)
+        if not places:
             raise InputError(
-                f"model.tokenizer: {where} cannot be read ({error.strerror}). Check its permissions."
-            ) from None
+                f"model.tokenizer: {source.location} has no {DEFINITION} or other vocabulary. Give a folder that holds "
+                "one, or a hub id such as Org/Name. Or set model.tokenizer to bytes."
+            )
+        if config := hub.find_file(source, hub.CONFIG):
+            places[hub.CONFIG] = config
+        files = {name: hub.read_file(place) for name, place in places.items()}
+        return cls(*describe(files, source, model_settings, trusts_code), source.location)
+
+    @classmethod
+    def of_run(cls, config: RunConfig) -> "Tokenizer":
+        folder = Output(config.output).tokenizer
+        try:
+            files = {_name_in(folder, place): hub.read_file(place) for place in folder.files()}
+        except OSError as error:
+            raise InputError(f"{folder} cannot be read ({error.strerror}). Check its permissions.") from None
+        if DEFINITION not in files:
+            raise InputError(f"{folder} has no {DEFINITION}, which the run needs. Restore the folder.")
+        files.pop(hub.GENERATION_SETTINGS, None)
+        if facts := files.pop(_FACTS, None):
+            return cls(files, TokenizerFacts(**json.loads(facts)), str(folder))
+        # Format 3 kept the files as they were published.
+        files[hub.CONFIG] = json.dumps(config.model.settings).encode()
+        return cls(*describe(files, ModelSource(str(folder)), None), str(folder))
 
     def save(self, destination: Path | Place) -> None:
+        """The facts come last, and say that the rest is transformers' own."""
         folder = place_of(destination)
-        folder.make_folder()
-        for name in FILES:
-            if name in self.files:
-                (folder / name).overwrite(self.files[name])
-            else:
-                (folder / name).remove()
-
-    def chat_template(self, name: str = "default") -> str | None:
-        """As in transformers, a file of its own comes before the settings, which may hold several by name."""
-        if _TEMPLATE in self.files:
-            return self.files[_TEMPLATE].decode(errors="replace") if name == "default" else None
-        found = self._settings.get("chat_template")
-        if isinstance(found, list):
-            return {entry.get("name"): entry.get("template") for entry in found if isinstance(entry, dict)}.get(name)
-        return found if isinstance(found, str) and name == "default" else None
+        files = self.files | {_FACTS: json.dumps(dataclasses.asdict(self.facts)).encode()}
+        for place in folder.files():
+            if _name_in(folder, place) not in (*files, hub.GENERATION_SETTINGS):
+                place.remove()
+        for name, content in files.items():
+            (folder / name).parent.make_folder(parents=True)
+            (folder / name).overwrite(content)
 
     def with_chat_template(self, template: str) -> "Tokenizer":
-        settings = json.loads(self.files.get(_SETTINGS, b"{}"))
-        settings.pop("chat_template", None)
-        changed = {_TEMPLATE: template.encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}
-        return Tokenizer(self.files | changed, self.origin)
+        files = {name: content for name, content in self.files.items() if not name.startswith(MORE_TEMPLATES)}
+        facts = dataclasses.replace(self.facts, chat_templates={"default": template})
+        return Tokenizer(files | {TEMPLATE: template.encode()}, facts, self.origin)
 
-    def named_tokens(self) -> dict[str, str]:
-        """bos_token and its like, which templates use."""
-        named = {role: self._special(role) for role in self._settings if role.endswith("_token")}
-        return {role: token for role, token in named.items() if token is not None}
+    @functools.cached_property
+    def vocab_size(self) -> int:
+        return int(max(self.vocabulary.values())) + 1
+
+    @functools.cached_property
+    def vocabulary(self) -> dict[str, int]:
+        return dict(self._backend.get_vocab())
+
+    @property
+    def plain_vocab_size(self) -> int:
+        """Without the tokens that were added, of which the data may use none."""
+        return int(self._backend.get_vocab_size(with_added_tokens=False))
 
     def added_tokens(self) -> dict[int, str]:
         """Without those that are only white space."""
@@ -146,10 +174,12 @@ class Tokenizer:
         encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         rows, known = [], iter(encodings[len(pieces) :])
         for piece, encoding in zip(pieces, encodings, strict=False):
-            ids = array.array("I", () if piece.context else opening)  # it takes a list faster than NumPy does
-            ids.fromlist(encoding.ids)
+            own = encoding.ids
+            is_opened = piece.context or own[: len(opening)] == opening  # as a text that a template rendered is
+            ids = array.array("I", () if is_opened else opening)  # it takes a list faster than NumPy does
+            ids.fromlist(own)
             if piece.is_last:
-                ids.fromlist(closing)
+                ids.fromlist([] if own[-len(closing) :] == closing else closing)
                 ids.fromlist([] if ids and ids[-1] == self.end_id else [self.end_id])
             rows.append(np.frombuffer(ids, np.uint32)[len(next(known)) if piece.context else 0 :])
         return rows
@@ -163,7 +193,15 @@ class Tokenizer:
         return text
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickled, (tuple(self.files.items()), self.origin)
+        return _unpickled, (tuple(self.files.items()), json.dumps(dataclasses.asdict(self.facts)), self.origin)
+
+    @functools.cached_property
+    def _is_bytes(self) -> bool:
+        if self._backend.get_vocab_size() != _BYTE_VALUES:
+            return False
+        own, theirs = (json.loads(files[DEFINITION]) for files in (self.files, _byte_files()))
+        is_alike = all(own[part] == theirs[part] for part in ("normalizer", "pre_tokenizer", "added_tokens"))
+        return is_alike and own["model"]["vocab"] == theirs["model"]["vocab"] and self._frame == ([], [])
 
     @functools.cached_property
     def _frame(self) -> tuple[list[int], list[int]]:
@@ -181,20 +219,15 @@ class Tokenizer:
         )
         return bool(across[: len(before)] == before)
 
-    def _special(self, role: str) -> str | None:
-        token = self._settings.get(role)
-        content = token.get("content") if isinstance(token, dict) else token
-        return content if isinstance(content, str) else None
 
-    def _special_id(self, role: str) -> int | None:
-        content = self._special(role)
-        return None if content is None else self._backend.token_to_id(content)
+def _name_in(folder: Place, place: Place) -> str:
+    return str(place).removeprefix(f"{folder}/")
 
 
 @functools.lru_cache(maxsize=1)
-def _unpickled(files: tuple[tuple[str, bytes], ...], origin: str) -> Tokenizer:
+def _unpickled(files: tuple[tuple[str, bytes], ...], facts: str, origin: str) -> Tokenizer:
     """Reading a tokenizer takes longer than tokenising a part with it."""
-    return Tokenizer(dict(files), origin)
+    return Tokenizer(dict(files), TokenizerFacts(**json.loads(facts)), origin)
 
 
 @functools.cache
@@ -211,4 +244,4 @@ def _byte_files() -> dict[str, bytes]:
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens([_END_OF_TEXT])
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": _END_OF_TEXT, "pad_token": _END_OF_TEXT}
-    return {DEFINITION: backend.to_str().encode(), _SETTINGS: json.dumps(settings, indent=1).encode()}
+    return {DEFINITION: backend.to_str().encode(), SETTINGS: json.dumps(settings, indent=1).encode()}

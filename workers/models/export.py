@@ -2,20 +2,22 @@
 
 import functools
 import json
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.workers.contract.config import ModelSource, Precision, RunConfig
+from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.adapter import adapter_settings, adapter_tensors
-from everstep.workers.models.first_weights import check_same_base
+from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors, whole_tensor
 from everstep.workers.models.trained_weights import TrainedWeights
+from everstep.workers.models.weight_files import INDEX, SINGLE_FILE
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
-from everstep.workers.state.tensor_files import header_for, to_bf16_bits
+from everstep.workers.state.tensor_files import header_of
 from everstep.workers.storage import hub
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.place import Place
@@ -23,6 +25,7 @@ from everstep.workers.storage.places import place_of
 
 MAX_FILE_VALUES = 1 << 30
 ADAPTER = "adapter"
+IDENTITY = "everstep.json"
 _STORED_AS = {
     Precision.FP32: ("F32", "float32"),
     Precision.BF16: ("BF16", "bfloat16"),
@@ -54,13 +57,12 @@ def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path 
 def model_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
     """No weight is read until its file is."""
     output, shape = Output(config.output), config.model.architecture
-    tokenizer = Tokenizer.load(ModelSource(str(output.tokenizer)))
-    check_same_base(config.model)
+    tokenizer = Tokenizer.of_run(config)
     open_weights = functools.partial(TrainedWeights, config, CheckpointFiles(output, checkpoint))
-    files = _weight_files(config, open_weights)
+    files = _weight_files(model_tensors(config.model, _STORED_AS[config.train.precision][0]), open_weights)
     if shape.lora:
-        stored = adapter_tensors(shape)
-        files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", stored, "F32", open_weights))
+        stored = [whole_tensor(name, piece, "F32") for name, piece in adapter_tensors(shape).items()]
+        files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", stored, open_weights))
         files.append(_json_file(f"{ADAPTER}/adapter_config.json", adapter_settings(config.model, shape.lora)))
     for name in shape.foreign.code_files if shape.foreign else ():
         if code := hub.find_file(config.model.source, name):  # unless the config names another repository's
@@ -68,7 +70,9 @@ def model_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
     files += [_small_file(name, content) for name, content in tokenizer.files.items()]
     settings = _settings(config, tokenizer)
     generation = _json_file(hub.GENERATION_SETTINGS, _generation_settings(output, settings))
-    return [*files, generation, _json_file("config.json", settings)]
+    identity = {"run_id": config.run_id, "step": checkpoint.step, "generation": checkpoint.generation}
+    by_name = {file.name: file for file in files}  # a model and its tokenizer may bring the same code
+    return [*by_name.values(), generation, _json_file(IDENTITY, identity), _json_file(hub.CONFIG, settings)]
 
 
 def _small_file(name: str, content: bytes) -> ModelFile:
@@ -82,10 +86,11 @@ def _json_file(name: str, content: dict[str, Any]) -> ModelFile:
 def _settings(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Any]:
     settings = {key: value for key, value in config.model.settings.items() if key != "torch_dtype"}
     settings["dtype"] = _STORED_AS[config.train.precision][1]
-    settings["architectures"] = [config.model.architecture.model_class]
+    if not (config.model.unused_tensors and settings.get("architectures")):  # or it is still the whole wrapper
+        settings["architectures"] = [config.model.architecture.model_class]
     # Generation must stop at the tokens that ended each document and turn, even if the config came with others.
     if tokenizer.end_id not in _stops(settings):
-        settings |= {"eos_token_id": tokenizer.end_id, "bos_token_id": tokenizer.start_id}
+        settings |= {"eos_token_id": tokenizer.end_id, "bos_token_id": tokenizer.facts.start_id}
     return _stopping_at(config.data.turn_end_ids, settings)
 
 
@@ -109,43 +114,41 @@ def _stopping_at(tokens: Sequence[int], settings: dict[str, Any]) -> dict[str, A
     return settings | {"eos_token_id": [*_stops(settings), *missing]} if missing else settings
 
 
-def _weight_files(config: RunConfig, open_weights: OpenWeights) -> list[ModelFile]:
-    dtype, shape = _STORED_AS[config.train.precision][0], config.model.architecture
-    groups = _fill_files([Piece.whole(found.name, found.shape) for found in shape.base_parameters()])
+def _weight_files(tensors: Sequence[ExportedTensor], open_weights: OpenWeights) -> list[ModelFile]:
+    groups = _fill_files(tensors)
     files, weight_map = [], dict[str, str]()
-    for number, pieces in enumerate(groups, 1):
-        name = "model.safetensors" if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
-        files.append(_tensor_file(name, {piece.name: piece for piece in pieces}, dtype, open_weights))
-        weight_map |= {piece.name: name for piece in pieces}
+    for number, group in enumerate(groups, 1):
+        name = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
+        files.append(_tensor_file(name, group, open_weights))
+        weight_map |= {tensor.entry.name: name for tensor in group}
     if len(groups) > 1:
-        index = {"metadata": {"total_size": shape.parameter_count() * _value_bytes(dtype)}, "weight_map": weight_map}
-        files.append(_json_file("model.safetensors.index.json", index))
+        total_bytes = sum(tensor.entry.size_bytes for tensor in tensors)
+        files.append(_json_file(INDEX, {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}))
     return files
 
 
-def _tensor_file(name: str, pieces: Mapping[str, Piece], dtype: str, open_weights: OpenWeights) -> ModelFile:
-    """`pieces` are keyed by their names in the file."""
-    header = header_for([Piece.whole(key, piece.shape) for key, piece in pieces.items()], dtype)
+def _tensor_file(name: str, tensors: Sequence[ExportedTensor], open_weights: OpenWeights) -> ModelFile:
+    # The widest values first, as the format has them, so that each tensor is aligned.
+    tensors = sorted(tensors, key=lambda tensor: -tensor.entry.size_bytes // max(1, math.prod(tensor.entry.shape)))
+    header = header_of([tensor.entry for tensor in tensors])
 
     def read() -> Iterator[bytes | memoryview]:
-        weights = open_weights(list(pieces.values()))
+        weights = open_weights([piece for tensor in tensors for piece in tensor.parameters])
         yield header
-        for piece in pieces.values():
-            values = weights.merged(piece)
-            stored = to_bf16_bits(values) if dtype == "BF16" else values.astype("<f2") if dtype == "F16" else values
-            yield stored.data.cast("B")
+        for tensor in tensors:
+            yield from tensor.read(weights)
 
-    return ModelFile(name, len(header) + _value_bytes(dtype) * sum(piece.size for piece in pieces.values()), read)
+    return ModelFile(name, len(header) + sum(tensor.entry.size_bytes for tensor in tensors), read)
 
 
-def _value_bytes(dtype: str) -> int:
-    return 4 if dtype == "F32" else 2
-
-
-def _fill_files(pieces: Sequence[Piece]) -> list[list[Piece]]:
-    groups: list[list[Piece]] = [[]]
-    for piece in pieces:
-        if groups[-1] and sum(held.size for held in groups[-1]) + piece.size > MAX_FILE_VALUES:
+def _fill_files(tensors: Sequence[ExportedTensor]) -> list[list[ExportedTensor]]:
+    groups: list[list[ExportedTensor]] = [[]]
+    held = 0
+    for tensor in tensors:
+        size = math.prod(tensor.entry.shape)
+        if groups[-1] and held + size > MAX_FILE_VALUES:
             groups.append([])
-        groups[-1].append(piece)
+            held = 0
+        groups[-1].append(tensor)
+        held += size
     return groups

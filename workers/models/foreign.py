@@ -1,7 +1,10 @@
 """Builds a model that the native decoder does not cover, through transformers."""
 
 import hashlib
+import json
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -22,17 +25,25 @@ def build_from(settings: Mapping[str, Any], code_source: ModelSource | None) -> 
     """Its parameters are on the meta device. Its buffers, which it computes as it is built, are real."""
     import transformers  # slow to import
 
-    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
-    options: dict[str, Any] = {"trust_remote_code": code_source is not None}
-    if code_source:
-        options["code_revision"] = code_source.revision
-        found = transformers.AutoConfig.from_pretrained(code_source.location, revision=code_source.revision, **options)
-        config = type(found).from_dict(dict(settings))
-        config.name_or_path = code_source.location
-    else:
-        config = transformers.AutoConfig.for_model(**_without_kernels(settings))
+    options = _options(code_source)
+    config = config_from(settings, code_source)
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta):  # type: ignore[arg-type]
         return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)  # type: ignore[no-untyped-call]
+
+
+def config_from(settings: Mapping[str, Any], code_source: ModelSource | None) -> Any:
+    import transformers
+
+    transformers.logging.set_verbosity_error()  # type: ignore[no-untyped-call]
+    with tempfile.TemporaryDirectory() as folder:
+        Path(folder, "config.json").write_text(json.dumps(settings if code_source else _without_kernels(settings)))
+        if not code_source:
+            return transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        location, revision = code_source.location, code_source.revision
+        found = transformers.AutoConfig.from_pretrained(location, revision=revision, **_options(code_source))
+        config = type(found).from_pretrained(folder)
+    config.name_or_path = location
+    return config
 
 
 def stored_tensors(model: nn.Module) -> dict[str, torch.Tensor]:
@@ -58,13 +69,22 @@ def draw(config: ModelConfig, seed: int, wanted: Sequence[Piece]) -> Iterator[tu
             part.apply(lambda module: initialise_module(model, module))
         for name, tensor in part.state_dict(prefix=f"{path}." if path else "").items():
             if piece := pieces.get(name):
-                yield piece, tensor[piece.within(Piece.whole(name, piece.global_shape))].numpy()
+                yield piece, torch.atleast_1d(tensor)[piece.within(Piece.whole(name, piece.global_shape))].numpy()
         if path:
             model.set_submodule(path, nn.Identity())
 
 
+def draw_whole(config: ModelConfig, seed: int, wanted: Sequence[Piece]) -> dict[str, Values]:
+    """For an export, which loads no torch itself."""
+    return {piece.name: values for piece, values in draw(config, seed, wanted)}
+
+
 def seed_of(*keys: object) -> int:
     return int.from_bytes(hashlib.sha256(repr(keys).encode()).digest()[:7])
+
+
+def _options(code_source: ModelSource | None) -> dict[str, Any]:
+    return {"trust_remote_code": True, "code_revision": code_source.revision} if code_source else {}
 
 
 def _without_kernels(settings: Mapping[str, Any]) -> dict[str, Any]:

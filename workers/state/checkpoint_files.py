@@ -27,6 +27,7 @@ from everstep.workers.storage.place import Place
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+_MOST_VERIFIED_BYTES = 8 << 30
 READ_AHEAD_BYTES = 128 << 20
 
 
@@ -121,6 +122,12 @@ class CheckpointFiles:
             raise DamagedStateError(str(self.manifest), f"belongs to step {body['step']}")
         by_index = self.folder.map(self._open_index, (FileChecksum(**index) for index in body["indexes"]))
         return [shard for shards in by_index for shard in shards]
+
+    def check(self) -> None:
+        """Raises DamagedStateError. Of a large checkpoint, it reads only the files' sizes and headers."""
+        shards = self.open()
+        is_small = sum(shard.size_bytes for shard in shards) <= _MOST_VERIFIED_BYTES
+        self.manifest.map(CheckpointShard.verify if is_small else CheckpointShard.check_header, shards)
 
     def read(self, wanted: Sequence[Piece], may_lack: Sequence[Piece] = ()) -> Iterator[tuple[Piece, Values]]:
         shards, by_name = self.open(), {piece.name: piece for piece in wanted}

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.place import Place, Readable
 
 
-def read_span(place: Place, start: int, length: int) -> NDArray[np.uint8]:
+def read_span(place: Readable, start: int, length: int) -> NDArray[np.uint8]:
     """Shorter than `length` if the file ends first."""
     raw = np.empty(length, np.uint8)
     return raw[: place.read_into(raw.data, start)]

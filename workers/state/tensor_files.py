@@ -5,31 +5,50 @@ The safetensors library needs a whole file's tensors at once, and torch to read 
 
 import json
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.read_ahead import read_span
 from everstep.workers.state.reader import Values
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.hub import lfs_problem
+from everstep.workers.storage.place import Readable
 
-_STORED_AS = {"F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+STORED_AS = {"F64": "<f8", "F32": "<f4", "F16": "<f2", "BF16": "<u2"}
+_CHUNK_BYTES = 64 << 20
 _BF16_NAN = 0x7FC0
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
 
 
-def header_for(pieces: Sequence[Piece], dtype: str = "F32") -> bytes:
-    """What comes before the values of `pieces`, which must follow in this order."""
+@dataclass(frozen=True)
+class TensorEntry:
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    size_bytes: int
+
+    @classmethod
+    def of_floats(cls, name: str, dtype: str, shape: tuple[int, ...]) -> "TensorEntry":
+        return cls(name, dtype, shape, math.prod(shape) * np.dtype(STORED_AS[dtype]).itemsize)
+
+
+def header_for(pieces: Sequence[Piece]) -> bytes:
+    """What comes before the fp32 values of `pieces`, which must follow in this order."""
+    return header_of([TensorEntry.of_floats(piece.name, "F32", piece.shape) for piece in pieces])
+
+
+def header_of(tensors: Sequence[TensorEntry]) -> bytes:
     entries: dict[str, Any] = {"__metadata__": {"format": "pt"}}
     start = 0
-    for piece in pieces:
-        stop = start + piece.size * np.dtype(_STORED_AS[dtype]).itemsize
-        entries[piece.name] = {"dtype": dtype, "shape": piece.shape, "data_offsets": [start, stop]}
+    for tensor in tensors:
+        stop = start + tensor.size_bytes
+        entries[tensor.name] = {"dtype": tensor.dtype, "shape": tensor.shape, "data_offsets": [start, stop]}
         start = stop
     text = json.dumps(entries, separators=(",", ":")).encode()
     text += b" " * (-len(text) % 8)
@@ -45,40 +64,46 @@ def to_bf16_bits(values: Values) -> NDArray[np.uint16]:
 
 
 class WeightFile:
-    """A shard that is one of a Hugging Face model's files. Only the rows of the parts asked for are read."""
+    """One of a Hugging Face model's files. Only the rows of the boxes asked for are read."""
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Readable) -> None:
         self._path = path
         try:
             self._mapped = np.memmap(path, np.uint8, "r") if isinstance(path, Path) else None
             size_bytes = status.size_bytes if (status := path.status()) else 0
-            self._data_start = 8 + int.from_bytes(self._read(0, min(8, size_bytes)).tobytes(), "little")
+            start = self._read(0, min(64, size_bytes)).tobytes()
+            if problem := lfs_problem(start):
+                raise InputError(f"model.from: {path} {problem}")
+            self._data_start = 8 + int.from_bytes(start[:8], "little")
             if self._data_start > min(size_bytes, _MAX_HEADER_BYTES):
                 raise ValueError("its header is longer than the file")
-            self._entries = json.loads(self._read(8, self._data_start - 8).tobytes())
-            self._entries.pop("__metadata__", None)
-            self.pieces = [Piece.whole(name, tuple(entry["shape"])) for name, entry in self._entries.items()]
-            if self._data_start + max(entry["data_offsets"][1] for entry in self._entries.values()) > size_bytes:
+            entries = json.loads(self._read(8, self._data_start - 8).tobytes())
+            entries.pop("__metadata__", None)
+            self._spans = {name: range(*entry["data_offsets"]) for name, entry in entries.items()}
+            self.tensors = {
+                name: TensorEntry(name, entry["dtype"], tuple(entry["shape"]), len(self._spans[name]))
+                for name, entry in entries.items()
+            }
+            if self._data_start + max(span.stop for span in self._spans.values()) > size_bytes:
                 raise ValueError("it is cut short")
         except (ValueError, KeyError, TypeError, AttributeError) as error:
             raise DamagedStateError(str(path), f"is not a safetensors file: {error}") from None
 
-    def rename(self, names: Mapping[str, str]) -> None:
-        self._entries = {names.get(name, name): entry for name, entry in self._entries.items()}
-        self.pieces = [Piece.whole(names.get(piece.name, piece.name), piece.shape) for piece in self.pieces]
-
-    def read(self, stored: Piece, part: Piece) -> Values:
-        entry = self._entries[stored.name]
-        if entry["dtype"] not in _STORED_AS:
-            raise DamagedStateError(str(self._path), f"has {stored.name} as {entry['dtype']}, not as F32, F16 or BF16")
-        kind = np.dtype(_STORED_AS[entry["dtype"]])
-        rows = stored.narrow(0, range(part.offset[0], part.offset[0] + part.shape[0]))
-        skipped_bytes = rows.offset[0] * math.prod(stored.shape[1:]) * kind.itemsize
-        raw = self._read(self._data_start + entry["data_offsets"][0] + skipped_bytes, rows.size * kind.itemsize)
-        values = np.frombuffer(raw, kind).reshape(rows.shape)[part.within(rows)]
-        if entry["dtype"] == "BF16":
+    def read(self, box: Piece) -> Values:
+        tensor = self.tensors[box.name]
+        kind = np.dtype(STORED_AS[tensor.dtype])
+        rows = Piece.whole(box.name, box.global_shape).narrow(0, range(box.offset[0], box.offset[0] + box.shape[0]))
+        skipped_bytes = rows.offset[0] * math.prod(rows.shape[1:]) * kind.itemsize
+        raw = self._read(self._data_start + self._spans[box.name].start + skipped_bytes, rows.size * kind.itemsize)
+        values = np.frombuffer(raw, kind).reshape(rows.shape)[box.within(rows)]
+        if tensor.dtype == "BF16":
             return (values.astype(np.uint32) << 16).view(np.float32)
         return values.astype(np.float32)
+
+    def read_bytes(self, name: str) -> Iterator[memoryview]:
+        span = self._spans[name]
+        for start in span[::_CHUNK_BYTES]:
+            yield self._read(self._data_start + start, min(_CHUNK_BYTES, span.stop - start)).data
 
     def _read(self, start: int, length: int) -> NDArray[np.uint8]:
         raw = read_span(self._path, start, length) if self._mapped is None else self._mapped[start : start + length]

@@ -12,7 +12,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 
-FORMAT_VERSION = 3  # of run.json, and of the logs beside it
+FORMAT_VERSION = 4  # of run.json, and of the logs beside it
 
 
 @dataclass(frozen=True)
@@ -39,6 +39,7 @@ class Output:
         self.generations = self.root / "generations"
         self.checkpoints = self.root / "checkpoints"
         self.tokenizer = self.root / "tokenizer"
+        self.data = self.root / "data"
         self.model = self.root / "model"
         self.wandb = self.root / "wandb"
         self.ray_train = self.root / "ray_train"

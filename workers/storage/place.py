@@ -20,6 +20,12 @@ class Sink(Protocol):
     def write(self, content: bytes | memoryview, /) -> object: ...
 
 
+class Readable(Protocol):
+    def status(self) -> FileStatus | None: ...
+
+    def read_into(self, buffer: memoryview, start: int) -> int: ...
+
+
 class Place(Protocol):
     """`str()` gives its path or URL. Every failure is an OSError, and only a missing file is a FileNotFoundError."""
 

@@ -13,6 +13,7 @@ from everstep.workers.contract.config import RunConfig
 from everstep.workers.data.batches import UNTRAINED, Batch, batch_of_step
 from everstep.workers.models import foreign
 from everstep.workers.models.lora import add_adapters
+from everstep.workers.models.rope_by_sequence import RopeBySequence
 from everstep.workers.parallel.data import OUTSIDE_BLOCKS, Shards
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.micro_batches import MicroBatch
@@ -32,6 +33,7 @@ class ForeignStage:
         for layer, block in enumerate(self.blocks):
             block.register_forward_pre_hook(functools.partial(self._entering, layer))
             block.register_forward_hook(functools.partial(self._leaving, layer))
+        self._rope = RopeBySequence(model)
         self._keeps_sequences_apart: bool | None = None
         self._loss = torch.empty(0)
         self._going_back: MicroBatch | None = None
@@ -44,6 +46,7 @@ class ForeignStage:
         self._shards.fetch(OUTSIDE_BLOCKS, then=0)
         batch = rows.whole if self._keeps_sequences_apart or not rows.has_restarts else _unpacked(rows.whole)
         self._model.train(self._tally.is_training)
+        self._rope.batch = batch
         # For dropout. A model that has any is given one row at a time.
         batch_number = batch_of_step(self._config.data, self._mesh.progress.step)
         torch.manual_seed(foreign.seed_of(self._config.train.seed, batch_number, rows.first_row))
@@ -117,14 +120,15 @@ class ForeignStage:
 
 
 def _install(model: nn.Module, shards: Shards, device: torch.device) -> None:
-    """Under all of a weight's names, so that tied ones stay one."""
-    weights = {id(tensor): shards.parts[name].weight for name, tensor in foreign.stored_tensors(model).items()}
+    """Under all of a weight's names, so that tied ones stay one. Parameters that text never reaches get no memory."""
+    stored = foreign.stored_tensors(model).items()
+    weights = {id(tensor): shards.parts[name].weight for name, tensor in stored if name in shards.parts}
     tensors = [*model.named_parameters(remove_duplicate=False), *model.named_buffers(remove_duplicate=False)]
     for name, tensor in tensors:
         path, _, attribute = name.rpartition(".")
-        setattr(
-            model.get_submodule(path), attribute, weights[id(tensor)] if id(tensor) in weights else tensor.to(device)
-        )
+        if id(tensor) in weights or not tensor.is_meta:
+            own = weights[id(tensor)] if id(tensor) in weights else tensor.to(device)
+            setattr(model.get_submodule(path), attribute, own)
 
 
 def _unpacked(rows: Batch) -> Batch:

@@ -7,11 +7,10 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from everstep.workers.contract.config import ModelSource, RunConfig
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import SuspectRow
 from everstep.workers.data.batches import UNTRAINED, Batches
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.storage.output import Output
 
 # In batches of 256 to 1,024 bytes, clean web text and code reach 6.6 deviations of loss, and 9 times the usual norm.
 _FEWEST_STEPS = 20
@@ -71,7 +70,7 @@ class SpikeWatch:
 def suspect_rows(config: RunConfig, batches: Batches, step: int, summed_losses: Tensor) -> tuple[SuspectRow, ...]:
     batch, origins = batches.of_step(step), batches.origins(step)
     losses = summed_losses.cpu().numpy()[: len(batch)] / np.maximum(1, (batch.labels != UNTRAINED).sum(axis=1))
-    tokenizer = Tokenizer.load(ModelSource(str(Output(config.output).tokenizer)))
+    tokenizer = Tokenizer.of_run(config)
     return tuple(
         SuspectRow(
             row,

@@ -9,7 +9,7 @@ from everstep.workers.agent.examiner import NodeFacts
 from everstep.workers.contract.probes import Failure, Versions
 
 _SHM_NEEDED_BYTES = 256 << 20
-_NAMES = {"everstep": "Everstep", "python": "Python", "torch": "PyTorch"}
+_NAMES = {"everstep": "Everstep", "python": "Python", "torch": "PyTorch", "transformers": "transformers"}
 
 
 def judge_answer(node_id: str, address: str, answer: NodeFacts | Failure, gpus_in_ray: int) -> Finding:

@@ -19,7 +19,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.data import tokenising
 from everstep.workers.data.encoders import TextEncoder
 from everstep.workers.data.parts import Tokenising
-from everstep.workers.data.sources import fingerprints
+from everstep.workers.data.fingerprints import fingerprints
 from everstep.workers.data.tokenizer import Tokenizer
 
 connect(sys.argv[1])

@@ -1,0 +1,93 @@
+"""Sets of tokens: as spans of one source's tokens, or as spans of documents, which hold in any source."""
+
+import hashlib
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Integers = NDArray[np.int64]
+Spans = Integers  # two lines, of starts and of stops. They are in order, and do not overlap
+NO_SPANS: Spans = np.empty((2, 0), np.int64)
+_TO_ITS_END = 1 << 62  # so that a whole document stays whole under another template
+
+
+def content_hash() -> Any:
+    return hashlib.blake2b(digest_size=8)
+
+
+def id_of(content: Any) -> int:
+    return int.from_bytes(content.digest())
+
+
+def content_id(content: bytes) -> int:
+    (digest := content_hash()).update(content)
+    return id_of(digest)
+
+
+def union(*sets: Spans) -> Spans:
+    """The spans may be in any order, and overlap."""
+    starts, stops = (np.sort(line) for line in np.concatenate([NO_SPANS, *sets], axis=1))
+    is_first = np.append(True, starts[1:] > stops[:-1])[: len(starts)]
+    merged = np.stack([starts[is_first], stops[np.roll(is_first, -1)]])
+    return np.asarray(merged[:, merged[0] < merged[1]])
+
+
+def difference(one: Spans, other: Spans) -> Spans:
+    pieces = cut_at(one, other.ravel())
+    return union(pieces[:, ~contains(other, pieces[0])])
+
+
+def intersection(one: Spans, other: Spans) -> Spans:
+    return difference(one, difference(one, other))
+
+
+def contains(spans: Spans, places: Integers) -> NDArray[np.bool_]:
+    return np.asarray(spans[0].searchsorted(places, "right") > spans[1].searchsorted(places, "right"))
+
+
+def cut_at(spans: Spans, edges: Integers) -> Spans:
+    all_edges = np.unique(np.concatenate([spans.ravel(), edges]))
+    pieces = np.stack([all_edges[:-1], all_edges[1:]])
+    return np.asarray(pieces[:, contains(spans, pieces[0])])
+
+
+def divided(spans: Spans, longest: int) -> Spans:
+    starts, stops = spans
+    counts = -((starts - stops) // longest)
+    within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
+    new_starts = np.repeat(starts, counts) + within * longest
+    return np.stack([new_starts, np.minimum(new_starts + longest, np.repeat(stops, counts))])
+
+
+@dataclass(frozen=True)
+class Documents:
+    """Those of one source."""
+
+    ids: Integers  # each is different
+    ends: Integers
+
+    @property
+    def spans(self) -> Spans:
+        return np.stack([self.ends - np.diff(self.ends, prepend=0), self.ends])
+
+    def by_document(self, spans: Spans) -> Integers:
+        """Three lines: a document's id, and a start and a stop within it."""
+        starts, stops = cut_at(spans, self.ends)
+        numbers = self.ends.searchsorted(starts, "right")
+        origins = self.spans[0, numbers]
+        return np.stack(
+            [self.ids[numbers], starts - origins, np.where(stops == self.ends[numbers], _TO_ITS_END, stops - origins)]
+        )
+
+    def in_tokens(self, by_document: Integers) -> Spans:
+        """Those of them that this source has."""
+        order = np.argsort(self.ids)
+        numbers = order[np.minimum(self.ids.searchsorted(by_document[0], sorter=order), len(order) - 1)]
+        is_here = self.ids[numbers] == by_document[0]
+        origins, ends = self.spans[:, numbers[is_here]]
+        return union(np.minimum(origins + by_document[1:, is_here], ends))
+
+    def shared_with(self, other: "Documents") -> Spans:
+        return union(self.spans[:, np.isin(self.ids, other.ids)])

@@ -1,0 +1,122 @@
+"""Reads a model's parameters from its files, under whatever names and in whatever form they are stored. No torch."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from everstep.workers.contract.architecture import Parameter
+from everstep.workers.contract.config import ModelConfig, StoredPart
+from everstep.workers.contract.errors import InputError
+from everstep.workers.models.weight_files import open_files
+from everstep.workers.state.pieces import Piece
+from everstep.workers.state.reader import Values
+from everstep.workers.state.tensor_files import STORED_AS, TensorEntry, WeightFile
+
+
+class Pretrained:
+    """A shard that has every parameter of the base model. Raises InputError unless the files fit the config."""
+
+    def __init__(self, model: ModelConfig, files: Sequence[WeightFile]) -> None:
+        self._model = model
+        self._files = {name: file for file in files for name in file.tensors}
+        self.tensors = {name: file.tensors[name] for name, file in self._files.items()}
+        self._parts = {
+            Piece(parameter.name, parameter.shape, part.offset, part.shape): part
+            for parameter, parts in parts_of(model).items()
+            for part in map(self._checked, parts)
+        }
+        self.pieces = list(self._parts)
+
+    @classmethod
+    def open(cls, model: ModelConfig) -> "Pretrained":
+        """Files on the hub are downloaded, and those in a store are not."""
+        return cls(model, open_files(model.source))
+
+    def read(self, stored: Piece, part: Piece) -> Values:
+        return read_part(self._files[self._parts[stored].tensor], narrowed(self._parts[stored], part))
+
+    def entry(self, tensor: str) -> TensorEntry:
+        """A base model's files leave out the prefix that its parameters have in a causal model."""
+        foreign = self._model.architecture.foreign
+        bare = tensor.removeprefix(f"{foreign.base_prefix if foreign else 'model'}.")
+        if found := self.tensors.get(tensor) or self.tensors.get(bare):
+            return found
+        shape = self._model.architecture
+        hint = " (is tie_word_embeddings right?)" * (tensor in (shape.embedding, shape.head))
+        raise self._misfit(f"lack {tensor}, which its config needs{hint}")
+
+    def read_bytes(self, tensor: str) -> Iterator[memoryview]:
+        name = self.entry(tensor).name
+        return self._files[name].read_bytes(name)
+
+    def _checked(self, part: StoredPart) -> StoredPart:
+        entry = self.entry(part.tensor)
+        if (entry.shape or (1,)) != (part.tensor_shape or (1,)):
+            raise self._misfit(f"have {part.tensor} as {entry.shape}, but its config needs {part.tensor_shape}")
+        if entry.dtype not in STORED_AS:
+            raise InputError(
+                f"model.from: {self._model.source.location} has {part.tensor} as {entry.dtype}. "
+                "Quantised weights are not supported yet. Use the model's bf16, fp16 or fp32 weights."
+            )
+        return replace(part, tensor=entry.name)
+
+    def _misfit(self, problem: str) -> InputError:
+        return misfit(self._model.source.location, problem)
+
+
+def misfit(location: str, problem: str) -> InputError:
+    return InputError(
+        f"model.from: the weights of {location} {problem}. Correct model.overrides, or set model.init to random."
+    )
+
+
+def parts_of(model: ModelConfig) -> dict[Parameter, list[StoredPart]]:
+    mapped: dict[str, list[StoredPart]] = {}
+    for part in model.stored_parts:
+        mapped.setdefault(part.parameter, []).append(part)
+    parameters = model.architecture.base_parameters()
+    return {found: mapped.get(found.name) or [whole_part(found.name, found.shape)] for found in parameters}
+
+
+def whole_part(name: str, shape: tuple[int, ...]) -> StoredPart:
+    origin = (0,) * len(shape)
+    return StoredPart(name, origin, shape, name, shape, origin, tuple(range(len(shape))))
+
+
+def narrowed(part: StoredPart, box: Piece) -> StoredPart:
+    """To a box of the parameter that lies within it."""
+    tensor_offset = list(part.tensor_offset)
+    for dim, start, origin in zip(part.tensor_dims, box.offset, part.offset, strict=True):
+        if dim is not None:
+            tensor_offset[dim] += start - origin
+    return replace(part, offset=box.offset, shape=box.shape, tensor_offset=tuple(tensor_offset))
+
+
+def parameter_box(part: StoredPart) -> Piece:
+    return Piece(part.parameter, (), part.offset, part.shape)
+
+
+def tensor_box(part: StoredPart) -> Piece:
+    """A tensor of no dimension counts as one of one value."""
+    shape = part.tensor_shape or (1,)
+    lengths = dict(zip(part.tensor_dims, part.shape, strict=True))
+    return Piece(
+        part.tensor, shape, part.tensor_offset or (0,), tuple(lengths.get(dim, 1) for dim in range(len(shape)))
+    )
+
+
+def read_part(file: WeightFile, part: StoredPart) -> Values:
+    values, dims = file.read(tensor_box(part)), [dim for dim in part.tensor_dims if dim is not None]
+    return np.moveaxis(values, dims, range(len(dims))).reshape(part.shape)
+
+
+def as_stored(part: StoredPart, values: Values) -> Values:
+    """The values of the parameter's box, in the form of the tensor's."""
+    order = np.argsort([-1 if dim is None else dim for dim in part.tensor_dims])
+    return values.transpose(order).reshape(tensor_box(part).shape)
+
+
+def needs_base_weights(model: ModelConfig) -> bool:
+    """Frozen weights are in no snapshot or checkpoint, so each start and each export reads the model's own files."""
+    return model.pretrained and not all(parameter.is_trained for parameter in model.architecture.parameters())
