@@ -4,6 +4,7 @@ import dataclasses
 import time
 import traceback
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 
 from everstep.service.cluster import actors
 from everstep.service.cluster.reservations import Reservations
@@ -20,6 +21,7 @@ from everstep.service.salvage import Salvage, discard_journal
 from everstep.service.scheduler.allocation import Claim, Grant, Standing, shares_of
 from everstep.service.spec.changes import with_skips
 from everstep.service.spec.demand import demand_of, own_code_demand
+from everstep.service.spec.run_inputs import have_changed
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Change, Job
 from everstep.service.store.transactions import DeposedError
@@ -46,6 +48,8 @@ class JobDriver:
         self._config: AnyConfig | None = None
         self._controller: ControllerHandle | None = None
         self._salvage: Salvage | None = None
+        self._has_waited = False  # for devices, since it was prepared
+        self._inputs_changed: Future[bool] | None = None
         self._reserved_at: dict[str, float] = {}
         self._lost_at_steps: list[int] = []
         self._failure: str | None = None  # for which a last controller is saving the job
@@ -113,7 +117,8 @@ class JobDriver:
                 self._lose_controller(job, str(error))
         elif grant.shortage or {node.id for node in grant.nodes} - held:
             self._wait(job, grant.shortage or "It waits for Ray to reserve its devices.")
-        else:
+            self._has_waited, self._inputs_changed = True, None
+        elif self._has_current_inputs(job):
             self._end_actors(job)  # any that a leader did not live to end
             self._start_controller(job, orders)
 
@@ -172,6 +177,22 @@ class JobDriver:
             return config
         return None
 
+    def _has_current_inputs(self, job: Job) -> bool:
+        """Its files may have been rewritten while it waited for its first start. It is then prepared again."""
+        if job.epoch or not (self._has_waited and isinstance(self._config, RunConfig)):
+            return True
+        if self._inputs_changed is None:  # on a thread, so that a store that hangs holds up no other job
+            thread = ThreadPoolExecutor(1, "inputs")
+            self._inputs_changed = thread.submit(have_changed, job.spec, self._config)
+            self._inputs_changed.add_done_callback(lambda _: self._jobs.changed.set())
+            thread.shutdown(wait=False)
+        if not self._inputs_changed.done():
+            return False
+        if self._inputs_changed.exception() or self._inputs_changed.result():
+            self._config = None
+            self._prepare_anew(job)
+        return self._config is not None
+
     def _prepare_again(self, job: Job) -> None:
         if time.monotonic() - self._prepared_at > _RETRY_SECONDS:
             self._prepare_anew(job)
@@ -180,6 +201,7 @@ class JobDriver:
     def _prepare_anew(self, job: Job) -> None:
         self._preparation.close()
         self._preparation, self._prepared_at = Preparation(self._jobs, job), time.monotonic()
+        self._has_waited, self._inputs_changed = False, None
 
     def _wish(self, job: Job, grant: Grant) -> Wish:
         if job.wish is not Wish.RUN or not job.has_controller:

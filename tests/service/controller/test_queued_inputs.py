@@ -1,0 +1,14 @@
+import hashlib
+
+from tests.support.specs import tiny_spec
+
+
+def test_data_that_is_rewritten_while_its_job_is_queued_is_trained_as_it_then_is(service, tmp_path):
+    blocker, corpus = service.start(output="other", resources={"devices": 4}), tmp_path / "corpus.txt"
+    corpus.write_text("The words at submission. " * 400)
+    job = service.jobs.submit(tiny_spec(tmp_path, data={"train": str(corpus)}, resources={"devices": 1})).id
+    service.wait_until(lambda: "first in line" in service.status_of(job).reason, "the job to wait for devices")
+    corpus.write_text("Other words, written in the queue. " * 400)
+    service.agent(blocker).finish()
+    (file,) = service.wait_for_start(job, 1).config.data.files
+    assert file.sha256 == hashlib.sha256(corpus.read_bytes()).hexdigest()
