@@ -20,6 +20,7 @@ from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.reports import Evaluation, LogLine, RankProgress, StepRecord, WorkerFailed, WorkerStarted
 from everstep.workers.data.batches import data_facts, describe_data
+from everstep.workers.data.summary import data_notes
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.output import Output
@@ -158,7 +159,9 @@ class Chronicle:
         if self._trained_layout is None:
             facts = {"data": data_facts(self._config)} if isinstance(self._config, RunConfig) else {}
             beginning = f"Resuming after step {source.step}" if source.step else "Starting"
-            self._event("started", f"{beginning} with {where}: {self._scope()}.", **details, **facts)
+            notes = data_notes(self._config.data.sources) if isinstance(self._config, RunConfig) else []
+            message = " ".join([f"{beginning} with {where}: {self._scope()}.", *notes])
+            self._event("started", message, **details, **facts)
         elif layout != self._trained_layout:
             before = self._trained_layout
             others = (f"{name} {value}" for name, value in vars(layout).items() if value != getattr(before, name))

@@ -12,3 +12,13 @@ def test_data_that_is_rewritten_while_its_job_is_queued_is_trained_as_it_then_is
     service.agent(blocker).finish()
     (file,) = service.wait_for_start(job, 1).config.data.files
     assert file.sha256 == hashlib.sha256(corpus.read_bytes()).hexdigest()
+
+
+def test_start_event_names_the_files_and_columns_that_are_not_trained(service, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    for split in ("train", "test"):
+        (folder / f"{split}.jsonl").write_text('{"text": "Some words to train on.", "url": "a page"}\n' * 200)
+    job = service.jobs.submit(tiny_spec(tmp_path, data={"train": str(folder)}, resources={"devices": 1})).id
+    service.wait_for_start(job, 1)
+    (message,) = (event["message"] for event in service.records(job) if event["kind"] == "started")
+    assert message.endswith("Left out as other splits or as metadata: test.jsonl. Columns that are not used: url.")
