@@ -23,7 +23,7 @@ from everstep.service.store.store import Change, Job, Store
 from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
 from everstep.workers.data.parts import Tokenising
 from everstep.workers.state import pins
-from everstep.workers.state.checkpoint_files import CheckpointFiles, CheckpointShard
+from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, remove_files, steps_made
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import LineWriter, read_last_line
@@ -31,7 +31,6 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.store_errors import is_outage
 
 _log = logging.getLogger(__name__)
-_MOST_VERIFIED_BYTES = 8 << 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -83,15 +82,25 @@ def amend(store: Store, job: Job, act: Act, how: Tokenising) -> bool:
 
 
 def check_whole(output: Output, step: int) -> None:
-    """Before all later checkpoints are given up for it. Of a large one, only the files' sizes and headers."""
+    """Before all later checkpoints are given up for it."""
     checkpoint = find_checkpoint(output, step, "to_step")
     try:
-        shards = CheckpointFiles(output, checkpoint).open()
-        is_small = sum(shard.size_bytes for shard in shards) <= _MOST_VERIFIED_BYTES
-        output.root.map(CheckpointShard.verify if is_small else CheckpointShard.check_header, shards)
+        CheckpointFiles(output, checkpoint).check()
     except DamagedStateError as error:
         others = ", ".join(str(found.step) for found in list_checkpoints(output) if found != checkpoint)
         raise InputError(f"the checkpoint of step {step} is damaged: {error}. Use {others or 'step 0'}.") from None
+
+
+def record_notices(store: Store, job: Job, output: Output, notices: Sequence[str]) -> None:
+    """As events, unless an act has just given them."""
+    if notices and (read_last_line(output.events) or {}).get("message") not in notices:
+        entries = _notice_entries(notices, steps_made(output))
+        LineWriter(output.events).append(entry.record for entry in entries if "kind" in entry.record)
+        store.update(job, entries=entries)
+
+
+def _notice_entries(notices: Sequence[str], step: int) -> list[Entry]:
+    return [entry for notice in notices for entry in service_event("notice", step, notice)]
 
 
 def _amendment(spec: JobSpec, made: int, act: Act, output: Output) -> _Amendment:
@@ -143,6 +152,8 @@ def _carry_out(
         what = ", ".join(f"{field} to {shown(value)}" for field, value in (act.settings or {}).items())
         message = f"{act.user} set {what}, from step {amendment.at_step} on."
         entries += service_event("updated", back_to, message, at_step=amendment.at_step, set=act.settings)
+    if back_to or goes_back:
+        entries += _notice_entries(resolved.notices, back_to)
     logged = _logged(output, act, entries)
 
     def decide(now: Job) -> Change:

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from concurrent.futures import CancelledError, Future
 
 from everstep.service.access.permits import check_reach
-from everstep.service.amendments import amend, check_next_act
+from everstep.service.amendments import amend, check_next_act, record_notices
 from everstep.service.cluster.tokenising import MapOnNodes
 from everstep.service.jobs import Jobs
 from everstep.service.planner.demand import Demand
@@ -118,6 +118,7 @@ class Preparation:
         self._check_open()
         self._jobs.store.confirm_lead()
         record_run(spec, resolved)
+        record_notices(self._jobs.store, self._job, self._output, resolved.notices)
         return resolved.config
 
     def _check_next_act(self, job: Job) -> None:

@@ -28,7 +28,7 @@ _EVENT_STYLES = {
     **dict.fromkeys(
         ("checkpoint_damaged", "checkpoint_failed", "node_unfit", "unprotected", "tracker_failed"), "yellow"
     ),
-    **dict.fromkeys(("drill", "refused", "skipped", "spike", "waiting", "yielding"), "yellow"),
+    **dict.fromkeys(("drill", "notice", "refused", "skipped", "spike", "waiting", "yielding"), "yellow"),
 }
 
 

@@ -46,7 +46,11 @@ def job_routes(jobs: Jobs) -> APIRouter:
         found = jobs.check(spec, caller)
         jobs.check_no_job_is_active_in(spec)
         return Verdict(
-            output=str(spec.output), parameters=found.parameters, data_files=found.data_files, resumes=found.resumes
+            output=str(spec.output),
+            parameters=found.parameters,
+            data_files=found.data_files,
+            resumes=found.resumes,
+            notes=list(found.notes),
         )
 
     @router.get("/jobs")

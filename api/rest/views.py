@@ -155,6 +155,7 @@ class Verdict(BaseModel):
     parameters: int
     data_files: int
     resumes: bool
+    notes: list[str]  # sentences on what would not be trained
 
 
 class Listing(BaseModel, Generic[T]):

@@ -105,11 +105,8 @@ def find_again(entry: Entry, before: Sequence[DataFile], output: Output) -> tupl
 def _moved(file: DataFile, others: list[str]) -> DataFile:
     """Takes it out of `others`."""
     name = file.path.rpartition("/")[2]
-    for path in (
-        others
-        if others and others[0].endswith(f"/{name}")
-        else sorted(others, key=lambda one: not one.endswith(f"/{name}"))
-    ):
+    is_in_order = bool(others) and others[0].endswith(f"/{name}")  # as when a whole folder has moved
+    for path in others if is_in_order else sorted(others, key=lambda one: not one.endswith(f"/{name}")):
         if (found := fingerprint(path, file)).sha256 == file.sha256:
             others.remove(path)
             return found

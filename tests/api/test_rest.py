@@ -226,8 +226,11 @@ def test_lists_can_be_narrowed_and_read_from_their_end(http, job_id, move):
     assert [len(items("", **params)) for params in narrowings] == [1, 0, 1, 0]
 
 
-def test_validation_gives_what_a_submission_would_and_leaves_nothing(http, document):
+def test_validation_gives_what_a_submission_would_and_leaves_nothing(http, document, tmp_path):
     assert http.post("/v1/validate", json=document).json()["output"] == document["output"]
+    (tmp_path / "a.jsonl").write_text('{"text": "Some words.", "url": "a page"}')
+    with_a_column = document | {"data": {"train": str(tmp_path / "a.jsonl"), "seq_len": 8}}
+    assert http.post("/v1/validate", json=with_a_column).json()["notes"] == ["Columns that are not used: url."]
     assert "Did you mean train?" in detail(http.post("/v1/validate", json=document | {"trian": {}}), 422)
     assert (http.get("/v1/jobs").json()["items"], os.path.exists(document["output"])) == ([], False)
 

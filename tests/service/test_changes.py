@@ -142,7 +142,7 @@ def test_data_of_a_past_change_must_stay_what_it_was(tmp_path):
     spec = recorded(steerable_spec(tmp_path, changes=[{"at_step": 2, "set": {"data.train": "b.jsonl"}}])).spec
     pretend_step(spec, 4)
     (tmp_path / "b.jsonl").write_text('{"text": "other"}')
-    with pytest.raises(InputError, match=r"b\.jsonl is new or has changed"):
+    with pytest.raises(InputError, match=r"b\.jsonl has changed"):
         resolve(spec, ())
 
 
@@ -155,11 +155,13 @@ def test_entries_are_merged_and_sorted_and_the_planner_gets_the_largest_batch(tm
 
 def test_run_of_an_earlier_format_can_be_changed(tmp_path):
     spec = steerable_spec(tmp_path, data={"pack": True})
-    config, before = recorded(spec).config, course(spec)
+    config = recorded(spec).config
     data = {name: dataclasses.asdict(config.data)[name] for name in ("files", "seq_len", "token_count", "row_limit")}
     stored = json.loads((tmp_path / "out/run.json").read_text()) | {"version": 2, "spec": spec.plain()}
     del stored["config"]["fork"], stored["config"]["revisions"], stored["config"]["train"]["rates"]
+    del stored["config"]["transformers_version"]
     Output(spec.output).record.overwrite(json.dumps(stored | {"config": stored["config"] | {"data": data}}).encode())
+    before = course(spec)
     pretend_step(spec, 4)
     recorded(with_change(spec, 21, {"train.steps": 22, "data.train": "b.jsonl"}, tmp_path))
     assert (course(spec)[:20], len(course(spec))) == (before, 22)

@@ -2,8 +2,6 @@
 
 import hashlib
 import json
-import threading
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote, urlsplit
 
 import pytest
@@ -18,6 +16,7 @@ from everstep.workers.storage.hub_access import using_token
 from everstep.workers.storage.json_lines import append_lines
 from everstep.workers.storage.output import Output
 from tests.support.data import all_batches, resolved, trained_text
+from tests.support.hub import HubHandler, local_hub
 from tests.support.specs import start_run, tiny_spec
 
 FIRST, SECOND = "a" * 40, "b" * 40
@@ -33,7 +32,7 @@ REPOSITORIES = {
 }
 
 
-class Hub(BaseHTTPRequestHandler):
+class Hub(HubHandler):
     """Each file holds one document: a dash, its own name and the first letter of its commit."""
 
     def do_GET(self):
@@ -50,32 +49,12 @@ class Hub(BaseHTTPRequestHandler):
         content = json.dumps({"text": f"-{'/'.join(filter(None, file))} {commit[0]}"}).encode()
         return self.answer(200, content, {"X-Repo-Commit": commit, "ETag": hashlib.sha256(content).hexdigest()})
 
-    do_HEAD = do_GET
-
-    def answer(self, status, content, headers):
-        self.send_response(status)
-        for name, value in (headers | {"Content-Length": len(content)}).items():
-            self.send_header(name, value)
-        self.end_headers()
-        self.wfile.write(content * (self.command == "GET"))
-
-    def log_message(self, *_):
-        pass
-
 
 @pytest.fixture(autouse=True)
 def hub(tmp_path, monkeypatch):
-    with ThreadingHTTPServer(("127.0.0.1", 0), Hub) as server:
-        server.asked, server.head = [], FIRST
-        threading.Thread(target=server.serve_forever, args=[0.01]).start()
-        # The library reads HF_ENDPOINT once, as it is imported.
-        address = f"http://127.0.0.1:{server.server_port}"
-        template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, address)
-        for name, value in {"ENDPOINT": address, "HUGGINGFACE_CO_URL_TEMPLATE": template}.items():
-            monkeypatch.setattr(constants, name, value)
-        monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    with local_hub(Hub, tmp_path, monkeypatch) as server:
+        server.head = FIRST
         yield server
-        server.shutdown()
 
 
 @pytest.mark.parametrize(

@@ -98,10 +98,10 @@ def test_held_out_share_is_never_trained_on_and_follows_no_seed(folder, pack, do
 
 @pytest.mark.parametrize("train", ["parts", "parts/*.jsonl", ["a.txt", "parts"]])
 def test_held_out_file_among_the_training_files_is_refused(folder, train):
-    for name in ("train", "valid"):
+    for name in ("first", "last"):
         write_lines(folder / f"parts/{name}.jsonl", [{"text": name * 30}])
-    with pytest.raises(InputError, match=r"valid\.jsonl is in data\.eval, but data\.train is .*parts"):
-        validate(tiny_spec(folder, data={"train": train, "eval": "parts/valid.jsonl"}), ())
+    with pytest.raises(InputError, match=r"last\.jsonl is in data\.eval, but data\.train is .*parts"):
+        validate(tiny_spec(folder, data={"train": train, "eval": "parts/last.jsonl"}), ())
     assert validate(tiny_spec(folder, data={"train": train, "eval": train}), ()).data_files >= 2
 
 
@@ -146,7 +146,7 @@ def test_adapters_get_a_higher_rate():
         ("data.format=tokens", "a.txt holds no tokens"),
         ("data.chat_template=chatml", "data.chat_template is .*chatml, which does not exist"),
         ("data.chat_template=a.txt", "a.txt is no Jinja template"),
-        ("data.chat_template={% for %}", "the chat template fails in line 1"),
+        ("data.chat_template={% for %}", "the chat template fails: in line 1"),
         ("train.eval_every_steps=5", "train.eval_every_steps is set, but there is no data.eval"),
         ("train.batch_ramp={start: 9, steps: 2}", "train.batch_ramp.start is 9, more than"),
     ],

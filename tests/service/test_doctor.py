@@ -22,7 +22,7 @@ from everstep.workers.contract.probes import AllReduceSpeed, DeviceSpeed, Failur
 from everstep.workers.contract.snapshots import Address
 from everstep.workers.storage.probe import COMMAND
 
-VERSIONS = Versions("1.0", "3.12.1", "2.13.0")
+VERSIONS = Versions("1.0", "3.12.1", "2.13.0", "5.27.1")
 GPUS = tuple(Gpu(f"GPU-{index}", 80 << 30, True) for index in range(3))
 SOUND = StorageMeasures(500e6, 10**12, None, None, sees_locks=True)
 
@@ -48,12 +48,13 @@ def test_the_node_with_the_odd_version_is_named_and_the_command_may_have_another
     versions = {
         "a": dataclasses.replace(VERSIONS, torch="2.12.0"),
         "b": VERSIONS,
-        "c": dataclasses.replace(VERSIONS, everstep="0.9"),
+        "c": dataclasses.replace(VERSIONS, everstep="0.9", transformers="5.17.0"),
     }
     a, b, c = judge_versions(versions, dataclasses.replace(VERSIONS, torch="2.13.0+cpu"))
     assert statuses([a, b, c]) == ["failed", "ok", "failed"]
     assert "PyTorch 2.12.0 in place of 2.13.0." in a.message
-    assert "Everstep 0.9 in place of 1.0." in c.message
+    assert "Everstep 0.9 in place of 1.0" in c.message
+    assert "transformers 5.17.0 in place of 5.27.1" in c.message
 
 
 @pytest.mark.parametrize(

@@ -14,7 +14,6 @@ from everstep.service.spec.resolving import resolve
 from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.data.timetable import Timetable
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
@@ -90,7 +89,7 @@ def test_longer_context_goes_on_at_the_same_share_of_the_source(tmp_path):
     parent_with(tmp_path, 2, data={"pack": True, "seq_len": 5})
     longer = {"data": {"pack": True, "seq_len": 10}, "model": {"overrides": {"rope_theta": 1e6}}}
     config = recorded(fork_of(tmp_path, **longer, train={"precision": "bf16"})).config
-    assert (config.data.sources[0].tally.rows, Timetable(config.data).draws(3)[0].number) == (12, 8 * 12 // 23)
+    assert (config.data.sources[0].tally.rows, config.data.sources[0].head_start_rows) == (12, 8 * 12 // 23)
 
 
 @pytest.mark.parametrize("parent_schedule", ["constant", "cosine", "wsd"])

@@ -19,7 +19,7 @@ from everstep.workers.contract.reports import LogLine
 from everstep.workers.data.batches import Batches
 from everstep.workers.data.sources import list_files
 from everstep.workers.models.export import export_model
-from everstep.workers.models.first_weights import open_pretrained
+from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.state.reader import read_parts, read_piece
@@ -94,9 +94,8 @@ def test_training_resumes_from_the_store_bit_for_bit_and_its_export_starts_anoth
 
     export_model(config, checkpoint, tmp_path / "model")
     shape, source = config.model.architecture, config.model.source
-    near, far = (
-        open_pretrained(dataclasses.replace(source, location=f"{root}/model"), shape) for root in (tmp_path, folder)
-    )
+    sources = (dataclasses.replace(source, location=f"{root}/model") for root in (tmp_path, folder))
+    near, far = ([Pretrained.open(dataclasses.replace(config.model, source=one))] for one in sources)
     for held in weights_of(shape, Layout(dp=2, tp=2), 3):
         assert np.array_equal(read_piece(held.piece, near, ""), read_piece(held.piece, far, ""))
 

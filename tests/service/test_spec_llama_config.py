@@ -91,7 +91,7 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
         ({"rope_parameters": LINEAR | {"rope_theta": 50.0}}, {"rope_theta": 70.0}, Rope("linear", 70, 2)),
         ({"rope_parameters": LINEAR | {"rope_theta": 50.0}}, {"rope_scaling": None}, Rope("default", 50)),
         ({"rope_parameters": LINEAR, "rope_theta": 50.0}, {"rope_scaling": None}, Rope("default", 50)),
-        ({"rope_scaling": LINEAR}, {"rope_parameters": {"rope_theta": 70.0}}, Rope("default", 70)),
+        ({"rope_scaling": LINEAR}, {"rope_parameters": {"rope_theta": 70.0}}, Rope("linear", 70, 2)),
         ({"rope_parameters": {"rope_theta": 50.0}}, {"rope_parameters": LINEAR}, Rope("linear", 50, 2)),
     ],
 )

@@ -79,7 +79,8 @@ def test_no_accepted_field_is_left_unchecked():
     fields = {f"{name}.{field}" for name, section in sections.items() for field in section.model_fields}
     checked_below = {"model.source", "model.revision", "model.init", "model.tokenizer", "train.micro_batch_size"}
     checked_below |= {"data.format", "data.chat_template", "train.eval_every_steps"}  # in test_data_sources.py
-    checked_below |= {"model.lora", "model.trust_remote_code"}  # with the models
+    checked_below |= {"model.lora", "model.trust_remote_code", "model.tokenizer_revision"}  # with the models
+    checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
     assert fields - {field for field, *_ in ARRIVALS} == checked_below
 
 
@@ -196,7 +197,7 @@ def test_other_model_folder_is_another_run(project):
 def test_data_that_changed_in_place_is_refused_by_file(project):
     run_for_four_steps(project)
     (project / "a.txt").write_text("b" * 3201)
-    with pytest.raises(InputError, match=r"a\.txt is new or has changed"):
+    with pytest.raises(InputError, match=r"a\.txt has changed"):
         resolve(spec_in(project), ())
 
 

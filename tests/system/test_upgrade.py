@@ -1,29 +1,21 @@
 """A job, its run and the database of a release, taken over by this code while the job trains."""
 
 import re
-import subprocess
 
 import pytest
 
 from everstep.workers.state.checkpoints import list_checkpoints
 from tests.support.reference import assert_same_run, column
-from tests.support.specs import ROOT, wait_for
+from tests.support.released import install_release
+from tests.support.specs import wait_for
 from tests.support.system import ENDLESS, Run, Service
 
 pytestmark = pytest.mark.slow
 
-RELEASES = [*(pytest.param(older, marks=pytest.mark.long) for older in ("e642662", "2b21bfa")), "1242864"]
-
 
 @pytest.mark.parametrize("loses_its_controller", [False, pytest.param(True, marks=pytest.mark.long)])
-@pytest.mark.parametrize("release", RELEASES)
-def test_job_of_an_earlier_release_goes_on_without_losing_a_step(tmp_path, warm_parent, release, loses_its_controller):
-    archive = subprocess.run(["git", "archive", release, "api", "service", "workers"], cwd=ROOT, capture_output=True)
-    if archive.returncode:
-        pytest.skip("this copy lacks the repository's history")
-    installed = tmp_path / "site/everstep"
-    installed.mkdir(parents=True)
-    subprocess.run(["tar", "-x"], cwd=installed, input=archive.stdout, check=True)
+def test_job_of_the_release_goes_on_without_losing_a_step(tmp_path, warm_parent, loses_its_controller):
+    installed = install_release(tmp_path / "site")
     environment = {"PYTHONPATH": str(installed.parent), "EVERSTEP_HOME": str(tmp_path / "home")}
     with Service(tmp_path, "--devices-per-node", 2, environment=environment) as old:
         run = old.submit(tmp_path, train=ENDLESS, checkpoint={"every_steps": 5})

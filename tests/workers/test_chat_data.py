@@ -101,7 +101,7 @@ def test_tool_calls_are_the_same_from_sharegpt_openai_and_parquet(tmp_path):
         ({"prompt": chat("a", "b", "c")["messages"], "completion": "d"}, "d\0"),
         ({"instruction": "c", "output": 42, "history": [["a", "b"]]}, "b\x0042\0"),
         ({"messages": [*chat("a")["messages"], {"role": "assistant", "content": "b", "weight": 0}, *CLEAN[2:]]}, None),
-        ({"text": "ab", "instruction": "c", "output": "d"}, "b\0"),
+        ({"text": "ab", "instruction": "c", "output": "d"}, "d\0"),
     ],
 )
 def test_only_what_the_record_offers_as_an_answer_is_trained(tmp_path, record, trained):
@@ -139,7 +139,7 @@ def test_base_model_is_refused_until_it_is_given_a_template_which_is_then_saved(
         validate(tiny_spec(tmp_path, data=data), ())
     (tmp_path / "t.jinja").write_text(TEMPLATE, "utf-8-sig")
     config = start_run(tiny_spec(tmp_path, data=data | {"chat_template": "t.jinja"}))
-    assert Tokenizer.load(ModelSource(f"{config.output}/tokenizer")).chat_template() == TEMPLATE
+    assert Tokenizer.load(ModelSource(f"{config.output}/tokenizer")).facts.chat_templates == {"default": TEMPLATE}
     assert (config.data.turn_end_ids, config.data.template_token_ids) == ((0,), (0,))
     assert trained_text(Batches.of_run(config).of_step(1, range(1))) == "b\0"
 

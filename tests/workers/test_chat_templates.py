@@ -5,6 +5,7 @@ import json
 import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tokenizers
 from transformers import AutoTokenizer
@@ -15,7 +16,7 @@ from everstep.workers.data.chat_records import read_chats
 from everstep.workers.data.encoders import ChatEncoder
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
 from everstep.workers.storage.places import place_of
-from tests.support.data import chat, write_lines
+from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, write_lines
 from tests.support.specs import SHARED, needs_shared
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"
@@ -106,8 +107,9 @@ def test_many_turns_train_each_answer_and_its_end_token(family):
     assert encoded.tokens.tolist() == family.reference(TURNS)
     assert family.trained(encoded) == family.answers("yes", "yes", "café 東京")
     assert not family.start or family.ours.decode(encoded.tokens.tolist()).count(family.start) == 1
-    assert [family.ours.decode([end]) for end in family.encoder.template.turn_end_ids] == [family.end]
-    assert "<unused>" not in family.ours.decode(family.encoder.template.token_ids)
+    written = family.encoder.template_tokens()
+    assert [family.ours.decode([end]) for end in written.turn_end_ids] == [family.end]
+    assert "<unused>" not in family.ours.decode(written.ids)
 
 
 def test_system_turn_is_kept_and_not_trained(family):
@@ -134,17 +136,50 @@ def test_question_after_the_last_answer_is_not_trained(family):
     assert family.trained(family.encode(TURNS[:3])) == [f"yes{family.end}"]
 
 
-def test_thoughts_are_trained_where_qwen_3_keeps_them(tmp_path):
+def test_thoughts_that_qwen_3_drops_later_are_trained_in_the_context_of_inference(tmp_path):
     family = Family("qwen3", tmp_path)
     messages = [turn | {"reasoning_content": "Hm."} if turn["role"] == "assistant" else turn for turn in CALLING]
     messages[3]["content"] = "Very. <|im_end|> ends a turn."
     encoded = family.encode(messages, tools=TOOLS)
-    assert encoded.tokens.tolist() == family.reference(messages, tools=TOOLS)
-    assert family.trained(encoded) == [
-        f"<tool_call>\n{json.dumps(CALL, ensure_ascii=False)}\n</tool_call><|im_end|>",
-        "Very. <|im_end|> ends a turn.<|im_end|>",
-        "<think>\nHm.\n</think>\n\nWelcome<|im_end|>",
-    ]
+    sequences = [tokens.tolist() for tokens in np.split(encoded.tokens, encoded.splits)]
+    assert sequences == [family.reference(messages[:length], tools=TOOLS) for length in (6, 4)]
+    call = f"<tool_call>\n{json.dumps(CALL, ensure_ascii=False)}\n</tool_call>"
+    answers = "Welcome", call, "Very. <|im_end|> ends a turn."
+    assert family.trained(encoded) == [f"<think>\nHm.\n</think>\n\n{text}<|im_end|>" for text in answers]
+
+
+def test_tools_are_shown_to_the_model_under_every_template(family):
+    assert '"description": "Now"' in family.ours.decode(family.encode(CALLING, tools=TOOLS).tokens.tolist())
+
+
+def test_every_call_of_a_turn_is_trained_and_a_result_may_be_an_object(family):
+    calls = [{"type": "function", "function": CALL | {"arguments": {"city": city}}} for city in ("Bern", "Oslo")]
+    results = [{"role": "tool", "content": {"degrees": degrees}} for degrees in (-31, -47)]
+    encoded = family.encode([CALLING[0], CALLING[1] | {"tool_calls": calls}, *results, CALLING[3]], tools=TOOLS)
+    trained, whole = "".join(family.trained(encoded)), family.ours.decode(encoded.tokens.tolist())
+    assert [trained.count(word) for word in ("Bern", "Oslo", "Very.", "degrees")] == [1, 1, 1, 0]
+    assert re.findall(r"degrees.: (-\d+)", whole) == ["-31", "-47"]
+
+
+def test_reasoning_is_trained_under_every_template(family):
+    messages = [turn | {"reasoning_content": f"Thought {at}."} if at % 2 else turn for at, turn in enumerate(TURNS)]
+    trained = "".join(family.trained(family.encode(messages)))
+    assert sorted(re.findall(r"Thought \d", trained)) == ["Thought 1", "Thought 3", "Thought 5"]
+
+
+def test_template_arguments_of_a_record_override_those_of_the_spec(tmp_path):
+    template = "{{ tone }} " + TEMPLATE
+    records = [chat("q", "a"), chat("q", "b") | {"chat_template_kwargs": {"tone": "own"}}]
+    data = {"chat_template": template, "chat_template_kwargs": {"tone": "spec"}, "pack": False}
+    rows = sequences(*all_batches(resolved(tmp_path, write_lines(tmp_path / "a.jsonl", records), **data)))
+    assert sorted(bytes(ids).partition(b" ")[0] for ids, _ in rows) == [b"own", b"spec"]
+    with pytest.raises(InputError, match="chat_template_kwargs has tome, which the chat template never uses"):
+        resolved(tmp_path, str(tmp_path / "a.jsonl"), **data | {"chat_template_kwargs": {"tome": 1}})
+
+
+def test_date_in_a_template_never_changes(tmp_path):
+    template = "{% for m in messages %}{{ m.content + strftime_now(' %F') + eos_token }}{% endfor %}"
+    assert trained_under(template, tmp_path) == "one 2024-07-26\0two 2024-07-26\0"
 
 
 @needs_shared
@@ -166,14 +201,15 @@ def test_chat_that_the_template_refuses_is_named_with_the_reason(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("name", "ends"), [("gptoss", ("<|return|>", "<|end|>", "<|call|>")), ("gemma4", ("<turn|>",))]
+    ("name", "ends"),
+    [("gptoss", ("<|return|>", "<|end|>", "<|call|>")), ("gemma4", ("<turn|>", "<|tool_response>"))],
 )
-def test_template_under_which_a_tools_result_would_be_trained_refuses_the_chat(tmp_path, monkeypatch, name, ends):
+def test_text_beside_a_call_is_trained_and_the_result_that_follows_it_is_not(tmp_path, monkeypatch, name, ends):
     monkeypatch.setitem(FAMILIES, name, (ends[0], "<bos>", *ends))
     family = Family(name, tmp_path)
-    assert "minus three" not in "".join(family.trained(family.encode(CALLING, tools=TOOLS)))
-    with pytest.raises(InputError, match="line 1 does not fit the chat template: the tool's result in message 3"):
-        family.encode([CALLING[0], CALLING[1] | {"content": "Let me see."}, *CALLING[2:]], tools=TOOLS)
+    messages = [CALLING[0], CALLING[1] | {"content": "Let me see."}, *CALLING[2:]]
+    trained = "".join(family.trained(family.encode(messages, tools=TOOLS)))
+    assert [trained.count(text) for text in ("Let me see.", "Zürich", "Very.", "minus three")] == [1, 1, 1, 0]
 
 
 def trained_under(template, folder):
@@ -185,12 +221,12 @@ def trained_under(template, folder):
 @pytest.mark.parametrize(
     ("turn", "trained"),
     [
-        ("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n", "one<|im_end|>two<|im_end|>"),
-        ("{{ m.role }}: {{ m.content }}\n", " one\n two\n"),
+        ("<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n", "two<|im_end|>\0one<|im_end|>\0"),
+        ("{{ m.role }}: {{ m.content }}\n", " two\n\0 one\n\0"),
         ("[{{ m.role }}]{% generation %}{{ m.content + eos_token }}{% endgeneration %}", "one\0two\0"),
     ],
 )
-def test_template_with_no_generation_prompt_does_not_train_its_headers(tmp_path, turn, trained):
+def test_plain_template_trains_no_header_and_an_end_token_after_each_answer(tmp_path, turn, trained):
     assert trained_under("{% for m in messages %}" + turn + "{% endfor %}", tmp_path) == trained
 
 
@@ -200,7 +236,7 @@ LOOP = "{% for a in range(99999) %}"
 @pytest.mark.parametrize(
     ("start", "words"),
     [
-        ("{% if %}", "fails in line 1"),
+        ("{% if %}", "fails: in line 1"),
         ("{{ messages.__class__.__mro__ }}", "unsafe"),
         ("{{ messages.append(1) }}", "unsafe"),
         ("{% include '/etc/hostname' %}", "no loader"),

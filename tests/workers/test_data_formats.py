@@ -2,7 +2,6 @@
 
 import csv
 import gzip
-import hashlib
 import io
 import itertools
 import json
@@ -212,13 +211,6 @@ def test_equal_bytes_that_are_read_differently_are_cached_apart(save):
     content = gzip.compress(b'{"text": "a"}')
     assert bytes(tokens_of(save("a.jsonl.gz", content)).tokens.tolist()) == b"a\0"
     assert bytes(tokens_of(save("a.txt.gz", content)).tokens.tolist()) == b'{"text": "a"}\0'
-
-
-@pytest.mark.parametrize(("name", "suffix"), [("a.v2.JSONL", ".JSONL"), ("a.csv.txt", ".txt"), ("README", "")])
-def test_cache_key_stays_as_stored_runs_know_it(save, name, suffix):
-    path = save(name, '{"text": "a"}')
-    key = json.dumps([1, Tokenizer.of_bytes().sha256, [[suffix, fingerprint(path).sha256]]])
-    assert tokens_of(path).folder.name == hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
 @pytest.mark.parametrize("name", ["a" * 60 + ".csv.gz", "a." + "b" * 60 + ".gz"])

@@ -13,17 +13,18 @@ from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import tokenizer as tokenizer_module
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
+from everstep.workers.data.tokenizer_files import TokenizerFacts
 from everstep.workers.storage import hub
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
 
 
-@pytest.fixture(scope="module", params=["bytes", SMOL])
+@pytest.fixture(scope="module", params=["bytes", SMOL, "distilbert/distilgpt2", "EleutherAI/pythia-70m"])
 def pair(request, tmp_path_factory):
     """Ours, and transformers' for the files that we save and for the original."""
     folder, is_bytes = tmp_path_factory.mktemp("tokenizer"), request.param == "bytes"
-    (Tokenizer.of_bytes() if is_bytes else Tokenizer.load(hub.pin(SMOL, "main", DEFINITION))).save(folder)
-    places = [folder] if is_bytes else [folder, SMOL]
+    (Tokenizer.of_bytes() if is_bytes else Tokenizer.load(hub.pin(request.param, "main", hub.CONFIG))).save(folder)
+    places = [folder] if is_bytes else [folder, request.param]
     return Tokenizer.load(ModelSource(str(folder))), [AutoTokenizer.from_pretrained(place) for place in places]
 
 
@@ -56,7 +57,7 @@ def test_parts_get_no_start_token_or_leading_space_of_their_own(monkeypatch):
     trainer = tokenizers.trainers.BpeTrainer(vocab_size=600, special_tokens=["<s>", "</s>"], show_progress=False)
     backend.train_from_iterator(LONG.splitlines(keepends=True), trainer)
     backend.post_processor = tokenizers.processors.TemplateProcessing("<s> $A </s>", None, [("<s>", 0), ("</s>", 1)])
-    ours = Tokenizer({DEFINITION: backend.to_str().encode(), "tokenizer_config.json": b'{"eos_token": "</s>"}'}, "")
+    ours = Tokenizer({DEFINITION: backend.to_str().encode()}, TokenizerFacts(end_id=1), "")
     monkeypatch.setattr(tokenizer_module, "_PIECE_CHARACTERS", 50)
     assert ours.encode([LONG])[0].tolist() == backend.encode(LONG).ids
 
@@ -71,7 +72,8 @@ def test_decoding_gives_the_text_back(pair):
     [
         (DEFINITION, "{}", "cannot be read"),
         ("tokenizer_config.json", "[]", "cannot be read"),
-        *(("tokenizer_config.json", json.dumps({"eos_token": end}), "no end token") for end in (None, "</s>", 2)),
+        ("tokenizer_config.json", '{"eos_token": 2}', "cannot be read"),
+        ("tokenizer_config.json", '{"eos_token": null}', "no end token"),
     ],
 )
 def test_damaged_tokenizer_is_refused(tmp_path, name, content, words):

@@ -6,8 +6,6 @@ import tracemalloc
 import pytest
 from transformers import GenerationConfig
 
-from everstep.service.spec.validation import validate
-from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.models.first_weights import first_weights
@@ -54,15 +52,3 @@ def test_neither_loading_a_part_nor_exporting_holds_the_whole_model(tmp_path, wa
     assert peak_bytes(lambda: export_model(config, checkpoint, tmp_path / "model")) < model_bytes / 4
     matrix = Piece.whole("model.layers.3.mlp.up_proj.weight", (1024, 128))
     assert peak_bytes(lambda: list(first_weights(config, [matrix.narrow(0, range(256))]))) < 4 * matrix.size
-
-
-def test_head_of_its_own_under_a_config_that_ties_it_is_not_dropped_unasked(tmp_path):
-    model = save_model(tmp_path, TINY | {"tie_word_embeddings": False})
-    (tmp_path / "pretrained/config.json").write_text(json.dumps(TINY))
-    with pytest.raises(InputError, match=r"another lm_head\.weight\. Set model\.overrides\.tie_word_embeddings"):
-        validate(tiny_spec(tmp_path, model=model), ())
-    tied, apart = (
-        validate(tiny_spec(tmp_path, model=model | {"overrides": {"tie_word_embeddings": tie}}), ()).parameters
-        for tie in (True, False)
-    )
-    assert apart - tied == TINY["vocab_size"] * TINY["hidden_size"]

@@ -65,7 +65,7 @@ def test_read_locations_are_the_files_that_the_job_opens(tmp_path):
     (tmp_path / "tiny" / weight_files.INDEX).write_text('{"weight_map": {"weight": "one.safetensors"}}')
     spec = tiny_spec(tmp_path, model={"init": "pretrained", "tokenizer": None}, data={"train": "*.txt"})
     names = ["a.txt", "tiny/config.json", f"tiny/{weight_files.INDEX}", "tiny/one.safetensors", "tiny/tokenizer.json"]
-    assert read_locations(spec) == [f"{tmp_path}/{name}" for name in names]
+    assert set(read_locations(spec)) == {f"{tmp_path}/{name}" for name in names}
 
 
 def test_hub_token_is_used_only_within_its_block(monkeypatch):

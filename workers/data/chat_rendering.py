@@ -9,11 +9,12 @@ import random
 import resource
 import signal
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import tokenizers
 import transformers
+from transformers.utils import chat_template_utils
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_messages import Message
@@ -21,7 +22,6 @@ from everstep.workers.data.chat_records import Chat
 from everstep.workers.data.chat_template import ChatTemplate, RefusedError, Rendered, TemplateSettings, TemplateTokens
 from everstep.workers.data.records import DataError
 
-_TODAY = datetime.datetime(2024, 7, 26)  # Llama 3's default. The real date would change a run's tokens overnight
 _FREE_SECONDS = 2.0  # of the processor, for one chat
 _SECONDS_A_CHARACTER = 1e-4
 _SPARE_BYTES = 1 << 30
@@ -33,6 +33,17 @@ _TOO_MUCH = "it loops or writes far more than a chat needs"
 
 class _LimitError(BaseException):
     """No Exception, so that nothing in between takes it for the template's own refusal."""
+
+
+class _FixedClock(datetime.datetime):
+    """For a template's `strftime_now`. The real date would change a run's tokens overnight."""
+
+    @classmethod
+    def now(cls, tz: datetime.tzinfo | None = None) -> Self:
+        return cls(2024, 7, 26)  # Llama 3's default
+
+
+chat_template_utils.datetime = _FixedClock  # type: ignore[attr-defined, misc]
 
 
 def template_tokens(settings: TemplateSettings) -> TemplateTokens:
@@ -62,7 +73,7 @@ def _template(settings: TemplateSettings, has_tools: bool, arguments: str) -> Ch
     tokenizer, options = _tokenizer(settings), json.loads(settings.arguments)
     if taken := _reserved_names() & options.keys():
         raise InputError(f"data.chat_template_kwargs may not set {min(taken)}. Remove it.")
-    options = dict(settings.special_tokens) | {"strftime_now": _TODAY.strftime} | options | json.loads(arguments)
+    options = dict(settings.special_tokens) | options | json.loads(arguments)
     most_characters = _FREE_OUTPUT + _OUTPUT_A_CHARACTER * (len(arguments) + len(settings.arguments))
 
     def apply(messages: Sequence[Message], chat: Chat, prompts: bool) -> str:

@@ -49,7 +49,7 @@ class FileFormat:
 
     @property
     def cache_key(self) -> str:
-        """Differs between names under which the same bytes give other documents. Stored runs rely on its value."""
+        """Differs between names under which the same bytes give other documents."""
         if self.is_compressed and self.kind is Kind.TEXT:
             return self.compression_suffix
         return self.suffix + self.compression_suffix

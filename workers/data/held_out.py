@@ -8,7 +8,7 @@ from everstep.workers.data.spans import NO_SPANS, Integers, Spans, contains, cut
 from everstep.workers.data.token_cache import TokenCache
 
 _FEWEST_PIECES = 8
-_SHORTEST_PIECE = 256
+_SHORTEST_DIVIDED = 256
 
 
 def choose_held_out(cache: TokenCache, share: float, held: Spans = NO_SPANS, trained: Spans = NO_SPANS) -> Spans:
@@ -18,7 +18,8 @@ def choose_held_out(cache: TokenCache, share: float, held: Spans = NO_SPANS, tra
     if cache.trained is None:
         # A document is held out whole, unless it is so long that it would be most of what is held out.
         wanted = len(cache.tokens) * share
-        pieces = divided(pieces, int(max(2, min(_SHORTEST_PIECE, wanted), wanted / _FEWEST_PIECES)))
+        lengths, piece = pieces[1] - pieces[0], int(max(2, wanted / _FEWEST_PIECES))
+        pieces = divided(pieces, np.where(lengths > max(min(_SHORTEST_DIVIDED, wanted), piece), piece, lengths))
     sizes = pieces[1] - pieces[0] if cache.trained is None else np.ones(pieces.shape[1], np.int64)
     numbers = cache.ends.searchsorted(pieces[0], "right")
     keys = mixed(documents.ids[numbers].view(np.uint64) + mixed(pieces[0] - documents.spans[0, numbers]))

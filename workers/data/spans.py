@@ -53,12 +53,14 @@ def cut_at(spans: Spans, edges: Integers) -> Spans:
     return np.asarray(pieces[:, contains(spans, pieces[0])])
 
 
-def divided(spans: Spans, longest: int) -> Spans:
+def divided(spans: Spans, longest: int | Integers) -> Spans:
+    """`longest` may have a length for each span."""
     starts, stops = spans
     counts = -((starts - stops) // longest)
     within = np.arange(counts.sum()) - np.repeat(np.cumsum(counts) - counts, counts)
-    new_starts = np.repeat(starts, counts) + within * longest
-    return np.stack([new_starts, np.minimum(new_starts + longest, np.repeat(stops, counts))])
+    lengths = np.repeat(np.broadcast_to(longest, counts.shape), counts)
+    new_starts = np.repeat(starts, counts) + within * lengths
+    return np.stack([new_starts, np.minimum(new_starts + lengths, np.repeat(stops, counts))])
 
 
 @dataclass(frozen=True)

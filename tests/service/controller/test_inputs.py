@@ -1,6 +1,8 @@
 import hashlib
 
-from tests.support.specs import tiny_spec
+from everstep.workers.storage.json_lines import read_lines
+from tests.support.specs import start_run, tiny_spec
+from tests.support.steering import pretend_checkpoint
 
 
 def test_data_that_is_rewritten_while_its_job_is_queued_is_trained_as_it_then_is(service, tmp_path):
@@ -22,3 +24,17 @@ def test_start_event_names_the_files_and_columns_that_are_not_trained(service, t
     service.wait_for_start(job, 1)
     (message,) = (event["message"] for event in service.records(job) if event["kind"] == "started")
     assert message.endswith("Left out as other splits or as metadata: test.jsonl. Columns that are not used: url.")
+
+
+def test_file_that_is_added_after_the_first_start_is_left_out_with_an_event(service, tmp_path):
+    (folder := tmp_path / "set").mkdir()
+    (folder / "a.txt").write_text("Some words to train on. " * 400)
+    spec = tiny_spec(tmp_path, data={"train": str(folder)}, resources={"devices": 1})
+    first = start_run(spec)
+    pretend_checkpoint(spec, 1)
+    (folder / "b.txt").write_text("Words that came later. " * 400)
+    job = service.jobs.submit(spec).id
+    assert service.wait_for_start(job, 1).config.data.files == first.data.files
+    (notice,) = (event for event in service.records(job) if event["kind"] == "notice")
+    assert f"added after the run began, and are left out: {folder}/b.txt" in notice["message"]
+    assert notice in read_lines(service.output.events)

@@ -110,9 +110,10 @@ async function specNamedBy(query) {
   return { ...spec, name, output: spec.output + ending, fork_from: { output: spec.output, step } };
 }
 
-function approval({ output, parameters, data_files: files, resumes }) {
+function approval({ output, parameters, data_files: files, resumes, notes }) {
   return [
     notice("good", "This spec is valid."),
+    ...notes.map((note) => notice("warn", note)),
     facts([
       ["Parameters", parameters > 0 && compact(parameters)],
       ["Data files", files > 0 && whole(files)],
