@@ -5,6 +5,8 @@ import pytest
 
 from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.chat_records import read_chats
+from everstep.workers.storage.places import place_of
 from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, trained_text, write_lines
 from tests.support.specs import tiny_spec
 
@@ -53,6 +55,29 @@ def test_record_of_weight_zero_is_left_out(tmp_path):
     assert trained_on(tmp_path, chat("q", "bad") | {"weight": 0}, chat("q", "good") | {"weight": 1}) == "good\0"
 
 
+def chats_of_table(folder, content):
+    (folder / "a.csv").write_text(content)
+    return list(read_chats(place_of(folder / "a.csv")))
+
+
+@pytest.mark.parametrize("ending", [".00", ",00", "E+00", ".000000000000000000e+00"])
+def test_weight_may_be_formatted_as_a_spreadsheet_does(tmp_path, ending):
+    chats = chats_of_table(tmp_path, f"prompt;completion;weight\nq;bad;0{ending}\nq;good;1{ending}\n")
+    assert [one.turns[-1].is_trained for one in chats] == [False, True]
+
+
+@pytest.mark.parametrize(
+    "names", ["Sample Weight,Enable Thinking", "sample-weight,enable-thinking", "sampleWeight,enableThinking"]
+)
+def test_column_that_is_named_in_words_is_honoured(tmp_path, names):
+    (read,) = chats_of_table(tmp_path, f"prompt,completion,{names}\nq,a,0,FALSE\n")
+    assert (read.turns[-1].is_trained, read.arguments) == (False, {"enable_thinking": False})
+
+
+def test_flag_of_a_turn_may_be_in_camel_case(tmp_path):
+    assert trained_on(tmp_path, flagged(lossMask=0)) == "good\0"
+
+
 def test_record_with_a_chat_and_a_text_is_a_chat_unless_the_spec_asks_for_the_text(tmp_path):
     record = chat("q", "answer") | {"text": "-text"}
     assert (trained_on(tmp_path, record), trained_on(tmp_path, record, format="text")) == ("answer\0", "text\0")
@@ -69,6 +94,8 @@ def test_record_with_a_chat_and_a_text_is_a_chat_unless_the_spec_asks_for_the_te
         (flagged(train_detail=[{"begin_offset": 0}]), "has .* as a message's `train_detail`"),
         (chat("q", "a") | {"loss_mask": [0, 1]}, "has `loss_mask`"),
         (chat("q", "a") | {"sample_weight": 2}, "has 2 as its `sample_weight`"),
+        (chat("q", "a") | {"weight": "1,000"}, 'has "1,000" as its `weight`'),
+        (chat("q", "a") | {"enable_thinking": "no"}, 'has "no" as its `enable_thinking`'),
     ],
 )
 def test_what_cannot_be_honoured_is_refused_by_validate_and_beyond_its_sample(tmp_path, record, words):

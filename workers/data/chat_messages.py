@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from everstep.workers.data.fields import as_flag, parsed, shown, value_of
-from everstep.workers.data.records import BadRecordError, spellings
+from everstep.workers.data.records import BadRecordError, key_of, spellings
 
 Message = dict[str, Any]
 
@@ -32,7 +32,7 @@ def is_wanted(entry: Mapping[str, object]) -> bool | None:
     """What the flags on a turn say, if it has any."""
     wanted = None
     for name, value in entry.items():
-        key = str(name).strip().lower()
+        key = key_of(str(name))
         if value is None or (isinstance(value, float) and math.isnan(value)):
             continue
         if key in _UNREAD_FLAGS or (key in _FLAGS and as_flag(value) is None):
@@ -69,7 +69,7 @@ def message_of(entry: Mapping[str, object]) -> Message:
     if reasoning is not None:
         message["thinking"] = message["reasoning_content"] = text_of(reasoning)
     named = {key: value for key in ("name", "tool_call_id") if (value := value_of(entry, key)) is not None}
-    others = {key: value for key, value in entry.items() if str(key).strip().lower() not in _READ and value is not None}
+    others = {key: value for key, value in entry.items() if key_of(str(key)) not in _READ and value is not None}
     return message | others | named  # a template may use any of them
 
 

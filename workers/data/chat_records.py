@@ -145,6 +145,8 @@ def _arguments(fields: Mapping[str, object]) -> dict[str, Any]:
     if not isinstance(given, dict):
         raise BadRecordError(f"has {shown(given)} as its `chat_template_kwargs`. Give an object, or one in JSON.")
     own = {key: value for key in TEMPLATE_ARGUMENTS if (value := value_of(fields, key)) not in (None, "")}
+    if "enable_thinking" in own and as_flag(own["enable_thinking"]) is None:  # a template would take "no" for true
+        raise BadRecordError(f"has {shown(own['enable_thinking'])} as its `enable_thinking`. Write true or false.")
     own = {key: parsed(value) if as_flag(value) is None else as_flag(value) for key, value in own.items()}
     return own | {key: value for key, value in given.items() if value is not None}
 

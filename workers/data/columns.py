@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.data.fields import as_flag, shown, value_of
-from everstep.workers.data.records import BadRecordError, spellings
+from everstep.workers.data.records import BadRecordError, key_of, spellings
 
 TEXT, INPUT_IDS, LABELS = "text", "input_ids", "labels"
 LISTS = ("messages", "conversations", "conversation")
@@ -83,7 +83,7 @@ def unused_columns(names: Iterable[str], kind: DataKind) -> list[str]:
         answers = ("output", "response", "completion") if shape == "instruction" else ANSWERS
         answer = next((key for key in answers if spellings(key, names)), "")
         used = (shape, answer, *_OF_CHATS, *(("input", "context", "history") if shape == "instruction" else ()))
-    return [name for name in names if name.strip() and name.strip().lower() not in (*used, *_WEIGHTS)]
+    return [name for name in names if name.strip() and key_of(name) not in (*used, *_WEIGHTS)]
 
 
 @functools.lru_cache

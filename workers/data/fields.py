@@ -4,13 +4,15 @@ import ast
 import contextlib
 import json
 import math
+import re
 import warnings
 from collections.abc import Mapping
 
 from everstep.workers.data.records import BadRecordError, spellings, why_not_one
 
 _MAX_LITERAL_CHARACTERS = 1 << 20
-_FLAGS = {"true": True, "false": False, "1": True, "0": False, "1.0": True, "0.0": False}
+_FLAGS = {"true": True, "false": False, "1": True, "0": False}
+_FORMATTED_FLAG = re.compile(r"([01])(\.0*|,00?)?(e[-+]?0+)?")  # as a spreadsheet or numpy.savetxt writes it
 
 
 def value_of(fields: Mapping[str, object], *keys: str) -> object:
@@ -39,7 +41,8 @@ def parsed(value: object) -> object:
 
 
 def as_flag(value: object) -> bool | None:
-    return _FLAGS.get(str(value).strip().lower()) if isinstance(value, str | int | float) else None
+    text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
+    return _FLAGS.get(number[1] if (number := _FORMATTED_FLAG.fullmatch(text)) else text)
 
 
 def shown(value: object) -> str:

@@ -1,6 +1,8 @@
 """What the readers of JSON, tables and Parquet all give: named values, and where in which file they stand."""
 
 import contextlib
+import functools
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
@@ -11,6 +13,7 @@ from everstep.workers.storage.place import Place
 T = TypeVar("T")
 # Without a limit, a quote that is never closed, or a small compressed file, could fill the memory.
 MAX_RECORD_CHARACTERS = 1 << 26
+_BETWEEN_WORDS = re.compile(r"[\s-]+|(?<=[a-z])(?=[A-Z][a-z])")
 
 
 class DataError(InputError):
@@ -69,9 +72,15 @@ def parse_records(records: Iterable[Record], parse: Callable[[Record], T]) -> It
             raise record.position.error("is nested too deeply. Repair or remove it.") from None
 
 
+@functools.lru_cache(1024)
+def key_of(name: str) -> str:
+    """`Sample Weight`, `sample-weight` and `sampleWeight` all mean `sample_weight`."""
+    return _BETWEEN_WORDS.sub("_", name.strip()).lower()
+
+
 def spellings(key: str, names: Iterable[str]) -> list[str]:
     """The names that mean `key`. Beside an exact one, others do not count."""
-    alike = [name for name in names if name.strip().lower() == key]
+    alike = [name for name in names if key_of(name) == key]
     return [name for name in alike if name == key] or alike
 
 
