@@ -13,8 +13,10 @@ from transformers import AutoTokenizer
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_records import read_chats
+from everstep.workers.data.chat_template import TemplateSettings
 from everstep.workers.data.encoders import ChatEncoder
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
+from everstep.workers.processes.calls import call as call_in_subprocess
 from everstep.workers.storage.places import place_of
 from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, write_lines
 from tests.support.specs import SHARED, needs_shared
@@ -33,6 +35,7 @@ FAMILIES = {
 }
 WITH_TOOLS = ["llama3_1", "qwen2_5", "qwen3"]
 WITHOUT_SYSTEM = ["gemma", "mistral_v3"]
+RENDER = "everstep.workers.data.chat_rendering:render"
 THINK = "<think>\n\n</think>\n\n"
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -210,6 +213,85 @@ def test_text_beside_a_call_is_trained_and_the_result_that_follows_it_is_not(tmp
     messages = [CALLING[0], CALLING[1] | {"content": "Let me see."}, *CALLING[2:]]
     trained = "".join(family.trained(family.encode(messages, tools=TOOLS)))
     assert [trained.count(text) for text in ("Let me see.", "Zürich", "Very.", "minus three")] == [1, 1, 1, 0]
+
+
+def said_and_told(template, folder, messages, **fields):
+    """Each run of trained text, with all that precedes it in its sequence."""
+    text = template if "{" in template else (TEMPLATES / f"{template}.jinja").read_text()
+    tokens = sorted({"</s>", *re.findall(r"<\|[^<>\s]+?\|>|<\uff5c.+?\uff5c>|<\|\w+>|<\w+\|>", text)})
+    special = ("bos_token", "<s>"), ("eos_token", "</s>")
+    added = tuple((token, number) for number, token in enumerate(tokens, 1))
+    settings = TemplateSettings((("default", text),), special, added, ("</s>", 0))
+    path = write_lines(folder / "a.jsonl", [{"messages": messages, **fields}])
+    (rendered,) = call_in_subprocess(RENDER, settings, list(read_chats(place_of(path))), timeout_seconds=120)
+    return [(one.text[start:stop], one.text[:start]) for one in rendered.passages for start, stop in one.trained]
+
+
+def words_in(text):
+    return re.findall(r"[A-Z]{3}\d", text)
+
+
+def spoken(role, content, **fields):
+    return {"role": role, "content": content, **fields}
+
+
+@pytest.mark.parametrize("thinks", [False, True])
+def test_answers_under_one_header_are_each_trained_once_without_the_result(tmp_path, thinks):
+    first, second = ({"reasoning_content": f"THK{number}"} if thinks else {} for number in (1, 2))
+    calling = spoken("assistant", "SAY1", tool_calls=[CALL | {"arguments": {"city": "ARG1"}}], **first)
+    messages = [spoken("user", "ASK1"), calling, spoken("tool", "RES1"), spoken("assistant", "SAY2", **second)]
+    runs = said_and_told("gemma4_v5", tmp_path, messages, tools=TOOLS)
+    expected = [["THK1"] * thinks + ["ARG1", "SAY1"], ["THK2"] * thinks + ["SAY2"]]
+    assert sorted(words_in(said) for said, _ in runs) == expected
+    assert ["RES1" in told for said, told in runs if "SAY2" in said] == [True]
+
+
+@pytest.mark.parametrize("name", ["gemma4_v5", "diffusion_gemma", "mistral_v2"])
+@pytest.mark.parametrize("weights", [(0, 1), (1, 0), (1, 1), (1, 1, 0)], ids=str)
+def test_flags_hold_for_answers_that_a_template_joins(tmp_path, name, weights):
+    answers = [spoken("assistant", f"SAY{number}", weight=weight) for number, weight in enumerate(weights)]
+    runs = said_and_told(name, tmp_path, [spoken("user", "ASK1"), *answers])
+    assert {word for said, _ in runs for word in words_in(said)} == {one["content"] for one in answers if one["weight"]}
+    assert len({told + said for said, told in runs}) == 1  # in one sequence, as the template joins them
+
+
+@pytest.mark.parametrize(
+    ("late", "fields"), [("tools | tojson if tools", {"tools": TOOLS}), ("system | join", {"system": "weather"})]
+)
+def test_what_a_template_writes_only_before_the_last_question_precedes_every_answer(tmp_path, late, fields):
+    template = (
+        "{% set last = messages | selectattr('role', 'eq', 'user') | list | last %}"
+        "{% set system = messages | selectattr('role', 'eq', 'system') | map(attribute='content') | list %}"
+        "{% for m in messages if m.role != 'system' %}{% if m == last %}[{{ " + late + " }}]{% endif %}"
+        "<|{{ m.role }}|>{{ m.content }}</s>{% endfor %}{% if add_generation_prompt %}<|assistant|>{% endif %}"
+    )
+    runs = said_and_told(template, tmp_path, chat("ASK1", "SAY1", "ASK2", "SAY2")["messages"], **fields)
+    assert sorted((said, told.count("weather")) for said, told in runs) == [("SAY1</s>", 1), ("SAY2</s>", 1)]
+
+
+@pytest.mark.parametrize("name", ["gptoss", "qwen3_vl", "deepseek_r1_distill", "glm5_1", "gemma3", "qwen3"])
+@pytest.mark.parametrize("place", [1, 3], ids=["at the start", "midway"])
+def test_second_system_message_is_context_where_it_stands(tmp_path, name, place):
+    messages = [spoken("system", "SYS1"), *chat("ASK1", "SAY1", "ASK2", "SAY2")["messages"]]
+    messages.insert(place, spoken("developer", "SYS2"))
+    words = [message["content"] for message in messages]
+    runs = sorted((words_in(said), words_in(told)) for said, told in said_and_told(name, tmp_path, messages))
+    assert runs == [([said], words[: words.index(said)]) for said in ("SAY1", "SAY2")]
+
+
+def test_later_system_message_keeps_its_role_where_the_template_has_a_place_for_it(tmp_path):
+    messages = [spoken("system", "SYS1"), *chat("ASK1", "SAY1", "ASK2", "SAY2")["messages"]]
+    messages.insert(3, spoken("system", "SYS2"))
+    assert "<|SYSTEM_TOKEN|>SYS2" in said_and_told("cohere2", tmp_path, messages)[-1][1]
+
+
+def test_field_that_the_template_reads_is_left_to_it_and_may_not_be_lost(tmp_path):
+    messages = [spoken("user", "ASK1"), spoken("assistant", None, function_calls="f(a=1)")]
+    ((said, _),) = said_and_told("olmo3_instruct", tmp_path, messages)
+    assert said.startswith("<function_calls>f(a=1)</function_calls>")
+    template = "{% for m in messages %}{{ m.tool_plan if m.tool_calls }}{{ m.content }}</s>{% endfor %}"
+    with pytest.raises(InputError, match="leaves out the `tool_plan` of message 2"):
+        said_and_told(template, tmp_path, [messages[0], spoken("assistant", "SAY1", tool_plan="Hm.")])
 
 
 def trained_under(template, folder):

@@ -7,9 +7,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everstep.workers.contract.data_config import DataKind
-from everstep.workers.data.chat_messages import Message, is_wanted, link_results, message_of, text_of
-from everstep.workers.data.columns import ANSWERS, CHAT_COLUMNS, LISTS, QUESTIONS, TEMPLATE_ARGUMENTS, check_record
-from everstep.workers.data.fields import as_flag, parsed, shown, value_of
+from everstep.workers.data.chat_messages import SPOKEN, Message, is_wanted, link_results, message_of, text_of
+from everstep.workers.data.columns import (
+    CHAT_COLUMNS,
+    LISTS,
+    QUESTIONS,
+    TEMPLATE_ARGUMENTS,
+    answer_of,
+    check_record,
+    shape_of,
+)
+from everstep.workers.data.fields import as_flag, filled, first_with_text, is_empty, parsed, shown, value_of
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import (
@@ -59,11 +67,12 @@ def _chat_of(record: Record) -> Chat:
     is_trained = check_record(fields, DataKind.CHAT)
     turns = [Turn(turn.message, turn.is_trained and is_trained) for turn in _turns(fields)]
     system = value_of(fields, "system")
-    if system and not (turns and turns[0].message["role"] == "system"):
+    has_system = bool(turns) and turns[0].message["role"] == "system"
+    if system and not (has_system and text_of(system).strip() in turns[0].message["content"]):
         turns.insert(0, _turn({"role": "system", "content": system}))
     link_results([turn.message for turn in turns])
     arguments = _arguments(fields)
-    tools = _tools(arguments.pop("tools", None) or value_of(fields, "tools", "functions"))
+    tools = _tools(arguments.pop("tools", None) or value_of(fields, *filled(fields, "tools", "functions")))
     content = json.dumps([[turn.message for turn in turns], tools], ensure_ascii=False, default=str).encode()
     return Chat(turns, tools, str(record.position), len(content), arguments, content_id(content))
 
@@ -78,54 +87,75 @@ def _is_padded_with_nulls(fields: Mapping[str, object]) -> bool:
 
 
 def _turns(fields: Mapping[str, object]) -> list[Turn]:
-    for key in LISTS:
-        if (listed := value_of(fields, key)) is not None:
-            turns = [_turn(entry) for entry in _list(listed, key)]
-            is_open = bool(turns) and turns[-1].message["role"] != "assistant"
-            return turns + (_side(answer, "assistant") if is_open and (answer := value_of(fields, *ANSWERS)) else [])
-    if (instruction := value_of(fields, "instruction")) is not None:
-        return _alpaca(fields, instruction)
-    if (prompt := value_of(fields, "prompt")) is not None:
-        asked = [Turn(turn.message, False) for turn in _side(prompt, "user")]
-        return asked + _side(_answer(fields, "prompt", *ANSWERS), "assistant")
+    shape = shape_of(fields)
+    if shape in LISTS:
+        return _completed([_turn(entry) for entry in _list(value_of(fields, shape), shape)], fields, shape)
+    if shape == "instruction":
+        return _alpaca(fields, value_of(fields, shape))
+    if shape == "prompt":
+        return _side(value_of(fields, shape), "user") + _side(_answer(fields, shape), "assistant")
     if unset := next((key for key in (*LISTS, *QUESTIONS) if spellings(key, fields)), None):
         raise BadRecordError(f"has null as its `{unset}`. Fill it in, or remove the chat.")
     raise BadRecordError(why_not_one("messages", fields, "field"))
 
 
+def _completed(turns: list[Turn], fields: Mapping[str, object], shape: str) -> list[Turn]:
+    """With the answer that stands beside the messages, unless they have it already."""
+    if not (key := answer_of(fields, shape)) or is_empty(answer := value_of(fields, key)):
+        return turns
+    if turns and turns[-1].message["role"] != "assistant":
+        return turns + _side(answer, "assistant")
+    said = [turn.message for turn in turns if turn.message["role"] == "assistant"]
+    if not all(any(_repeats(turn.message, one) for one in said) for turn in _side(answer, "assistant")):
+        raise BadRecordError(
+            f"has a `{key}` that would not be trained, since its `{shape}` end with no question for it. "
+            "Make it a message, or remove that field."
+        )
+    return turns
+
+
+def _repeats(answer: Message, message: Message) -> bool:
+    texts = ("content", "thinking", *SPOKEN)
+    whole = "".join(message.get(key, "") for key in texts)
+    has_calls = answer.get("tool_calls") in (None, message.get("tool_calls"))
+    return has_calls and all(str(answer.get(key, "")).strip() in whole for key in texts)
+
+
 def _alpaca(fields: Mapping[str, object], instruction: object) -> list[Turn]:
-    asked = "\n\n".join(filter(str.strip, map(text_of, (instruction, value_of(fields, "input", "context")))))
+    given = value_of(fields, first_with_text(fields, "input", "context") or "input")
+    asked = "\n\n".join(filter(str.strip, map(text_of, (instruction, given))))
     history = _list(value_of(fields, "history") or [], "history")
     if not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
         raise BadRecordError("has a `history` that is not a list of [question, answer]. Write it so.")
     return [
         _turn({"role": role, "content": content})
-        for pair in [*history, [asked, _answer(fields, "instruction", "output", "response", "completion")]]
+        for pair in [*history, [asked, _answer(fields, "instruction")]]
         for role, content in zip(("user", "assistant"), pair, strict=True)
     ]
 
 
-def _answer(fields: Mapping[str, object], question: str, *keys: str) -> object:
-    if not any(spellings(key, fields) for key in keys):
-        raise BadRecordError(f"has `{question}`, but no `{keys[0]}`. Put the answer there.")
-    answer = value_of(fields, *keys)
+def _answer(fields: Mapping[str, object], question: str) -> object:
+    if not (key := answer_of(fields, question)):
+        usual = "output" if question == "instruction" else "completion"
+        raise BadRecordError(f"has `{question}`, but no `{usual}`. Put the answer there.")
+    answer = value_of(fields, key)
     return "" if answer is None else answer
 
 
 def _side(value: object, role: str) -> list[Turn]:
-    """Messages, also as a table's cell, or the text of one."""
+    """Messages, also as a table's cell, or the text of one. An answer in the prompt is trained only if it asks."""
     is_cell = isinstance(value, str) and bool(_START_OF_MESSAGES.match(value))
     listed = parsed(value) if isinstance(value, str) and (is_cell or value.startswith("[{")) else value
     entries = list(map(parsed, listed)) if isinstance(listed, list) else [listed]
     if all(isinstance(entry, dict) and value_of(entry, "role", "from") for entry in entries):
-        return [_turn(entry) for entry in entries]
+        return [_turn(entry, role == "assistant") for entry in entries]
     if is_cell and not isinstance(listed, list):
         side = "prompt" if role == "user" else "completion"
         raise BadRecordError(f"has messages in its `{side}` that cannot be read. Write the cell as JSON.")
     return [_turn({"role": role, "content": value})]
 
 
-def _turn(given: object) -> Turn:
+def _turn(given: object, is_trained: bool = True) -> Turn:
     if not isinstance(entry := parsed(given), dict):
         raise BadRecordError('has a message that is not an object. Write it as {"role": "user", "content": "..."}.')
     message, wanted = message_of(entry), is_wanted(entry)
@@ -136,8 +166,9 @@ def _turn(given: object) -> Turn:
                 "and only the assistant's are trained. Remove the flag."
             )
         return Turn(message, False)
-    has_substance = message["content"].strip() or "tool_calls" in message or message.get("thinking", "").strip()
-    return Turn(message, bool(has_substance) and wanted is not False)
+    has_substance = message["content"].strip() or message.get("thinking", "").strip()
+    has_substance = has_substance or not message.keys().isdisjoint(("tool_calls", *SPOKEN))
+    return Turn(message, bool(has_substance) and (is_trained if wanted is None else wanted))
 
 
 def _arguments(fields: Mapping[str, object]) -> dict[str, Any]:

@@ -43,7 +43,7 @@ class _FixedClock(datetime.datetime):
         return cls(2024, 7, 26)  # Llama 3's default
 
 
-chat_template_utils.datetime = _FixedClock  # type: ignore[attr-defined, misc]
+chat_template_utils.datetime = _FixedClock  # type: ignore[attr-defined, misc, unused-ignore]
 
 
 def template_tokens(settings: TemplateSettings) -> TemplateTokens:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from everstep.workers.data.chat_messages import Message
+from everstep.workers.data.chat_messages import SPOKEN, THOUGHTS, Message
 from everstep.workers.data.chat_records import Turn
 
 _TOOLS_HEADING = "You can call these tools:"
@@ -15,16 +15,21 @@ _TOOLS_HEADING = "You can call these tools:"
 @dataclass(frozen=True)
 class Abilities:
     system: bool = True
+    several_systems: bool = True  # before the first question
+    later_system: bool = True
     calls: bool = True
     results: bool = True
     tools: bool = True  # their descriptions
     parallel_calls: bool = True
     object_results: bool = True
     reasoning: bool = True
+    spoken: tuple[str, ...] = SPOKEN  # the fields of those that it reads
 
 
 def fitted(turns: Sequence[Turn], tools: Sequence[Any] | None, can: Abilities) -> list[Turn]:
     """Calls and thoughts become the assistant's text. Tools go to the system turn, and it or a result to the user."""
+    if not (can.system and can.several_systems):
+        turns = _with_one_system(turns)
     if tools and not can.tools:
         turns = _with_tools_in_system(turns, tools)
     if can.calls and not can.parallel_calls:
@@ -33,7 +38,11 @@ def fitted(turns: Sequence[Turn], tools: Sequence[Any] | None, can: Abilities) -
     result: list[Turn] = []
     may_join = False
     for turn in turns:
+        if turn.message["role"] != "system" and not can.later_system:
+            lacking.add("system")
         message, is_moved = turn.message, turn.message["role"] in lacking
+        if message["role"] == "assistant" and not message.keys().isdisjoint(SPOKEN):
+            message = _with_usual_fields(message, [key for key in SPOKEN if key in message and key not in can.spoken])
         if not isinstance(message["content"], str) and (is_moved or not can.object_results):
             message = message | {"content": _json(message["content"])}
         if is_moved:
@@ -47,6 +56,28 @@ def fitted(turns: Sequence[Turn], tools: Sequence[Any] | None, can: Abilities) -
         result.append(Turn(message, turn.is_trained))
         may_join = is_moved
     return result
+
+
+def _with_one_system(turns: Sequence[Turn]) -> Sequence[Turn]:
+    first = [turn.message for turn in itertools.takewhile(lambda one: one.message["role"] == "system", turns)]
+    if len(first) < 2:
+        return turns
+    content = "\n\n".join(filter(None, (message["content"] for message in first)))
+    return [Turn(first[0] | {"content": content}, False), *turns[len(first) :]]
+
+
+def _with_usual_fields(message: Message, keys: Sequence[str]) -> Message:
+    """Thoughts join the reasoning, and calls that are text join the content. What is there already is not repeated."""
+    for key in keys:
+        text, message = message[key], _without(message, key)
+        if text.strip() in message["content"] or text.strip() in message.get("thinking", ""):
+            continue
+        if key in THOUGHTS:
+            thought = "\n\n".join(filter(None, [message.get("thinking"), text]))
+            message |= {"thinking": thought, "reasoning_content": thought}
+        else:
+            message["content"] = "\n".join(filter(None, [message["content"], text]))
+    return message
 
 
 def _with_tools_in_system(turns: Sequence[Turn], tools: Sequence[Any]) -> list[Turn]:

@@ -10,16 +10,19 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from everstep.workers.data.chat_messages import Message
+from everstep.workers.data.chat_messages import SPOKEN, Message
 from everstep.workers.data.chat_records import Chat, Turn
 from everstep.workers.data.chat_rewriting import Abilities, fitted
 
 _MARK = "\ue000mark\ue000"  # private use, so no chat holds it
 _OPEN, _CLOSE = "\ue001", "\ue002"
+_WORD = re.compile(r"[A-Za-z0-9]+")
 _THINK_TAG = re.compile(r"(</?think>)")
 _QUESTION: Message = {"role": "user", "content": "Why?"}
 _ANSWER: Message = {"role": "assistant", "content": "Because."}
 _MARKED: Message = {"role": "assistant", "content": _MARK}
+_SYSTEM: Message = {"role": "system", "content": _MARK}
+_SECOND_SYSTEM: Message = {"role": "system", "content": f"Also {_MARK}"}  # Cohere's template drops a repeat
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "probe_tool", "arguments": {"a": "b"}}}
 _SECOND_CALL = {"type": "function", "id": "call00002", "function": {"name": "second_tool", "arguments": {"a": "b"}}}
 _CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -80,14 +83,14 @@ class ChatTemplate:
         turns = fitted(chat.turns, chat.tools, self._can)
         messages, given = [turn.message for turn in turns], chat if self._can.tools else replace(chat, tools=None)
         left = [index for index, turn in enumerate(turns) if turn.is_trained]
-        text = self._apply(messages, given, False)
-        spans = {index: span for index in left if (span := self._whole_turn(text, messages, index, given))}
+        text, trained = self._apply(messages, given, False), set(left)
+        spans = {index: span for index in left if (span := self._whole_turn(text, messages, index, given, trained))}
         passages = [self._passage(text, spans, messages)] if spans else []
         left = [index for index in left if index not in spans]
         while left:
             so_far, spans = messages[: left[-1] + 1], {}
             text = self._apply(so_far, given, False)
-            while left and (span := self._whole_turn(text, so_far, left[-1], given)):
+            while left and (span := self._whole_turn(text, so_far, left[-1], given, trained)):
                 spans[left.pop()] = span
             if not spans:
                 text, spans[left.pop()] = self._written_out(so_far, given)
@@ -111,14 +114,20 @@ class ChatTemplate:
         self._samples = [before, self._trailer, prompt]
 
     def _learn_abilities(self) -> None:
-        system = self._attempt([{"role": "system", "content": _MARK}, _QUESTION, _ANSWER], _PROBE)
+        system = self._attempt([_SYSTEM, _QUESTION, _ANSWER], _PROBE)
+        several = self._attempt([_SYSTEM, _SECOND_SYSTEM, _QUESTION, _ANSWER], _PROBE)
+        later = self._attempt([_SYSTEM, _QUESTION, _ANSWER, _SECOND_SYSTEM, _QUESTION, _ANSWER], _PROBE)
         calls = self._attempt([_QUESTION, _CALLING], _PROBE)
         can_call = "probe_tool" in calls
         asking = [_QUESTION, _CALLING if can_call else _ANSWER]
         results = self._attempt([*asking, _RESULT, _ANSWER], _PROBE)
         thinking = _ANSWER | {"thinking": _MARK, "reasoning_content": _MARK}
+        spoken = {key: _OPEN + key + _CLOSE for key in SPOKEN}
+        said = "".join(self._attempt([_QUESTION, message | spoken], _PROBE) for message in (_ANSWER, _CALLING))
         self._can = Abilities(
             system=_MARK in system,
+            several_systems=several.count(_MARK) > 1,
+            later_system=later.count(_MARK) > 1,
             calls=can_call,
             results=_MARK in results,
             tools="listed_tool" in self._attempt([_QUESTION, _ANSWER], _PROBE_WITH_TOOLS),
@@ -127,7 +136,12 @@ class ChatTemplate:
             object_results="inside"
             in self._attempt([*asking, _RESULT | {"content": {"a": "inside"}}, _ANSWER], _PROBE),
             reasoning=_MARK in self._attempt([_QUESTION, thinking], _PROBE),
+            spoken=tuple(key for key, text in spoken.items() if text in said),
         )
+        # Mistral's write the tools, and some the system's text, only before the last question.
+        two_answers = [_QUESTION, _ANSWER, _QUESTION | {"content": "How?"}, _ANSWER]
+        self._has_late_tools = _is_late("listed_tool", self._attempt(two_answers, _PROBE_WITH_TOOLS))
+        self._has_late_system = _is_late(_MARK, self._attempt([_SYSTEM, *two_answers], _PROBE))
         # Where a turn has no end of its own, as under GLM's template, the token that opens the next one ends it.
         after_call = results.removeprefix(calls) if can_call and results.startswith(calls) else ""
         self._token_after_call = self._ending(after_call.partition(_MARK)[0])[1]
@@ -154,8 +168,15 @@ class ChatTemplate:
             spans[last] = spans[last][0], len(text)
         return Passage(text, sorted(spans.values()))
 
-    def _whole_turn(self, text: str, messages: Sequence[Message], index: int, chat: Chat) -> Span | None:
-        """None unless the text has all that the turn says, and a token that ends it."""
+    def _whole_turn(
+        self, text: str, messages: Sequence[Message], index: int, chat: Chat, trained: set[int]
+    ) -> Span | None:
+        """None unless the text has all that the turn says, and a token that ends it, after all that it was told."""
+        is_told_late = (self._has_late_tools and chat.tools) or (
+            self._has_late_system and messages[0]["role"] == "system"
+        )
+        if is_told_late and any(message["role"] == "user" for message in messages[index:]):
+            return None
         start = self._start(text, messages, index, chat)
         stop = None if start is None else self._stop(text, messages, index, chat, start)
         if start is None or stop is None or self._lacks(text[start:stop], messages, index, chat):
@@ -168,7 +189,9 @@ class ChatTemplate:
             if not (is_ended or (following and not text[stop : following.start()].strip())):
                 return None
             stop = following.end() if following else stop
-        return None if self._takes_in_next(text, messages, index + 1, chat, stop) else (start, stop)
+        # A template may join answers that follow each other. That does no harm while all of them are trained.
+        other = next((at for at in range(index + 1, len(messages)) if at not in trained), None)
+        return None if other and self._takes_in_next(text, messages, other, chat, (start, stop)) else (start, stop)
 
     def _start(self, text: str, messages: Sequence[Message], index: int, chat: Chat) -> int | None:
         prompt = self._attempt(messages[:index], chat, prompts=True) if index else ""
@@ -182,6 +205,9 @@ class ChatTemplate:
         # What stands between the header and the content, such as <think>, is the assistant's to write.
         header_at = text.rfind(self._header, 0, start) if self._header and self._any_end else -1
         is_own_header = header_at >= 0 and not (self._any_end and self._any_end.search(text, header_at, start))
+        if is_own_header and index and header_at + len(self._header) < start:
+            # Gemma 4 writes one header for answers that follow each other, and for the results between them.
+            is_own_header = len(self._before(messages, index - 1, chat)) <= header_at
         return header_at + len(self._header) if is_own_header else start
 
     def _stop(self, text: str, messages: Sequence[Message], index: int, chat: Chat, start: int) -> int | None:
@@ -201,7 +227,7 @@ class ChatTemplate:
         names = [call["function"]["name"] for call in message.get("tool_calls", ())]
         if any(said.count(name) < names.count(name) for name in names):
             return "tool_calls"
-        for field in ("reasoning_content", "content"):
+        for field in ("reasoning_content", "content", *(key for key in SPOKEN if key in message)):
             pieces = _THINK_TAG.split(message.get(field, ""))
             if all(piece.strip() in said for piece in pieces[::2]):
                 continue
@@ -209,7 +235,7 @@ class ChatTemplate:
             marked = [
                 piece if at % 2 or not piece.strip() else _OPEN + piece + _CLOSE for at, piece in enumerate(pieces)
             ]
-            changed = dict.fromkeys([field, *["thinking"] * (field != "content")], "".join(marked))
+            changed = dict.fromkeys([field, *["thinking"] * (field == "reasoning_content")], "".join(marked))
             text = self._attempt([*messages[:index], message | changed, *messages[index + 1 :]], chat)
             if min(text.count(_OPEN), text.count(_CLOSE)) < changed[field].count(_OPEN):
                 return field
@@ -235,19 +261,33 @@ class ChatTemplate:
         whole = opening + content + text[start:stop].partition(_MARK)[2]
         return whole, (len(opening), len(whole))
 
-    def _takes_in_next(self, text: str, messages: Sequence[Message], index: int, chat: Chat, stop: int) -> bool:
-        """Whether a tool's result would be trained as the assistant's."""
-        if messages[index]["role"] != "tool":
-            return False
-        marked = [*messages[:index], messages[index] | {"content": _MARK}, *messages[index + 1 :]]
-        before, found, _ = self._attempt(marked, chat).partition(_MARK)
-        return bool(found) and len(before) < stop and text.startswith(before)
+    def _takes_in_next(self, text: str, messages: Sequence[Message], index: int, chat: Chat, span: Span) -> bool:
+        """Whether the message would be trained as a part of the turn before it."""
+        message, said = messages[index], text[slice(*span)]
+        is_plain = message["role"] in ("user", "system")
+        if is_plain and not all(word in said for word in _WORD.findall(message["content"][:80])):
+            return False  # which spares most turns a rendering
+        before = self._before(messages, index, chat)
+        return bool(before) and len(before) < span[1] and text.startswith(before)
+
+    def _before(self, messages: Sequence[Message], index: int, chat: Chat) -> str:
+        """What the template writes before the message's content or calls. Empty if it writes neither."""
+        message: Message = messages[index] | {"content": _MARK}
+        if "tool_calls" in message:
+            calls = [call | {"function": call["function"] | {"name": _MARK}} for call in message["tool_calls"]]
+            message |= {"tool_calls": calls, "content": _MARK * bool(messages[index]["content"])}
+        before, found, _ = self._attempt([*messages[:index], message, *messages[index + 1 :]], chat).partition(_MARK)
+        return before if found else ""
 
     def _attempt(self, messages: Sequence[Message], chat: Chat, prompts: bool = False) -> str:
         try:
             return self._apply(messages, chat, prompts)
         except RefusedError:
             return ""
+
+
+def _is_late(word: str, text: str) -> bool:
+    return 0 <= text.find(_ANSWER["content"]) < text.find(word)
 
 
 def _shared_length(one: str, other: str) -> int:

@@ -8,7 +8,7 @@ from everstep.workers.contract.data_config import DataKind
 from everstep.workers.data.columns import TEXT_COLUMNS, kind_of, unused_columns
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
-from everstep.workers.data.records import parse_records
+from everstep.workers.data.records import Position, Record, parse_records
 from everstep.workers.data.streams import SampleEnded
 from everstep.workers.storage.place import Place
 
@@ -29,8 +29,8 @@ def find_unused_columns(files: Iterable[Place], kind: DataKind) -> tuple[str, ..
     """Among the first records of the first files."""
     found: dict[str, None] = {}
     for file in itertools.islice(files, _SAMPLE_FILES):
-        for names in _names(file):
-            found |= dict.fromkeys(unused_columns(names, kind))
+        for columns in parse_records(_first_records(file, kind), lambda one: unused_columns(one.fields, kind)):
+            found |= dict.fromkeys(columns)
     return tuple(found)
 
 
@@ -44,19 +44,33 @@ def _first_kind(files: Iterable[Place], sample_bytes: int | None) -> DataKind | 
             if found := next(parse_records(records, lambda record: kind_of(record.fields)), None):
                 return found
         except SampleEnded:
-            names = _names(file) if kind is Kind.PARQUET else []
-            return kind_of(dict.fromkeys(names[0], "?")) if names else None
+            names = _unread_columns(file) if kind is Kind.PARQUET else {}
+            return kind_of(names) if names else None
     return DataKind.TEXT
 
 
-def _names(file: Place) -> list[list[str]]:
-    kind, names = FileFormat.of(file.name).kind, list[list[str]]()
-    with contextlib.suppress(SampleEnded):
-        if kind in (Kind.PARQUET, Kind.ARROW):
-            from everstep.workers.data.parquet_records import column_names  # pyarrow is slow to import
+def column_names(file: Place, sample_bytes: int | None) -> list[str]:
+    """Of a Parquet or Arrow file, whose reader gives only the columns that it is asked for. Of others, none."""
+    if FileFormat.of(file.name).kind not in (Kind.PARQUET, Kind.ARROW):
+        return []
+    from everstep.workers.data import parquet_records  # pyarrow is slow to import
 
-            names.append(column_names(file, _SAMPLE_BYTES))
-        elif kind in (Kind.JSON, Kind.TABLE):
-            records = read_records(file, TEXT_COLUMNS, _SAMPLE_BYTES)
-            names += (list(record.fields) for record in itertools.islice(records, _SAMPLE_RECORDS))
-    return names
+    return parquet_records.column_names(file, sample_bytes)
+
+
+def _unread_columns(file: Place) -> dict[str, object]:
+    try:
+        return dict.fromkeys(column_names(file, _SAMPLE_BYTES), "?")
+    except SampleEnded:
+        return {}
+
+
+def _first_records(file: Place, kind: DataKind) -> list[Record]:
+    """With all their columns, though not all of those are read."""
+    unread, records = _unread_columns(file), list[Record]()
+    needs_values = bool(unread) and kind.has_labels  # which of two columns is used depends on what they hold
+    if needs_values or FileFormat.of(file.name).kind in (Kind.JSON, Kind.TABLE):
+        with contextlib.suppress(SampleEnded):
+            for record in itertools.islice(read_records(file, TEXT_COLUMNS, _SAMPLE_BYTES), _SAMPLE_RECORDS):
+                records.append(Record(unread | dict(record.fields), record.position))
+    return records or [Record(unread, Position(file, 1, "row"))]

@@ -25,7 +25,7 @@ from everstep.workers.processes.calls import CallError, call
 from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.place import Place
 
-_CHAT_RULES_VERSION = 3
+_RULES_VERSION = 4  # of how records are read and chats are rendered
 _RENDERING_SECONDS = 24 * 3600  # each chat has its own limit, in the subprocess
 
 
@@ -54,7 +54,7 @@ class TextEncoder:
 
     def __init__(self, tokenizer: Tokenizer, only_text: bool = False) -> None:
         self._tokenizer, self._only_text = tokenizer, only_text
-        self.key, self.vocab_size = f"{tokenizer.sha256} {only_text}", tokenizer.vocab_size
+        self.key, self.vocab_size = f"{tokenizer.sha256} {only_text} {_RULES_VERSION}", tokenizer.vocab_size
 
     def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Piece, int, int]]:
         file = files[index]
@@ -81,7 +81,7 @@ class TokenCopier:
     def __init__(self, kind: DataKind, tokenizer: Tokenizer, vocab_size: int) -> None:
         self.kind, self.vocab_size = kind, vocab_size
         self._end_id, self._pad_id = tokenizer.end_id, tokenizer.facts.pad_id
-        self.key = f"{kind} below {vocab_size}, ended by {self._end_id}, padded with {self._pad_id}"
+        self.key = f"{kind} below {vocab_size}, ended by {self._end_id}, padded with {self._pad_id}, {_RULES_VERSION}"
 
     def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Encoded, int, int]]:
         return ((block, block.tokens.nbytes, len(block.ends)) for block in self.blocks(files, index))
@@ -115,7 +115,7 @@ class ChatEncoder:
             (facts.special_tokens["eos_token"], tokenizer.end_id),
             arguments,
         )
-        rules = [_CHAT_RULES_VERSION, version_of("transformers"), tokenizer.sha256, repr(self._settings)]
+        rules = [_RULES_VERSION, version_of("transformers"), tokenizer.sha256, repr(self._settings)]
         self.key = hashlib.sha256(json.dumps(rules).encode()).hexdigest()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -8,11 +8,15 @@ import re
 import warnings
 from collections.abc import Mapping
 
-from everstep.workers.data.records import BadRecordError, spellings, why_not_one
+from everstep.workers.data.records import BadRecordError, key_of, spellings, why_not_one
 
 _MAX_LITERAL_CHARACTERS = 1 << 20
 _FLAGS = {"true": True, "false": False, "1": True, "0": False}
 _FORMATTED_FLAG = re.compile(r"([01])(\.0*|,00?)?(e[-+]?0+)?")  # as a spreadsheet or numpy.savetxt writes it
+_VERDICTS = {
+    **dict.fromkeys(["chosen", "accepted", "preferred", "desirable", "good", "correct", "thumbs_up"], True),
+    **dict.fromkeys(["rejected", "dispreferred", "undesirable", "bad", "incorrect", "wrong", "thumbs_down"], False),
+}
 
 
 def value_of(fields: Mapping[str, object], *keys: str) -> object:
@@ -25,6 +29,22 @@ def value_of(fields: Mapping[str, object], *keys: str) -> object:
         if value is not None and not (isinstance(value, float) and math.isnan(value)):
             return value
     return None
+
+
+def is_empty(value: object) -> bool:
+    if isinstance(value, str):
+        return not value or value.isspace()
+    return value is None or value in ([], {}) or (isinstance(value, float) and math.isnan(value))
+
+
+def filled(fields: Mapping[str, object], *keys: str) -> list[str]:
+    """Those of `keys` whose values are not empty, as the list `[]` in a table's cell is."""
+    return [key for key in keys if not is_empty(value := value_of(fields, key)) and value != "[]"]
+
+
+def first_with_text(fields: Mapping[str, object], *keys: str) -> str | None:
+    """The first of `keys` whose value is not empty. As an answer, `[]` is text."""
+    return next((key for key in keys if not is_empty(value_of(fields, key))), None)
 
 
 def parsed(value: object) -> object:
@@ -43,6 +63,15 @@ def parsed(value: object) -> object:
 def as_flag(value: object) -> bool | None:
     text = str(value).strip().lower() if isinstance(value, str | int | float) else ""
     return _FLAGS.get(number[1] if (number := _FORMATTED_FLAG.fullmatch(text)) else text)
+
+
+def as_verdict(value: object) -> bool | None:
+    """Whether a label calls an answer good. None if it says something else, such as a topic."""
+    if not isinstance(value, str | int | float):
+        return None
+    if (flag := as_flag(value)) is not None:
+        return flag
+    return False if re.fullmatch(r"-\d+(\.\d*)?", str(value).strip()) else _VERDICTS.get(key_of(str(value)))
 
 
 def shown(value: object) -> str:

@@ -1,6 +1,5 @@
 """Reads records that are tokenised already: `input_ids`, with the labels or masks that say what to train."""
 
-import functools
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -8,25 +7,43 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everstep.workers.contract.data_config import DataKind
-from everstep.workers.data.columns import INPUT_IDS, LABELS, LOSS_MASKS, TOKEN_COLUMNS, check_record, kind_of
-from everstep.workers.data.fields import parsed, shown, value_of
+from everstep.workers.data.columns import (
+    IGNORED_LABEL,
+    INPUT_IDS,
+    LABELS,
+    NOT_MASKS,
+    PACKING,
+    TOKEN_COLUMNS,
+    check_record,
+    has_labels,
+    label_columns,
+    masks_of,
+)
+from everstep.workers.data.detection import column_names
+from everstep.workers.data.fields import filled, parsed, shown, value_of
 from everstep.workers.data.parts import Encoded
 from everstep.workers.data.readers import read_records
-from everstep.workers.data.records import BadRecordError, Record, parse_records
+from everstep.workers.data.records import BadRecordError, Record, key_of, parse_records
 from everstep.workers.data.spans import content_id
 from everstep.workers.storage.place import Place
-
-_IGNORED = -100
 
 
 def read_token_records(
     path: Place, kind: DataKind, vocab_size: int, sample_bytes: int | None = None
 ) -> Iterator[Encoded]:
-    records = read_records(path, TOKEN_COLUMNS, sample_bytes)
-    return (one for one in parse_records(records, functools.partial(_encoded, kind, vocab_size)) if len(one.tokens))
+    others = {key_of(name) for name in column_names(path, sample_bytes)} - NOT_MASKS  # any of them may be a mask
+    needs_labels = False
+
+    def encoded(record: Record) -> Encoded:
+        nonlocal needs_labels
+        needs_labels = needs_labels or has_labels(record.fields)
+        return _encoded(kind, vocab_size, record, needs_labels)
+
+    records = read_records(path, (*TOKEN_COLUMNS, *sorted(others)), sample_bytes)
+    yield from (one for one in parse_records(records, encoded) if len(one.tokens))
 
 
-def _encoded(kind: DataKind, vocab_size: int, record: Record) -> Encoded:
+def _encoded(kind: DataKind, vocab_size: int, record: Record, needs_labels: bool) -> Encoded:
     fields = record.fields
     if (tokens := _numbers(fields, INPUT_IDS)) is None:
         raise BadRecordError(f"has no `{INPUT_IDS}`, which the source's first record has. Add them.")
@@ -37,18 +54,30 @@ def _encoded(kind: DataKind, vocab_size: int, record: Record) -> Encoded:
         )
     is_kept = np.full(len(tokens), check_record(fields, kind)) & _mask(fields, "attention_mask", len(tokens))
     ends, ids = np.array([is_kept.sum()]), np.array([content_id(tokens[is_kept].astype("<u4").tobytes())], np.uint64)
+    is_packed = bool(filled(fields, *PACKING))
+    starts = np.flatnonzero(_starts(fields, len(tokens))[is_kept]) if is_packed else np.empty(0, np.int64)
     if kind is DataKind.TOKENS:
-        return Encoded(tokens[is_kept], ends, ids=ids)
-    if len(tokens) and kind_of(fields) is not kind:
-        raise BadRecordError(f"has no `{LABELS}` or mask, which the source's first record has. Add one.")
-    trained = np.logical_and.reduce([_mask(fields, key, len(tokens)) for key in LOSS_MASKS])
-    if (labels := _numbers(fields, LABELS, len(tokens))) is not None:
-        if ((labels != _IGNORED) & (labels != tokens) & is_kept).any():
+        if starts.any():
             raise BadRecordError(
-                f"has `{LABELS}` that are neither its `{INPUT_IDS}` nor {_IGNORED}. Do not shift them."
+                f"is packed by its `{filled(fields, *PACKING)[0]}`, but the source's first record has no such field. "
+                "Give packed records a source of their own."
             )
-        trained &= labels != _IGNORED
-    starts = np.flatnonzero(_starts(fields, len(tokens))[is_kept])
+        return Encoded(tokens[is_kept], ends, ids=ids)
+    if len(tokens) and not has_labels(fields) and (needs_labels or not is_packed):
+        raise BadRecordError(
+            f"has no `{LABELS}` or mask, though an earlier record of the source has one or is packed. Add one."
+        )
+    trained = np.ones(len(tokens), bool)
+    for key in masks_of(fields):
+        trained &= _mask(fields, key, len(tokens))
+    for key in dict.fromkeys([LABELS, *label_columns(fields)]):
+        if (labels := _numbers(fields, key, len(tokens))) is None:
+            continue
+        if ((labels != IGNORED_LABEL) & (labels != tokens) & is_kept).any():
+            raise BadRecordError(
+                f"has `{key}` that are neither its `{INPUT_IDS}` nor {IGNORED_LABEL}. Do not shift them."
+            )
+        trained &= labels != IGNORED_LABEL
     return Encoded(tokens[is_kept], ends, trained[is_kept], 0, ids, starts[starts > 0])
 
 
