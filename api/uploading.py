@@ -4,6 +4,7 @@ import functools
 import hashlib
 import json
 import os
+import tempfile
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,6 +18,7 @@ from everstep.service.spec.model_inputs import model_files, tokenizer_files
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.data.sources import LEFT_OUT_OF_UPLOAD
 from everstep.workers.storage.local_place import LocalPlace
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.output import Output
@@ -103,19 +105,24 @@ def _data_for_service(spec: JobSpec, service: Transport, uploader: "_Uploader") 
 def _path_there(spec: JobSpec, service: Transport, uploader: "_Uploader", entry: Entry) -> str:
     path = entry.source.path
     try:
-        files = [Path(str(file)) for file in entry.files(Output(str(spec.output)))] if os.path.isabs(path) else []
+        locations, left_out = entry.listing(Output(str(spec.output))) if os.path.isabs(path) else ({}, [])
     except InputError:
         if _is_here(path):
             raise
         return path
-    return uploader.upload(entry.field, _numbered(files)) if files and not _sees(service, files) else path
+    if not (files := list(map(Path, locations))) or _sees(service, files):
+        return path
+    with tempfile.TemporaryDirectory() as folder:
+        names = Path(folder, LEFT_OUT_OF_UPLOAD)  # so that the job can still say what was left out
+        names.write_text("".join(f"{_printable(name)}\n" for name in left_out), "utf-8")
+        return uploader.upload(entry.field, _numbered(files) | ({names.name: names} if left_out else {}))
 
 
 def _numbered(files: Sequence[Path]) -> dict[str, Path]:
     """So that their order, and with it the run, stays the same. A Megatron index keeps the name of its tokens."""
     numbers = {file: index for index, file in enumerate(files)}
     numbers |= {file: numbers.get(file.with_suffix(".bin"), numbers[file]) for file in files if file.suffix == ".idx"}
-    return {f"{numbers[file]:08d}-{_printable(file.name)}": file for file in files}
+    return {f"{numbers[file]:08d}-{_printable(file.name)[-50:]}": file for file in files}
 
 
 def _is_here(location: str | None) -> bool:
@@ -123,7 +130,7 @@ def _is_here(location: str | None) -> bool:
 
 
 def _printable(name: str) -> str:
-    return "".join(letter if letter.isprintable() else "_" for letter in name)[-50:]
+    return "".join(letter if letter.isprintable() else "_" for letter in name)
 
 
 def _sees(service: Transport, files: Sequence[Path], output: str | None = None) -> bool:

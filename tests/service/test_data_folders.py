@@ -1,8 +1,12 @@
 """A folder is a data set: its other splits and its metadata are left out, and everything else is trained."""
 
+import json
+import shutil
+
 import datasets
 import pytest
 
+from everstep.api.uploading import settings_for_service
 from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from tests.support.data import all_batches, resolved, trained_text, write_lines
@@ -30,6 +34,8 @@ def trained_files(folder, source):
         (["train/a.jsonl", "train/b.jsonl"], ["dev/a.jsonl", "val.jsonl"]),
         (["extra.jsonl", "train.jsonl"], ["test.jsonl"]),
         (["a.jsonl", "contest.jsonl"], ["metadata.json", "a_doc_idx.npy", "label_mask.npy"]),
+        (["a.jsonl"], ["DATA_LICENSE", "readme_en.md", "readme.zh-cn.txt", "license-cc.txt", "LICENSE-CC-BY-4.0.txt"]),
+        (["00000000-a.jsonl"], ["test.jsonl", "README.md"]),
     ],
 )
 def test_other_splits_and_metadata_are_left_out_and_named(tmp_path, kept, left_out):
@@ -37,6 +43,41 @@ def test_other_splits_and_metadata_are_left_out_and_named(tmp_path, kept, left_o
     assert trained_files(tmp_path, "set") == kept
     (note,) = validate(tiny_spec(tmp_path, data={"train": "set"}), ()).notes
     assert sorted(note.partition(": ")[2].removesuffix(".").split(", ")) == sorted(left_out)
+
+
+def test_data_that_is_only_named_like_a_licence_is_trained(tmp_path):
+    names = ["drivers_license.txt", "license_plates.txt", "readme_corpus.txt"]
+    (tmp_path / "set").mkdir()
+    for name in names:
+        (tmp_path / "set" / name).write_text(f"-{name}")
+    assert trained_files(tmp_path, "set") == names
+
+
+class DistantService:
+    """A service that sees none of the client's files, and keeps its uploads in a folder."""
+
+    def __init__(self, folder):
+        self.folder, self.files = folder, {}
+
+    def request(self, method, route, content=None, **options):
+        digest = route.rpartition("/")[2]
+        if "/files/" in route:
+            self.files[digest] = content if isinstance(content, bytes) else b"".join(content)
+        if "/folders/" in route:
+            (self.folder / digest).mkdir()
+            for name, file in json.loads(self.files[digest])["files"].items():
+                (self.folder / digest / name).write_bytes(self.files[file])
+        return {"shared": False, "location": str(self.folder / digest), **options.get("json", {})}
+
+
+def test_uploaded_folder_keeps_the_choice_of_the_client_and_names_what_it_left_out(tmp_path):
+    fill(tmp_path, ["data/train.jsonl", "data/test.jsonl", "README.md"])
+    settings = {"data.train": [{"path": "set", "split": "test"}]}
+    (source,) = settings_for_service(DistantService(tmp_path), tiny_spec(tmp_path), settings, tmp_path)["data.train"]
+    shutil.rmtree(tmp_path / "set")
+    assert trained_files(tmp_path, source) == ["data/test.jsonl"]
+    notes = validate(tiny_spec(tmp_path, data={"train": source}), ()).notes
+    assert list(notes) == ["Left out as other splits or as metadata: README.md, data/train.jsonl."]
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,7 @@
 
 import glob
 import os
+import re
 import sysconfig
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,9 @@ from everstep.workers.storage.remote_place import RemotePlace
 
 SAMPLE_PREFIX = "sample:"
 PYTHON_STDLIB = "sample:python-stdlib"
-FIRST_UPLOADED = "00000000-"  # an upload numbers the files that the client has chosen
+LEFT_OUT_OF_UPLOAD = ".left-out"  # names, one a line
+# An upload is named by a SHA-256, and numbers the files that the client has chosen.
+_UPLOADED = re.compile(r".*/[0-9a-f]{64}/\d{8}-[^/]*", re.DOTALL)
 _CARD_CHARACTERS = 1 << 22
 
 
@@ -37,11 +40,13 @@ def list_source(source: str, output: Output | None = None, choice: Choice = Choi
     is_folder = not source.startswith(SAMPLE_PREFIX) and all(str(file).startswith(folder) for file in files)
     if not is_folder and (choice.config or choice.split):
         raise InputError(f"{choice.field} gives a config or split for {source}, which is no folder. Remove it.")
-    if not is_folder or files[0].name.startswith(FIRST_UPLOADED):
+    if not is_folder:
         return Listing(files, [])
+    if all(_UPLOADED.fullmatch(str(file)) and str(file) == folder + file.name for file in files):
+        return Listing(files, _left_out_of_upload(place_of(source), choice.field))
     by_name = {str(file).removeprefix(folder): file for file in files}
     with about(choice.field):
-        chosen = set(choose_files(source, list(by_name), _card(by_name.get(CARD)), choice))
+        chosen = set(choose_files(source, list(by_name), _start_of(by_name.get(CARD)), choice))
     return Listing(*([file for name, file in by_name.items() if (name in chosen) is side] for side in (True, False)))
 
 
@@ -66,7 +71,14 @@ def list_files(source: str, output: Output | None = None, field: str = "data.tra
         return with_indexes(list(map(place_of, files)))
 
 
-def _card(file: Place | None) -> str:
+def _left_out_of_upload(folder: Place, field: str) -> list[Place]:
+    """Only the client has these files."""
+    with about(field):
+        names = _start_of(listed).splitlines() if (listed := folder / LEFT_OUT_OF_UPLOAD).status() else []
+    return [folder / name for name in names if not {"", ".", ".."} & set(name.split("/"))]
+
+
+def _start_of(file: Place | None) -> str:
     if file is None:
         return ""
     with open_text(file, None) as content:

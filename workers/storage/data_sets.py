@@ -13,9 +13,16 @@ from everstep.workers.storage.answers import cached_answer
 CARD = "README.md"
 _PATIENCE_SECONDS = 600
 _EVAL_SPLITS = ("validation", "test")
+_LICENCE_WORDS = (
+    "cc0?|by|sa|nc|nd|mit|apache|bsd|[al]?gpl|mpl|odc|odbl|cdla|data(set)?|code|model|third|party|en|v?\\d+"
+)
 _NOT_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|citation|data_?card|dataset_card)(\.(md|rst|txt|cff|bib))?"
-    r"|(?-i:README|LICEN[CS]E|COPYING)[-_.][\w-]+(\.(md|rst|txt))?"
+    r"(readme|licen[cs]e|copying|notice|citation|data(set)?[-_]?(card|sheet))(\.(md|markdown|rst|txt|cff|bib|html|pdf))?"
+    r"|(?-i:README|LICEN[CS]E|COPYING)[-_.][\w-]+(\.\d+)*(\.(md|rst|txt))?"
+    r"|[\w-]+[-_.](?-i:README|LICEN[CS]E)(\.(md|rst|txt))?"
+    # In small letters, the name must say more: license_plates.txt is data.
+    r"|([\w-]+[-_.])?(readme|licen[cs]es?)([-_.][\w.-]+)?\.(md|rst)|readme[-_.][a-z]{2}([-_][a-z]{2,4})?(\.txt)?"
+    rf"|(({_LICENCE_WORDS})[-_.])*(readme|licen[cs]es?)([-_.]({_LICENCE_WORDS}))*(\.txt)?"
     r"|(dataset_infos?|dataset_dict|config|croissant|stats|statistics|manifest)\.json|metadata\.(json|ya?ml)|meta\.pkl"
     r"|requirements\.txt|_success|_(common_)?metadata|_(started|committed)_\d+|thumbs\.db|desktop\.ini"
     r"|(sha\d*|md5|check)sums?(\.txt)?|.*\.(crc|md5|sha1|sha256|lock|metadata)"
