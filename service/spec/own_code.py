@@ -78,7 +78,7 @@ def record_code(spec: JobSpec) -> CodeConfig:
     run_id = earlier.config.run_id if earlier else uuid.uuid4().hex
     config = CodeConfig(run_id, str(spec.output), str(spec.workdir), tuple(spec.command or ()), spec.ray_train)
     write_run(output, CodeRecord(spec.plain(), config))
-    if not earlier and read_history(output).has_started:
+    if not earlier:  # so that nothing is inferred from what the output held before
         write_history(output, ScriptHistory())
     return config
 

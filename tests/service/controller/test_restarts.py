@@ -1,12 +1,15 @@
 """When a job's command is started again, with which words, and on how many devices."""
 
 import json
+import shutil
 import time
+from pathlib import Path
 
 import pytest
 
 from everstep.service.job_state import Wish
 from everstep.service.spec.own_code import check_may_restart
+from everstep.service.spec.script_history import read_history
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.reports import ErrorKind, RankState, TrainerError, TrainerExit
 from everstep.workers.state.checkpoints import list_checkpoints
@@ -68,6 +71,29 @@ def test_script_that_uses_loop_needs_no_resume_command(service):
     service.train(job, 1)
     kill_rank(service, job)
     assert service.wait_for_start(job, 2).resume_step == 1
+
+
+@pytest.mark.parametrize("is_of_the_release", [False, True])
+def test_checkpoints_of_the_scripts_own_are_no_sign_of_loop(service, is_of_the_release):
+    (own := Path(str(service.output.checkpoints)) / "step-100").mkdir(parents=True)
+    (own / "model.pt").write_bytes(b"weights")
+    job = service.start(**TWO)
+    if is_of_the_release:
+        (service.output.generations / "script.json").unlink()
+    service.kill_controller(job)
+    assert (service.wait_for_end(job).state, len(service.launches[job])) == ("failed", 1)
+
+
+def test_loop_that_the_release_ran_is_known_by_its_checkpoints(service):
+    job = service.start(**TWO)
+    service.train(job, 1)
+    service.jobs.suspend(job)
+    service.wait_for_end(job)
+    (service.output.generations / "script.json").unlink()
+    service.output.steps.overwrite(b'{"step": 1, "loss": 2.5}\n')
+    assert read_history(service.output).uses_loop
+    shutil.rmtree(str(service.output.checkpoints))
+    assert not read_history(service.output).uses_loop
 
 
 def test_resume_command_may_be_added_to_a_run_that_has_stopped(service):
