@@ -10,6 +10,7 @@ import numpy as np
 from everstep.service.spec.changes import at_step, stages
 from everstep.service.spec.data_checks import check_rows, check_tokens
 from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, entries, reading_of
+from everstep.service.spec.held_out_checks import check_apart, named_held_out
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import (
     DataConfig,
@@ -69,7 +70,7 @@ class DataReader:
         training = [(entry, source) for entry, source in read if entry.field == TRAIN]
         share = spec.eval if isinstance(spec.eval, float) else 0
         caches = [self._tokens.of(data, source) for _, source in training if share]
-        held = [cache.documents.by_document(choose(cache, share)) for cache in caches]
+        held = [cache.documents.by_content(choose(cache, share)) for cache in caches]
         if held := held if held_before is None else [*held, held_before]:
             data = replace(data, held_out_spans=save_spans(np.unique(np.concatenate(held, axis=1), axis=1)))
         training = [
@@ -169,6 +170,9 @@ class DataReader:
 
     def _with_source(self, data: DataConfig, entry: Entry, listed: Listed, earlier: Sequence[int]) -> DataConfig:
         """No more is held out, so that the held-out loss keeps its meaning."""
+        if entry.source.weight != 0:
+            held_out = {file.path for source in named_held_out(data) for file in data.files_of(source)}
+            check_apart(entry, [file.path for file in listed[0]], held_out, self._spec.data)
         data, source = self.tokenised(data, entry, listed)
         source = replace(source, held_out_spans=data.held_out_spans, follows=self._overlapping(data, source, earlier))
         source = self.with_rows(data, entry, source)

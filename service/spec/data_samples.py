@@ -11,7 +11,8 @@ import numpy as np
 
 from everstep.service.spec.changes import all_entries
 from everstep.service.spec.data_checks import too_long, unknown_token
-from everstep.service.spec.data_sources import EVAL, Entry
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry
+from everstep.service.spec.held_out_checks import LOSS_IS_TOO_LOW, check_apart
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.contract.errors import InputError
@@ -23,7 +24,7 @@ from everstep.workers.data.parts import Encoded, joined
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.records import about
 from everstep.workers.data.streams import SampleEnded
-from everstep.workers.data.summary import notes_on
+from everstep.workers.data.summary import listed, notes_on
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.processes.calls import warm_up
 from everstep.workers.storage.output import Output
@@ -48,6 +49,7 @@ class Sample:
         self._token_files: list[tuple[str, DataKind, list[Place]]] = []
         self._left_out: list[str] = []
         self._unused_columns: list[str] = []
+        self._trained_and_held_out: list[str] = []
         self._answer_tokens = self._lost_answer_tokens = 0
         self._is_whole = sources is None  # and the kind of each source is known
         sources = all_entries(spec) if sources is None else sources
@@ -63,8 +65,10 @@ class Sample:
 
     @property
     def notes(self) -> list[str]:
-        """Sentences on what the data has that is not trained."""
+        """Sentences on what the data has that is not trained, or that should not be."""
         notes = notes_on(self._left_out, 0, self._unused_columns)
+        if self._trained_and_held_out:
+            notes.append(f"Both {TRAIN} and {EVAL} have {listed(self._trained_and_held_out)}. {LOSS_IS_TOO_LOW}")
         if self._lost_answer_tokens:
             share = self._lost_answer_tokens / self._answer_tokens
             notes.append(
@@ -74,15 +78,12 @@ class Sample:
         return notes
 
     def check_held_out_is_apart(self, known: Iterable[str] = ()) -> None:
-        """A folder or glob may take in a held-out file unnoticed. A source that names only such files means it."""
+        """`known` are the held-out files of a run that has begun. Those that a source names outright get a note."""
         held_out = {file for entry, files in self._locations_of.items() if entry.field == EVAL for file in files}
         held_out.update(known)
         for entry, files in self._locations_of.items():
-            if entry.source.weight != 0 and (both := held_out.intersection(files)) and len(both) < len(files):
-                raise InputError(
-                    f"{min(both)} is in {EVAL}, but {entry.field} is {entry.source.path}, which takes it in too. "
-                    "Move it out, or name only the files to train on."
-                )
+            if entry.field != EVAL and entry.source.weight != 0:
+                self._trained_and_held_out += check_apart(entry, files, held_out, self._data)
 
     def check_with(self, tokenizer: Tokenizer, vocab_size: int) -> None:
         for field, kind, files in self._token_files:

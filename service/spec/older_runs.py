@@ -10,17 +10,25 @@ from everstep.service.spec.data_resolving import DataReader, Listed, sources_of
 from everstep.service.spec.data_sources import Entry, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.data_config import DataConfig, DataFile, Source
+from everstep.workers.contract.data_config import DataConfig, DataFile, DataKind, Reading, Source
+from everstep.workers.contract.errors import InputError
+from everstep.workers.data.encoders import encoder_for
 from everstep.workers.data.held_out import sides_by_position
 from everstep.workers.data.parts import Tokenising
-from everstep.workers.data.row_tables import Cutting
+from everstep.workers.data.row_tables import Cutting, usable_sequences
 from everstep.workers.data.run_rows import RunTokens
 from everstep.workers.data.span_files import save_spans
-from everstep.workers.data.spans import Documents, Integers
+from everstep.workers.data.spans import Documents, Integers, Spans
 from everstep.workers.data.timetable import Timetable, completed, until_step
 from everstep.workers.data.token_cache import TokenCache
+from everstep.workers.data.tokenising import tokenise
 from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output
+
+_CHOSEN_ANEW = (
+    " What it held out cannot be told exactly. From now on it may train on documents that it has evaluated, and "
+    "evaluate on some that it has trained, so its held-out loss may be too low."
+)
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,7 @@ def upgraded(spec: JobSpec, config: RunConfig, made: int, how: Tokenising) -> Up
     data = replace(old, files=(), reading=reading_of(spec.data), turn_end_ids=(), template_token_ids=())
     read: dict[int, tuple[Entry, Source, bool]] = {}  # by the first file that it had
     held: list[Integers] = []
+    chosen_anew: set[int] = set()
     for entry, source in sources_of(until(spec, made), old):
         if source.first_file in read:
             continue
@@ -47,13 +56,17 @@ def upgraded(spec: JobSpec, config: RunConfig, made: int, how: Tokenising) -> Up
         cache, old_cache = tokens.of(data, fresh), before.noted(old, source)
         read[source.first_file] = entry, fresh, old_cache is not None and old_cache.compute_digest() != cache.digest
         if share := source.held_out_share:
-            ids = _ids_in(old_cache, old.files_of(source), cache, data.files_of(fresh))
-            chosen_from, documents = (
-                (old_cache, Documents(ids, old_cache.ends))
-                if old_cache and ids is not None
-                else (cache, cache.documents)
-            )
-            held.append(documents.by_document(sides_by_position(chosen_from, cutting, share)[1]))
+            files, new_files = old.files_of(source), data.files_of(fresh)
+            if not (old_cache and old_cache.file_ends):
+                is_as_before = (files, source.kind) == (new_files, fresh.kind)
+                old_cache = cache if is_as_before else _read_as_written(files, source.kind, data.reading, tokens)
+                if not (old_cache and _has_same_sides(old_cache, cutting, old, source)):
+                    chosen_anew.add(source.first_file)
+            documents = _documents_in(old_cache, files, cache, new_files) if old_cache else None
+            if not (old_cache and documents):
+                old_cache, documents = cache, cache.documents
+                chosen_anew.add(source.first_file)
+            held.append(_as_held_out(documents, sides_by_position(old_cache, cutting, share)[1]))
     data = replace(data, held_out_spans=save_spans(np.concatenate(held, axis=1)) if held else None)
 
     def reread(source: Source, is_held_out: bool) -> Source:
@@ -80,10 +93,11 @@ def upgraded(spec: JobSpec, config: RunConfig, made: int, how: Tokenising) -> Up
     ]
     held_out = [reread(source, True) for source in old.held_out]
     data = replace(reader.with_chat_tokens(data, sources), sources=tuple(sources), held_out=tuple(held_out))
+    inexact = {source.name for source in old.sources if source.first_file in chosen_anew}
     notices = [
         f"This release reads {source.name} otherwise than the one that began the run: as {source.tally.tokens:,} "
         f"tokens, where that had {source.as_planned.tokens:,}. The run goes on with these from step {made + 1}, "
-        "at the same share of its epoch, and keeps its length."
+        "at the same share of its epoch, and keeps its length." + _CHOSEN_ANEW * (source.name in inexact)
         for source in {one.name: one for one in reversed([*sources, *held_out]) if one.planned}.values()
     ]
     return Upgraded(_with_data(new_config, old, data), notices)
@@ -96,16 +110,46 @@ def _still_read(entry: Entry, files: Sequence[DataFile], output: Output) -> List
     return tuple(file for file in files if file.path in chosen) or tuple(files), left_out
 
 
-def _ids_in(
-    old: TokenCache | None, old_files: Sequence[DataFile], new: TokenCache, new_files: Sequence[DataFile]
-) -> Integers | None:
-    """Of the old cache's documents, by their numbers in their files. None if the files now have other documents."""
-    if old is None or not old.file_ends:
+def _read_as_written(
+    files: Sequence[DataFile], kind: DataKind, reading: Reading, tokens: RunTokens
+) -> TokenCache | None:
+    """Stands in for the old tokens: all the files that the run had, as the kind that it took them for."""
+    reading = replace(reading, only_text=True)
+    try:
+        return tokenise(files, encoder_for(kind, tokens.tokenizer(), tokens.vocab_size, reading), tokens.how)
+    except InputError:  # this release refuses a file that it leaves out anyway
         return None
-    by_file = dict(zip(new_files, np.split(new.documents.ids, new.file_ends), strict=False))
+
+
+def _has_same_sides(cache: TokenCache, cutting: Cutting, old: DataConfig, source: Source) -> bool:
+    """The choice followed from the number of chats, or from the lengths of documents."""
+    sides = sides_by_position(cache, cutting, source.held_out_share)
+    held_out = next((one for one in old.held_out if one.first_file == source.first_file), None)
+    pairs = [(spans, side.tally) for spans, side in zip(sides, (source, held_out), strict=True) if side]
+    if cache.trained is None:
+        return all(np.diff(spans, axis=0).sum() == tally.tokens for spans, tally in pairs)
+    return all(usable_sequences(cache, cutting, spans)[0].shape[1] == tally.examples for spans, tally in pairs)
+
+
+def _documents_in(
+    old: TokenCache, old_files: Sequence[DataFile], new: TokenCache, new_files: Sequence[DataFile]
+) -> Documents | None:
+    """The old cache's, named by their numbers in their files. None if the files now have other documents."""
+    names = np.stack([new.documents.ids, new.documents.contents])
+    by_file = dict(zip(new_files, np.split(names, new.file_ends, axis=1), strict=False))
     counts = np.diff(old.file_ends, prepend=0)
-    ids = [by_file.get(file, np.zeros(count, np.int64)) for file, count in zip(old_files, counts, strict=True)]
-    return np.concatenate(ids) if list(map(len, ids)) == counts.tolist() else None
+    parts = [by_file.get(file, np.zeros((2, count), np.int64)) for file, count in zip(old_files, counts, strict=True)]
+    if [part.shape[1] for part in parts] != counts.tolist():
+        return None
+    ids, contents = np.concatenate(parts, axis=1)
+    return Documents(ids, old.ends, contents)
+
+
+def _as_held_out(documents: Documents, spans: Spans) -> Integers:
+    """Such a run trains other copies of what it holds out. To hold those out now could leave it nothing to train."""
+    _, which, copies = np.unique(documents.contents, return_inverse=True, return_counts=True)
+    contents = np.where(copies[which] > 1, documents.ids, documents.contents)
+    return replace(documents, contents=contents).by_content(spans)
 
 
 def _with_data(config: RunConfig, old: DataConfig, data: DataConfig) -> RunConfig:

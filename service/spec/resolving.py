@@ -15,6 +15,7 @@ from everstep.service.spec.data_resolving import DataReader, Listed, changed_sou
 from everstep.service.spec.data_sources import Entry, entries
 from everstep.service.spec.fork_data import ParentData
 from everstep.service.spec.forking import Parent, clear_for_fork, open_parent
+from everstep.service.spec.held_out_checks import notices_on_held_out
 from everstep.service.spec.inputs import open_inputs
 from everstep.service.spec.model_inputs import check_model_can_learn, generation_settings
 from everstep.service.spec.older_runs import upgraded
@@ -72,7 +73,7 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     run_id, version, model = uuid.uuid4().hex, version_of("transformers"), fingerprinted(inputs.model)
     of_run = run_id, str(spec.output), spec.train.seed, model.architecture.vocab_size, version
     tokens = RunTokens(*of_run, lambda: inputs.tokenizer, how, verifies=True)
-    data, fork = _first_data(spec, parent, tokens)
+    data, fork, of_fork = _first_data(spec, parent, tokens)
     course = course_of(spec, data, fork, tokens)
     check_model_can_learn(model, data)
     train = _train_config(spec, course, choose_precision(spec, nodes))
@@ -80,12 +81,11 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     config = RunConfig(run_id, str(spec.output), model, course.data, train, revisions, fork, version)
     config = with_revisions(config, spec, inputs.tokenizer_source)
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
-    return Resolved(
-        config, inputs.tokenizer, batches, pinned(spec, config), False, parent, settings, tuple(inputs.notices)
-    )
+    notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
+    return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent, settings, notices)
 
 
-def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tuple[DataConfig, Fork | None]:
+def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tuple[DataConfig, Fork | None, list[str]]:
     reader = DataReader(spec, tokens)
     listed = {entry: reader.listed(entry) for entry in all_entries(spec)}
     first = [listed[entry] for entry in entries(spec.data)]
@@ -96,7 +96,10 @@ def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tupl
         theirs = ParentData(parent.spec, parent.config, parent.checkpoint.step, files, tokens.how)
         data = reader.first(first, theirs.held_out, theirs.choose_held_out)
     data = reader.with_mixtures(replace(data, skip=merged(spec.data.skip)), 0, lambda _, entry: listed[entry])
-    return data, parent.fork(spec, data, *theirs.places(data, tokens)) if parent else None
+    if parent is None:
+        return data, None, []
+    fork = parent.fork(spec, data, *theirs.places(data, tokens))
+    return data, theirs.with_lineage(fork), theirs.notices(data, tokens)
 
 
 def check_train(spec: JobSpec) -> None:
@@ -171,7 +174,7 @@ def eval_every_steps(train: TrainSpec, steps: int, held_out_rows: int) -> int | 
 def _span_files(config: RunConfig) -> set[str]:
     places = config.fork.places if config.fork else ()
     names = {place.inherited.trained_spans for place in places if place.inherited}
-    return names | set(filter(None, [config.data.held_out_spans]))
+    return names | set(filter(None, [config.data.held_out_spans, config.fork.trained_spans if config.fork else None]))
 
 
 def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Resolved:
@@ -192,6 +195,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
             check_model_can_learn(config.model, data)
         course = course_of(spec, data, config.fork, tokens)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
+        notices += notices_on_held_out(config.data, tokens, completed(record.config))
     batches = Batches.of_run(config, tokens)
     if config.transformers_version != (version := version_of("transformers")):
         notices.append(

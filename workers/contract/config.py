@@ -134,6 +134,8 @@ class Fork:
     counted: int  # rows that count towards `train.epochs`
     warmup_steps: int
     cool_down: CoolDown | None = None
+    trained_spans: str | None = None  # a file under data/, with what its ancestors trained and its sources do not tell
+    unlisted_sources: tuple[str, ...] | None = None  # of its ancestors, which that file lacks. None before format 4
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,7 @@ class Documents:
 
     ids: Integers  # each is different
     ends: Integers
+    contents: Integers  # the same for all copies of a document, and never one of `ids`
 
     @property
     def spans(self) -> Spans:
@@ -76,20 +77,31 @@ class Documents:
 
     def by_document(self, spans: Spans) -> Integers:
         """Three lines: a document's id, and a start and a stop within it."""
+        return self._by(self.ids, spans)
+
+    def by_content(self, spans: Spans) -> Integers:
+        """As `by_document`, but each stands for the same span of every copy."""
+        return np.unique(self._by(self.contents, spans), axis=1)
+
+    def in_tokens(self, listed: Integers) -> Spans:
+        """Those of them that this source has, whether they are listed by document or by content."""
+        return union(self._found(self.ids, listed), self._found(self.contents, listed))
+
+    def shared_with(self, other: "Documents") -> Spans:
+        return union(self.spans[:, np.isin(self.ids, other.ids)])
+
+    def _by(self, keys: Integers, spans: Spans) -> Integers:
         starts, stops = cut_at(spans, self.ends)
         numbers = self.ends.searchsorted(starts, "right")
         origins = self.spans[0, numbers]
         return np.stack(
-            [self.ids[numbers], starts - origins, np.where(stops == self.ends[numbers], _TO_ITS_END, stops - origins)]
+            [keys[numbers], starts - origins, np.where(stops == self.ends[numbers], _TO_ITS_END, stops - origins)]
         )
 
-    def in_tokens(self, by_document: Integers) -> Spans:
-        """Those of them that this source has."""
-        order = np.argsort(self.ids)
-        numbers = order[np.minimum(self.ids.searchsorted(by_document[0], sorter=order), len(order) - 1)]
-        is_here = self.ids[numbers] == by_document[0]
-        origins, ends = self.spans[:, numbers[is_here]]
-        return union(np.minimum(origins + by_document[1:, is_here], ends))
-
-    def shared_with(self, other: "Documents") -> Spans:
-        return union(self.spans[:, np.isin(self.ids, other.ids)])
+    def _found(self, keys: Integers, listed: Integers) -> Spans:
+        order = np.argsort(keys)
+        firsts = keys.searchsorted(listed[0], "left", order)
+        counts = keys.searchsorted(listed[0], "right", order) - firsts
+        numbers = order[np.repeat(firsts - (np.cumsum(counts) - counts), counts) + np.arange(counts.sum())]
+        origins, ends = self.spans[:, numbers]
+        return np.asarray(np.minimum(origins + np.repeat(listed[1:], counts, axis=1), ends))

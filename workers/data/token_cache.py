@@ -104,11 +104,11 @@ class TokenCache:
 
     @functools.cached_property
     def documents(self) -> Documents:
-        """A document is known by its content, and by how many copies of it come before it."""
+        """An epoch takes each copy of a document once, so an id also tells how many copies come before it."""
         order = np.argsort(self.ids, kind="stable")
         copies = np.empty(len(order), np.uint64)
         copies[order] = np.arange(len(order)) - self.ids[order].searchsorted(self.ids[order])
-        return Documents((self.ids + mixed(copies)).view(np.int64), self.ends)
+        return Documents((self.ids + mixed(copies)).view(np.int64), self.ends, self.ids.view(np.int64))
 
     @property
     def everything(self) -> Spans:
