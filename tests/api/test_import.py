@@ -157,7 +157,15 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         ("lr_scheduler: constant\nwarmup_steps: 9", "train.warmup_steps", 0, ["warmup_steps"]),
         ("lr_scheduler: constant_with_warmup\nwarmup_steps: 9", "train.warmup_steps", 9, []),
         ("warmup_ratio: 0.1", "train.warmup_steps", None, ["warmup_ratio"]),
-        ("val_set_size: 200", "data.eval", None, ["val_set_size"]),
+        ("roles_to_train: [assistant]\ntrain_on_eos: turn", "priority", None, []),
+        ("chat_template: tokenizer_default", "data.chat_template", None, []),
+        ("chat_template: chatml\ndatasets: [{path: a, type: completion}]", "data.format", "text", ["chat_template"]),
+        (
+            "chat_template: llama3\ntokenizer_config: meta-llama/Meta-Llama-3-8B-Instruct",
+            "data.chat_template",
+            None,
+            ["chat_template"],
+        ),
         ("test_datasets: [{path: held.jsonl}]", "data.eval", "held.jsonl", []),
         ("test_datasets: [{path: held.jsonl, split: train}]", "data.eval", "held.jsonl", []),
         ("test_datasets: [{path: Org/Held, split: train}]", "data.eval", {"path": "Org/Held", "split": "train"}, []),
@@ -212,6 +220,16 @@ def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, l
         ("rl: dpo", "rl"),
         ("reward_model: true", "reward_model"),
         ("train_on_inputs: true", "train_on_inputs"),
+        ("chat_template: chatml", "chat_template"),
+        ("chat_template: llama3\ntokenizer_config: meta-llama/Llama-3.1-8B-Instruct", "chat_template"),
+        ("datasets: [{path: a, type: chat_template, chat_template: gemma}]", "datasets[0].chat_template"),
+        ("resume_from_checkpoint: out/checkpoint-500", "resume_from_checkpoint"),
+        ("val_set_size: 500", "val_set_size"),
+        ("roles_to_train: [user]", "roles_to_train"),
+        ("train_on_eos: none", "train_on_eos"),
+        ("train_on_eot: false", "train_on_eot"),
+        ("field_messages: talk", "field_messages"),
+        ("split_thinking: true", "split_thinking"),
         ("datasets: [{path: a, type: chatml.intel}]", "datasets[0].type"),
         ("datasets: [{path: a, type: {field_output: answer}}]", "datasets[0].type.field_output"),
         ("datasets: [{path: a, type: completion, field: body}]", "datasets[0].field"),
@@ -265,7 +283,7 @@ def test_section_that_is_disabled_changes_nothing(imported):
 
 def test_what_only_approximates_the_other_tool_comes_first_among_the_notes(imported):
     _, _, notes = imported(AXOLOTL + "logging_steps: 1\nadapter: lora\nlora_dropout: 0.1\nnew_trick: 1")
-    assert notes.startswith("Check lora_dropout: Everstep's LoRA has no dropout. Check new_trick: The importer knows")
+    assert re.match(r"Check lora_dropout: Everstep's LoRA has no dropout[^.]*\. Check new_trick: The importer", notes)
 
 
 @pytest.mark.parametrize(("params", "decay"), [({}, 0), ({"torch_adam": True}, 0.01)])
@@ -277,11 +295,6 @@ def test_weight_decay_is_the_default_of_the_adamw_that_deepspeed_would_use(impor
 def test_scheduler_with_no_peak_has_deepspeeds(imported, kind, lr):
     spec, _, _ = imported({"optimizer": {"type": "AdamW", "params": {"lr": 2e-5}}, "scheduler": {"type": kind}})
     assert spec["train"]["lr"] == lr
-
-
-def test_checkpoint_to_resume_from_is_listed_as_lost(imported):
-    _, left, _ = imported(AXOLOTL + "resume_from_checkpoint: out/checkpoint-500")
-    assert left["resume_from_checkpoint"].startswith("Another tool's checkpoint cannot be resumed")
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from everstep.service.spec.importers.fragment import Fragment
 from everstep.service.spec.importers.source import Setting, Source
@@ -20,6 +20,13 @@ _READ_ELSEWHERE = (
     "trust_remote_code",
 )
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
+# Axolotl's named templates, and the models whose tokenizers have the same. Llama 3.1 and later add a dated system turn.
+_PUBLISHED_WITH = {"llama3": r"(meta-llama|NousResearch)/Meta-Llama-3-(8|70)B-Instruct"}
+# A data set's settings that users also write at the top of the file, for all data sets.
+_OF_ALL_DATA_SETS = re.compile(
+    r"roles(\..+|_to_train)|train_on_eo[st]|field_\w+|message_(field_\w+|property_mappings\..+)|split_thinking"
+    r"|drop_system_message"
+)
 # What Everstep does unasked.
 _USUAL = {
     "field": ("text",),
@@ -49,7 +56,7 @@ def import_data(source: Source, fragment: Fragment) -> None:
     for name in ("datasets", "pretraining_dataset"):
         _data_sets(source, fragment, name, "data.train")
     if (share := source.get("val_set_size")) and share.number() >= 1:
-        share.approximate("It is a number of examples. Set data.eval to their share of the data.")
+        share.refuse("data.eval takes a share, and no number of examples. Write their share of the data, such as 0.05.")
     elif share and share.number():
         fragment.put("data.eval", share.number(), share)
     elif share:
@@ -62,6 +69,8 @@ def import_data(source: Source, fragment: Fragment) -> None:
     if excess := source.get("excess_length_strategy"):
         fragment.put("data.too_long", excess.choice(_TOO_LONG), excess)
     _chats(source, fragment)
+    for setting in (setting for setting in source.settings if _OF_ALL_DATA_SETS.fullmatch(setting.name)):
+        _check_is_usual(setting.name, setting)
     fragment.default("Axolotl", {"data.seq_len": 512, "data.pack": False, "data.too_long": "drop"})
 
 
@@ -75,9 +84,14 @@ def _chats(source: Source, fragment: Fragment) -> None:
             fragment.put("data.chat_template", templates[0].text(), jinja, named)
         elif named and named.word().startswith("tokenizer_default"):
             named.is_carried = True
+        elif named and _is_the_tokenizers_own(named, fragment):
+            named.leave("It is the tokenizer's own template.")
+        elif named and _has_only_text(source, entries):
+            named.leave("The data has no chats.")
         elif named:
-            named.approximate(
-                f"The tokenizer's own template is used. If it is not {named.value}, set data.chat_template."
+            named.refuse(
+                "Everstep lacks Axolotl's named templates. Put this one's text in chat_template_jinja or, if it is "
+                "the tokenizer's own, write tokenizer_default."
             )
     for other in (jinja for jinja in templates if jinja.value != templates[0].value):
         other.refuse("A run has one chat template.")
@@ -87,6 +101,17 @@ def _chats(source: Source, fragment: Fragment) -> None:
         inputs.refuse("In a chat, Everstep trains on the assistant's tokens only.")
     elif inputs:
         inputs.is_carried = True
+
+
+def _is_the_tokenizers_own(named: Setting, fragment: Fragment) -> bool:
+    tokenizer = fragment.get("model.tokenizer") or fragment.get("model.from", "")
+    return named.word() in _PUBLISHED_WITH and bool(re.fullmatch(_PUBLISHED_WITH[named.word()], tokenizer))
+
+
+def _has_only_text(source: Source, entries: Sequence[str]) -> bool:
+    kinds = [source.get(f"{entry}type") for entry in entries]
+    has_data = bool(kinds or source.get("pretraining_dataset") or source.under("pretraining_dataset[0]"))
+    return has_data and all(kind and _FORMATS.get(kind.word()) == "text" for kind in kinds)
 
 
 def _entries(source: Source, name: str) -> Iterator[str]:
@@ -116,7 +141,8 @@ def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> Non
 
 def _check_is_usual(key: str, setting: Setting) -> None:
     """Every other setting of a data set chooses its records, its columns or its trained tokens."""
-    if setting.is_carried or setting.reason or setting.is_off or key in _READ_ELSEWHERE:
+    is_unset = setting.is_off and not (key.startswith("train_on_") and setting.value is False)
+    if setting.is_carried or setting.reason or is_unset or key in _READ_ELSEWHERE:
         return
     if all(item.value in _USUAL.get(key, ()) for item in setting.items()):
         setting.is_carried = True

@@ -35,8 +35,7 @@ _NOT_NEEDED = {
 }
 _APPROXIMATED = {
     r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": "Everstep does not quantise weights, so the model needs more memory.",
-    r"resume_from_checkpoint": "Another tool's checkpoint cannot be resumed. Name its weights in model.from.",
-    r"lora_dropout": "Everstep's LoRA has no dropout.",
+    r"lora_dropout": "Everstep's LoRA has no dropout, so the adapters may overfit sooner.",
     r"group_by_length": "Everstep's batches mix rows of all lengths.",
 }
 _NOT_CARRIED = {

@@ -18,6 +18,7 @@ _REFUSED = {
     ),
     r"curriculum_sampling|curriculum_learning|data_efficiency": "Everstep shuffles the data, and has no curriculum.",
     r"lora_model_dir": "An adapter cannot be loaded. Merge it into the model, and name that in model.from.",
+    r"resume_from_checkpoint": "Another tool's checkpoint cannot be resumed. Name its weights in base_model.",
     r"base_model_config|reinit_weights": "Name the model in model.from, and set model.init and model.overrides.",
     r"unfrozen_parameters|lisa_\w+|spectrum_\w+|freeze_\w+": (
         "Everstep trains all weights, or LoRA's adapters and model.lora.train_modules."
