@@ -150,7 +150,8 @@ def test_fsdp1_and_an_overlapped_zero_optimizer_are_refused_with_the_fix(one_ran
         check_supported({"zero": zero})
 
 
-def test_state_that_the_release_stored_still_resumes(monkeypatch):
+@pytest.mark.parametrize("lines", [(0, 1), (0, 0)])
+def test_state_that_the_release_stored_still_resumes_and_names_what_differs(monkeypatch, capsys, lines):
     from everstep.workers.own_code import own_state
 
     shown = subprocess.run(["git", "show", "bf00aff:workers/own_code/own_state.py"], cwd=ROOT, capture_output=True)
@@ -161,6 +162,13 @@ def test_state_that_the_release_stored_still_resumes(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(own_state, "_Stored", release["_Stored"])  # where pickle looks for it
         flat = [release["flatten"]({"model": linear(5), "loader": Loader(line=9)}, rank, 2) for rank in range(2)]
-    resumed = [{"model": linear(0), "loader": Loader(line=rank)} for rank in range(2)]
+    resumed = [{"model": linear(0), "loader": Loader(line=line)} for line in lines]
     load([types.SimpleNamespace(holdings=holdings, tensors=tensors) for holdings, tensors in flat], resumed)
     assert [(one["model"].bias.tolist(), one["loader"].state) for one in resumed] == [([5, 5], {"line": 9})] * 2
+    assert capsys.readouterr().err.count("Everstep: loader differed between ranks") == (lines == (0, 1))
+
+
+def test_value_that_was_found_alike_when_it_was_saved_is_restored_without_a_word(capsys):
+    resumed = [{"loader": Loader(line=rank)} for rank in range(2)]
+    load(save([{"loader": Loader(line=9)} for _ in range(2)]), resumed)
+    assert ([one["loader"].state for one in resumed], capsys.readouterr().err) == ([{"line": 9}] * 2, "")

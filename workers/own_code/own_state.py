@@ -7,6 +7,7 @@ import collections
 import io
 import pickle
 import random
+import sys
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -48,6 +49,10 @@ class _OfEachRank:
     ranks: int
 
 
+class _Compared(dict[str, Any]):
+    """An outline whose values were compared across ranks. A plain dict is that of a release which stored rank 0's."""
+
+
 @dataclass(frozen=True)
 class Flattened:
     holdings: list[Holding]
@@ -76,7 +81,10 @@ def flatten(objects: Mapping[str, Any], rank: int, ranks: int, compare: Compare)
                 holdings.append(Holding(piece, name in own or (is_first if isinstance(tensor, DTensor) else rank == 0)))
                 tensors.append(_words(_local(tensor)))
     outline = {name: _OfEachRank(ranks) if name in own else value.outline for name, value in values.items()}
-    pickles = [(_OUTLINE, outline, rank == 0), (_random_name(rank, ranks), _random_state(_first_gpu(tensors)), True)]
+    pickles = [
+        (_OUTLINE, _Compared(outline), rank == 0),
+        (_random_name(rank, ranks), _random_state(_first_gpu(tensors)), True),
+    ]
     if own:
         pickles.append((_of_rank(_OUTLINE, rank), {name: values[name].outline for name in own}, True))
     for name, content, primary in pickles:
@@ -98,6 +106,14 @@ def load(objects: Mapping[str, Any], open_shards: OpenShards, rank: int, ranks: 
     # One rank had nothing to differ from, so its values may be its own too. The new ranks show that from the start.
     elif _is_of_one_rank(open_shards) and (new := _differing_at_start(objects, ranks, compare)):
         raise RankStateError(new, 1)
+    elif not isinstance(outline, _Compared) and (lost := _differing_at_start(objects, ranks, compare)) and rank == 0:
+        print(
+            f"Everstep: {' and '.join(lost)} differed between ranks at this start, but the release that saved the "
+            "state kept only rank 0's, which every rank now gets. Ranks may read the same data from here on. "
+            "To avoid that, set each rank's own part again in the first step.",
+            file=sys.stderr,
+            flush=True,
+        )
     of_rank = tuple(f"/{name}/" for name in own)
     templates, targets = _templates(objects), dict[str, tuple[Piece, Tensor, Tensor]]()
     # These copy what they are given to their own devices. Others may keep it as it is.
