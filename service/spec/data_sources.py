@@ -17,7 +17,6 @@ from everstep.workers.storage.data_sets import Choice
 from everstep.workers.storage.hub import is_folder, is_hub_id
 from everstep.workers.storage.hub_datasets import list_dataset
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import absolute_location, place_of
 
 TRAIN, EVAL, TEMPLATE = "data.train", "data.eval", "data.chat_template"
@@ -33,10 +32,6 @@ class Entry:
     @property
     def is_on_hub(self) -> bool:
         return not (is_folder(self.source.path) or self.source.path.startswith(SAMPLE_PREFIX))
-
-    def files(self, output: Output) -> list[Place]:
-        """Of one that is not on the hub."""
-        return list_source(self.source.path, output, self._choice).files
 
     def listing(self, output: Output) -> tuple[dict[str, int], list[str]]:
         """The locations of its files, with their sizes if they are on the hub, and the names of those left out."""

@@ -47,7 +47,7 @@ def _describe_one(schema: Schema) -> str:
         return f"a list of {len(schema['prefixItems'])}, each {describe(schema['prefixItems'][0])}"
     if "prefixItems" in schema.get("items", {}):
         return f"a list, with each entry {describe(schema['items'])}"
-    if isinstance(schema.get("additionalProperties"), dict):
+    if isinstance(values := schema.get("additionalProperties"), dict) and describe(values) != "valid":
         return f"a mapping of names to {describe(schema['additionalProperties'])}"
     bounds = [f"{words} {schema[key]:.16g}" for key, words in _BOUNDS.items() if key in schema and schema[key] < 2**53]
     return f"{_TYPES.get(schema.get('type', ''), 'valid')} {' and '.join(bounds)}".strip()
