@@ -6,7 +6,7 @@ TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_fam
 # Modules are compiled at their first import, which is minutes quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install links run test test-training test-rest test-fast test-long lint fmt docs bench bench-gpu gpu-check tools
+.PHONY: install links run test test-training test-rest test-fast test-long lint fmt docs families bench bench-gpu gpu-check tools
 
 install: $(INSTALLED)
 
@@ -66,6 +66,9 @@ bench: install tools
 	$(BIN)/python -u -m benchmarks.data
 	$(BIN)/python -u -m benchmarks.techniques
 	$(BIN)/python -u -m benchmarks.throughput
+	$(BIN)/python -u -m benchmarks.fine_tuning
+	$(BIN)/python -u -m benchmarks.long_rows
+	$(BIN)/python -u -m benchmarks.release
 	$(BIN)/python -u -m benchmarks.planner
 	$(BIN)/python -u -m benchmarks.planner_published
 	$(BIN)/python -u -m benchmarks.simulation
@@ -80,6 +83,10 @@ gpu-check: links
 
 docs: install
 	$(BIN)/python -m docs.spec_tables
+
+# Probes every causal family of transformers, and rewrites the table in docs/families.md.
+families: install
+	$(BIN)/python -u -m benchmarks.families --write
 
 fmt: install
 	$(BIN)/ruff format .

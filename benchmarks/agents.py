@@ -35,7 +35,7 @@ class Job:
             for rank in range(ranks)
         ]
         self._config, self._cursors, self._generation = config, [0] * ranks, 0
-        self.peak_flops = 0.0
+        self.peak_flops = self.peak_memory_bytes = 0
         for agent in self._agents:
             while not (report := agent.poll(_EPOCH, 0)).ready:
                 assert not report.problem, report.problem
@@ -59,7 +59,8 @@ class Job:
             for rank, agent in enumerate(self._agents):
                 report = agent.poll(_EPOCH, self._cursors[rank])
                 self._cursors[rank] = report.cursor
-                self.peak_flops = report.progress[0].usage.peak_flops if report.progress else self.peak_flops
+                for usage in (progress.usage for progress in report.progress[:1]):
+                    self.peak_flops, self.peak_memory_bytes = usage.peak_flops, usage.peak_memory_bytes
                 found += [message for message in report.messages if isinstance(message, kind)]
                 failures = [message for message in report.messages if isinstance(message, TrainerError | TrainerExit)]
                 assert kind is TrainerExit or not failures, failures

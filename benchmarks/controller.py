@@ -19,6 +19,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+from benchmarks import plain_runs
 from benchmarks.simulation import LLAMA_405B
 from everstep.service.controller import fleet
 from everstep.service.controller.controller import Controller
@@ -26,7 +27,6 @@ from everstep.service.controller.orders import ControllerSettings, Orders
 from everstep.service.job_state import Wish
 from everstep.service.planner.demand import Demand
 from everstep.service.simulation.job import like_nodes
-from everstep.service.spec.llama_config import read_architecture
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.contract.config import Precision
@@ -170,7 +170,7 @@ def run_config(folder):
 def measure(agents):
     """Processor seconds for each step."""
     nodes, clock = tuple(like_nodes(f"{agents}x8:h100-80gb", 256e9)), Clock()
-    demand = Demand(read_architecture(LLAMA_405B), 8192, 2000, Precision.BF16, tp=8, pp=20)
+    demand = Demand(plain_runs.shape_of(LLAMA_405B), 8192, 2000, Precision.BF16, tp=8, pp=20)
     orders = Orders(Wish.RUN, demand, nodes)
     with tempfile.TemporaryDirectory() as folder:
         controller = Controller(ControllerSettings("job", 1, run_config(Path(folder)), ""), orders)

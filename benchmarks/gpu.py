@@ -13,7 +13,7 @@ import time
 from pathlib import Path
 
 from benchmarks.agents import Job, first_device
-from benchmarks.plain_runs import llama, new_run
+from benchmarks.plain_runs import llama, new_run, shape_of
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.layout import Layout
@@ -33,7 +33,7 @@ def measure(
     pid = job.launch(layout, device, protection)[0]
     steps = job.wait_for(StepRecord, WARM_STEPS + TIMED_STEPS)
     seconds = statistics.mean(step.seconds for step in steps[WARM_STEPS:])
-    flops = ROWS * SEQ_LEN * SHAPE.flops_per_token(SEQ_LEN) / seconds
+    flops = ROWS * SEQ_LEN * shape_of(SHAPE).flops_per_token(SEQ_LEN) / seconds
     mfu = f"{flops / job.peak_flops:.1%}" if job.peak_flops else "unknown"
     print(f"{name}: {ROWS * SEQ_LEN / seconds:,.0f} tokens/s, {flops / 1e12:.1f} TFLOP/s, MFU {mfu}")
     if protection.snapshots:
@@ -48,7 +48,7 @@ def measure(
 
 
 def main() -> None:
-    print(f"{SHAPE.parameter_count():,} parameters, {ROWS} rows of {SEQ_LEN} tokens, bf16")
+    print(f"{shape_of(SHAPE).parameter_count():,} parameters, {ROWS} rows of {SEQ_LEN} tokens, bf16")
     with tempfile.TemporaryDirectory() as name:
         bare = measure(Path(name), "bare", Protection())
         protected = measure(Path(name), "protected", Protection(snapshots=True, verification=True))

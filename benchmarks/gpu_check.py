@@ -21,15 +21,22 @@ from pathlib import Path
 
 from benchmarks.agents import Job, first_device
 from benchmarks.plain_runs import llama, new_run
-from everstep.workers.contract.architecture import Experts
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import StepRecord
 
 DENSE = llama(512, 256, 512, 4, 4, 2)
-MOE = dataclasses.replace(DENSE, model_class="MixtralForCausalLM", experts=Experts(4, 2, 128, True, 0.01))
-WINDOWED = dataclasses.replace(DENSE, model_class="MistralForCausalLM", window=24, windowed_layers=(0, 2))
+MOE = DENSE | {"model_type": "mixtral", "num_local_experts": 4, "router_aux_loss_coef": 0.01}
+WINDOWED = DENSE | {"model_type": "mistral", "sliding_window": 24}
+WITH_SINKS = MOE | {"model_type": "gpt_oss", "sliding_window": 24, "num_experts_per_tok": 2}
+CAPPED = DENSE | {"model_type": "gemma2", "head_dim": 64, "sliding_window": 24}
+RECURRENT = DENSE | {
+    "model_type": "qwen3_5_text",
+    "head_dim": 64,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+}
 ROWS, SEQ_LEN, STEPS = 8, 64, 4
 ONE_DEVICE = Layout(micro_batch_size=2)
 PROTECTED = Protection(snapshots=True, verification=True, replay_every_steps=2)
@@ -37,6 +44,7 @@ PROTECTED = Protection(snapshots=True, verification=True, replay_every_steps=2)
 TOLERANCES = {Precision.FP32: (1e-5, 1e-4), Precision.BF16: (2e-3, 2e-2), Precision.FP16: (2e-3, 2e-2)}
 TOLERANCES[Precision.FP8] = (1e-2, 1e-1)
 PART_SECONDS = 150
+KERNELS = "benchmarks.gpu_kernels"  # which imports torch, as the other parts need not
 
 
 def of_length(config: RunConfig, steps: int) -> RunConfig:
@@ -49,9 +57,10 @@ def train(config: RunConfig, layout: Layout, device: str, protection: Protection
         return job.wait_for(StepRecord, config.train.steps)
 
 
-def same_as_on_cpu(folder: Path, device: str, shape=DENSE, precision=Precision.FP32, **techniques) -> dict:
+def same_as_on_cpu(folder: Path, device: str, shape=DENSE, precision=Precision.FP32, packs=False, **techniques) -> dict:
     """Every second step is also replayed, which fails unless its kernels repeat themselves bit for bit."""
-    plain, tried = (of_length(new_run(folder, shape, ROWS, SEQ_LEN, one), STEPS) for one in (Precision.FP32, precision))
+    new = functools.partial(new_run, folder, shape, ROWS, SEQ_LEN, document_bytes=range(3, 60) if packs else None)
+    plain, tried = (of_length(new(one), STEPS) for one in (Precision.FP32, precision))
     with ThreadPoolExecutor() as pool:
         wanted = pool.submit(train, plain, ONE_DEVICE, "cpu:0", Protection())
         got = train(tried, dataclasses.replace(ONE_DEVICE, **techniques), device, PROTECTED)
@@ -88,13 +97,21 @@ def part(**settings):
 
 
 PARTS = {
+    "attention": lambda *given: importlib.import_module(KERNELS).packed_attention(*given),
+    "ring": lambda *given: importlib.import_module(KERNELS).ring_blocks(*given),
+    "grouped": lambda *given: importlib.import_module(KERNELS).grouped_matmul(*given),
     "fp32": part(),
+    "packed": part(packs=True),
     "bf16": part(precision=Precision.BF16),
     "fp16": part(precision=Precision.FP16),
     "fp8": part(precision=Precision.FP8),
-    "window": part(shape=WINDOWED, precision=Precision.BF16),
+    "window": part(shape=WINDOWED, precision=Precision.BF16, packs=True),
     "moe": part(shape=MOE),
+    "sinks": part(shape=WITH_SINKS, precision=Precision.BF16, packs=True),
+    "soft-cap": part(shape=CAPPED, precision=Precision.BF16, packs=True),
+    "recurrent": part(shape=RECURRENT, precision=Precision.BF16, packs=True),
     "recompute": part(recompute="full"),
+    "selective": part(precision=Precision.BF16, packs=True, recompute="selective", tp=2),
     "offload": part(offload="cpu"),
     "compile": part(precision=Precision.BF16, compile=True),
     "ddp": part(dp=2, zero=0),
@@ -102,8 +119,8 @@ PARTS = {
     "tp": part(tp=2),
     "pp": part(pp=2),
     "dualpipe": part(pp=2, schedule="dualpipe"),
-    "cp": part(cp=2),
-    "ep": part(shape=MOE, dp=2, ep=2),
+    "cp": part(shape=WINDOWED, precision=Precision.BF16, packs=True, cp=2),
+    "ep": part(shape=MOE, precision=Precision.BF16, dp=2, ep=2),
     "dp-tp": part(dp=2, tp=2),
     "kill": functools.partial(recovers, fault=signal.SIGKILL),
     "freeze": functools.partial(recovers, fault=signal.SIGSTOP),

@@ -1,40 +1,60 @@
-"""Runs of a random Llama on random text, made with nothing but the trainer's own dependencies."""
+"""Runs of a random model on random text, made with nothing but the trainer's own dependencies."""
 
+import json
 import random
 import string
 import uuid
 from pathlib import Path
 
-from everstep.workers.contract.architecture import Architecture, Rope
+from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import ModelConfig, ModelSource, Precision, RunConfig, Schedule, TrainConfig
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.models.asking import describe, with_saved_names
 from everstep.workers.storage.output import Output, RunRecord
 
 _TEXT_BYTES = 1 << 20
 
 
-def llama(vocab_size: int, hidden_size: int, mlp_size: int, layers: int, heads: int, kv_heads: int) -> Architecture:
-    sizes = vocab_size, hidden_size, mlp_size, layers, heads, kv_heads, hidden_size // heads
-    return Architecture(*sizes, 1e-5, 0.02, tied=False, pad_token_id=None, rope=Rope("default", 500_000))
+def llama(vocab_size: int, hidden_size: int, mlp_size: int, layers: int, heads: int, kv_heads: int) -> dict:
+    sizes = {"vocab_size": vocab_size, "hidden_size": hidden_size, "intermediate_size": mlp_size}
+    counts = {"num_hidden_layers": layers, "num_attention_heads": heads, "num_key_value_heads": kv_heads}
+    return {"model_type": "llama", "rms_norm_eps": 1e-5, "rope_theta": 500_000.0, **sizes, **counts}
+
+
+def shape_of(settings: dict) -> Architecture:
+    return describe(settings, {}, None, is_pretrained=False).architecture
 
 
 def new_run(
     folder: Path,
-    shape: Architecture,
+    settings: dict,
     rows: int,
     seq_len: int,
     precision: Precision = Precision.FP32,
     deterministic: bool = False,
+    document_bytes: range | None = None,
 ) -> RunConfig:
-    text, output = folder / "text.txt", Output(folder / uuid.uuid4().hex)
-    text.write_text("".join(random.Random(0).choices(string.ascii_letters, k=_TEXT_BYTES)))
-    data = DataConfig((fingerprint(text),), seq_len, _TEXT_BYTES + 1, None)
+    """With `document_bytes`, its rows are packed with documents of those lengths, which are kept apart."""
+    output = Output(folder / uuid.uuid4().hex)
+    text = folder / f"{output.root.name}.jsonl"
+    draw, documents, tokens = random.Random(0), [], 0
+    while tokens < _TEXT_BYTES:
+        documents.append("".join(draw.choices(string.ascii_letters, k=draw.choice(document_bytes or [_TEXT_BYTES]))))
+        tokens += len(documents[-1]) + 1
+    text.write_text("".join(json.dumps({"text": document}) + "\n" for document in documents))
+    data = DataConfig((fingerprint(text),), seq_len, tokens, None, separate_documents=bool(document_bytes))
     train = TrainConfig(
         100_000, rows, precision, 0, 1e-4, Schedule.CONSTANT, 0, 0, 0, (0.9, 0.95), 1e-8, 0.1, 1.0, deterministic
     )
-    config = RunConfig(output.root.name, str(output.root), ModelConfig(ModelSource(""), False, {}, shape), data, train)
+    config = RunConfig(
+        output.root.name,
+        str(output.root),
+        with_saved_names(ModelConfig(ModelSource(""), False, settings, shape_of(settings))),
+        data,
+        train,
+    )
     output.root.make_folder()
     Tokenizer.of_bytes().save(output.tokenizer)
     output.write_record(RunRecord({}, config))

@@ -12,14 +12,13 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from benchmarks import plain_runs
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.machines import Efficiency
 from everstep.service.planner.report import Report, report_on
 from everstep.service.planner.terms import Terms, named_cluster
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import Workload
-from everstep.service.spec.gpt_config import read_gpt
-from everstep.service.spec.llama_config import read_architecture
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
@@ -77,8 +76,7 @@ def config_of(row: Row, dropout: float = 0) -> dict[str, object]:
 
 
 def shape_of(row: Row, dropout: float = 0) -> Architecture:
-    config = config_of(row, dropout)
-    return read_gpt(config, {}) if row["family"] == "gpt" else read_architecture(config)
+    return plain_runs.shape_of(config_of(row, dropout))
 
 
 def terms_of(row: Row) -> Terms:

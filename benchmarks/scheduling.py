@@ -8,18 +8,18 @@ import random
 import time
 from collections.abc import Sequence
 
+from benchmarks import plain_runs
 from everstep.service.planner import layouts
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node, gpu_node
 from everstep.service.scheduler.allocation import Claim, Devices, allocate, devices_of
 from everstep.service.scheduler.restrictions import Bar, Restriction, usable
 from everstep.service.scheduler.shares import Shares
-from everstep.service.spec.llama_config import read_architecture
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.config import Precision
 
 SIZES, REPEATS, OWNERS = (200, 500, 1000, 2000), 5, 10
-LLAMA_8B = read_architecture(
+LLAMA_8B = plain_runs.shape_of(
     {
         "model_type": "llama",
         "vocab_size": 128256,

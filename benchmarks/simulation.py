@@ -7,6 +7,7 @@ import dataclasses
 import time
 from pathlib import Path
 
+from benchmarks import plain_runs
 from everstep.service.planner.demand import Demand
 from everstep.service.simulation.costs import Costs, Origin
 from everstep.service.simulation.faults import random_history
@@ -14,7 +15,6 @@ from everstep.service.simulation.job import Job, like_nodes
 from everstep.service.simulation.replay import Replay
 from everstep.service.simulation.report import simulate
 from everstep.service.simulation.trace import read_trace
-from everstep.service.spec.llama_config import read_architecture
 from everstep.workers.contract.config import Precision
 
 TRACE = Path(__file__).parents[2] / "shared/data/fault-trace/fault_trace.json"
@@ -33,7 +33,7 @@ LLAMA_405B = {
 
 def show(title, nodes, history_of):
     # The batch, TP and PP are those of Llama 3's report.
-    demand = Demand(read_architecture(LLAMA_405B), 8192, 2048, Precision.BF16, tp=8, pp=16)
+    demand = Demand(plain_runs.shape_of(LLAMA_405B), 8192, 2048, Precision.BF16, tp=8, pp=16)
     job, usual = Job(demand, like_nodes(f"{nodes}x8:h100-80gb", 256e9)), Costs()
     print(f"\n{title}: {job.whole.plan.layout}, {job.whole.step_seconds:.2f} s a step, {SPARES} spares")
     for name, costs in {"the usual costs": usual, "assumed costs 10 times worse": usual.worse(10)}.items():

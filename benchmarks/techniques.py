@@ -22,7 +22,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from benchmarks.plain_runs import llama, new_run
+from benchmarks.plain_runs import llama, new_run, shape_of
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.schedules import bubble_ratio
@@ -33,8 +33,8 @@ from everstep.workers.trainer.device import claim_core
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.forked import warm_up
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.native_stage import NativeStage
-from everstep.workers.trainer.optimizer import Optimizer
+from everstep.workers.trainer.optimizer import AdamW
+from everstep.workers.trainer.stage import Stage
 
 RANKS = 4
 WIDE, LONG, DEEP = llama(1024, 384, 1024, 8, 6, 6), llama(256, 128, 384, 4, 4, 2), llama(256, 256, 768, 8, 4, 4)
@@ -75,8 +75,8 @@ def sent_bytes() -> int:
 class Rank:
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self.engine, self._mesh, size = Engine(config, mesh), mesh, config.train.global_batch_size
-        self._optimizer = Optimizer(self.engine, config.train, mesh)
-        for tensor in self._optimizer.state():
+        self._optimizer = AdamW(self.engine, config.train, mesh)
+        for tensor in self._optimizer.state().values():
             tensor.fill_(0.01)
         own = mesh.layout.replica_rows(size, mesh.at.dp)
         self._share = Share(Batch.blank(len(own), config.data.seq_len), own.start, size)
@@ -102,13 +102,13 @@ def state_and_traffic(config: RunConfig, mesh: Mesh) -> dict[str, float]:
 
 def activations(config: RunConfig, mesh: Mesh) -> float:
     (rank := Rank(config, mesh)).step()
-    backward, at_the_turn = NativeStage.backward, []
+    backward, at_the_turn = Stage.backward, []
 
     def noting(*arguments: Any) -> Any:
         at_the_turn.append(allocated_bytes())
         return backward(*arguments)
 
-    NativeStage.backward, before = noting, allocated_bytes()
+    Stage.backward, before = noting, allocated_bytes()
     rank.step()
     return (at_the_turn[0] - before) / config.data.seq_len / config.model.architecture.layers
 
@@ -157,7 +157,9 @@ def main() -> None:
         if "--json" in sys.argv:
             print(json.dumps({"zero": by_zero, "activations": saved}))
             return
-        print(f"{WIDE.parameter_count():,} parameters on {RANKS} ranks; measured (formula), for each parameter")
+        print(
+            f"{shape_of(WIDE).parameter_count():,} parameters on {RANKS} ranks; measured (formula), for each parameter"
+        )
         for zero, found in by_zero.items():
             print(f"  zero {zero}: {found['state']:.2f} bytes of state ({STATE_BYTES[zero]:g}), ", end="")
             print(f"{found['sent']:.3f} values sent ({SENT_VALUES[zero]:g})")

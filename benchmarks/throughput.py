@@ -23,8 +23,8 @@ from benchmarks.systems import Training
 from benchmarks.throughput_peers import DEVICES, MODEL, ROWS_A_DEVICE, SEQ_LEN, WITH_ONEDNN
 from everstep.service.spec.model_inputs import open_model
 from everstep.service.spec.schema import ModelSpec
-from everstep.workers.parallel.products import USES_ONEDNN
-from everstep.workers.parallel.torch_private import onednn_linear
+from everstep.workers.kernels.linear import USES_ONEDNN
+from everstep.workers.kernels.torch_private import onednn_linear
 from everstep.workers.storage.json_lines import read_lines
 
 PEERS = ("fsdp2", "ray_train", "accelerate", "deepspeed")

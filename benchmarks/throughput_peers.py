@@ -16,7 +16,7 @@ import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
 from transformers import AutoModelForCausalLM
 
-from everstep.workers.parallel.products import Products
+from everstep.workers.kernels.linear import Linear, Matmuls
 
 MODEL, SEQ_LEN, DEVICES, ROWS_A_DEVICE = "HuggingFaceTB/SmolLM2-135M", 1024, 2, 2
 ADAMW = {"lr": 2e-5, "betas": (0.9, 0.95), "weight_decay": 0.1, "fused": True}
@@ -29,7 +29,7 @@ def new_model() -> torch.nn.Module:
     model = AutoModelForCausalLM.from_pretrained(MODEL, dtype=torch.float32, use_cache=False).train()
     for layer in model.modules() if HAS_ONEDNN else ():
         if isinstance(layer, torch.nn.Linear):
-            layer.forward = lambda inputs, layer=layer: Products(remakes_inputs=False).multiply(inputs, layer.weight)
+            layer.__class__, layer.matmuls = Linear, Matmuls()
     return model
 
 

@@ -22,7 +22,7 @@ _LINKS = {
     "changes": "steering.md#changes",
     "model.from": "models.md",
     "model.lora": "models.md#lora",
-    "model.trust_remote_code": "models.md#other-models",
+    "model.trust_remote_code": "models.md#what-differs-between-models",
     "data.train": "data.md",
     "data.train.weight": "data.md#mixtures",
     "data.eval": "data.md#held-out-data",

@@ -1,4 +1,5 @@
 import os
+import tempfile
 
 import pytest
 from hypothesis import settings
@@ -8,19 +9,20 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("tests.support")
 
 
-@pytest.fixture(scope="session", autouse=True)
-def own_folders(tmp_path_factory):
-    """Keeps the tests out of the user's own cache and service, and on CPUs and loopback."""
+def pytest_configure(config):
+    """Keeps the tests out of the user's own cache and service, and on CPUs and loopback, even as they are imported."""
     for name in ("EVERSTEP_URL", "EVERSTEP_TOKEN", "RAY_ADDRESS"):
         os.environ.pop(name, None)
-    os.environ["EVERSTEP_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ["EVERSTEP_HOME"] = str(tmp_path_factory.mktemp("home"))
+    for name in ("EVERSTEP_CACHE", "EVERSTEP_HOME"):
+        folder = tempfile.TemporaryDirectory(prefix="everstep-", ignore_cleanup_errors=True)
+        config.add_cleanup(folder.cleanup)
+        os.environ[name] = folder.name
     os.environ["GLOO_SOCKET_IFNAME"] = "lo"
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session")
-def warm_parent(own_folders):
+def warm_parent():
     from tests.support.local_training import start_warm_parent
 
     parent = start_warm_parent()
@@ -29,7 +31,7 @@ def warm_parent(own_folders):
 
 
 @pytest.fixture(scope="session")
-def s3(own_folders):
+def s3():
     """A real S3 server, which this process and those that it starts from now on will use."""
     from tests.support.s3 import s3_server
 

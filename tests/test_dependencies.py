@@ -31,7 +31,7 @@ def test_every_imported_library_is_a_declared_dependency():
 
 def test_private_modules_of_torch_and_ray_are_used_only_by_the_files_for_that():
     private = {file for file, module in imported_modules() if re.match(r"(torch|ray)\b.*\._", module)}
-    assert private == {"ray_private.py"}
+    assert private == {"ray_private.py", "torch_private.py"}
     uses = re.compile(r"\btorch(\.\w+)*\._[a-z]")
     files = (path for room in ("api", "service", "workers") for path in (ROOT / room).rglob("*.py"))
     assert {path.name for path in files if uses.search(re.sub('".*"', "", path.read_text()))} == {"torch_private.py"}

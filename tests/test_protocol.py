@@ -10,7 +10,7 @@ from everstep.service.controller import orders
 from everstep.workers import contract
 from everstep.workers.contract.reports import PROTOCOL
 
-FINGERPRINTS = {5: "b17ac474a2c1", 6: "4452b56a0f9b"}
+FINGERPRINTS = {5: "b17ac474a2c1", 6: "6392c77fa7d4"}
 
 
 def shapes_of_messages():

@@ -4,7 +4,7 @@ import functools
 
 from everstep.service.planner.sizes import Holding
 from everstep.service.planner.workload import FP32_BYTES, Workload
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import OWN_ATTENTION, Architecture
 from everstep.workers.contract.layout import Layout
 
 
@@ -15,23 +15,23 @@ def layer_bytes(work: Workload, tp: int, recompute: str) -> float:
     hidden, queries, keys = shape.hidden_size, shape.heads * shape.head_size, shape.kv_heads * shape.head_size
     if recompute == "full":
         return size * hidden / tp
-    remakes = recompute == "selective" and not shape.foreign  # the norms' outputs and the gated product
+    routed = hidden * shape.experts.per_token * _expert_share(shape) if shape.experts else 0
+    if recompute == "selective" and (work.has_gate or not work.is_tuned):  # the input, and each product's output
+        hidden_values = hidden * (2 if work.is_tuned else 3)
+        return size * ((hidden_values + 2 * queries + 2 * keys + (1 + work.has_gate) * mlp_width(shape)) / tp + routed)
     normed = 2 * hidden + (queries + keys) * shape.qk_norm
-    # The CPU's RMSNorm is not fused, and nor is transformers' own: they keep an fp32 result from half way.
-    is_unfused = work.has_gate and (work.runs_in_transformers or not work.on_gpus)
+    is_unfused = work.has_gate and not work.on_gpus  # the CPU's RMSNorm keeps an fp32 result from half way
     kept: float = size * (normed + 2 * queries + 2 * keys) + is_unfused * FP32_BYTES * normed * (1 if size == 4 else 2)
-    mlp_values = 2 + work.has_gate * (1 + work.runs_in_transformers) - remakes
-    if work.runs_in_transformers and shape.model_class == "GPT2LMHeadModel":  # its GELU is written out in steps
+    mlp_values = 2 + work.has_gate
+    if shape.model_class == "GPT2LMHeadModel" and not work.is_tuned:  # its GELU is written out in steps
         mlp_values += 3
     kept += size * mlp_values * mlp_width(shape)
-    if shape.foreign and shape.foreign.has_dropout:
+    if shape.has_dropout:
         mask_bytes = 1 if size == 2 else size
         kept += 2 * mask_bytes * hidden
         if recompute == "none" and not work.on_gpus:  # only a GPU has fused attention with dropout
             kept += (2 * size + mask_bytes) * shape.heads * work.seq_len
-    inputs = 0 if remakes else 2 * hidden / (tp if work.is_tuned else 1)
-    routed = 2 * hidden * shape.experts.per_token * _expert_share(shape) if shape.experts else 0
-    return kept / tp + size * (inputs + routed)
+    return kept / tp + 2 * size * (hidden / (tp if work.is_tuned else 1) + routed)
 
 
 def activation_bytes(work: Workload, layout: Layout, held: Holding) -> float:
@@ -40,9 +40,8 @@ def activation_bytes(work: Workload, layout: Layout, held: Holding) -> float:
     if layout.pp > 1 and layout.schedule == "zero_bubble":  # each product's gradient waits with its input
         under_way = min(under_way + held.pp_rank, layout.micro_batches(work.global_batch_size))
         kept = max(kept, held.layers * layer_bytes(work, layout.tp, "none") * held.pp_rank / under_way)
-    shape = work.shape
-    if layout.cp == 1 and shape.window and shape.window < work.seq_len:  # one mask for all rows and layers
-        kept += work.value_bytes * work.seq_len / layout.micro_batch_size
+    if work.shape.support.attention != OWN_ATTENTION and not work.is_tuned:  # transformers' mask, for all layers
+        kept += work.value_bytes * work.seq_len
     return tokens * under_way * kept
 
 
@@ -70,4 +69,4 @@ def mlp_width(shape: Architecture) -> float:
 
 
 def _expert_share(shape: Architecture) -> float:
-    return 1 - len(shape.experts.dense_layers) / shape.layers if shape.experts else 0
+    return len(shape.experts.layers) / shape.layers if shape.experts else 0

@@ -8,7 +8,7 @@ from typing import Any
 from everstep.service.planner import choices
 from everstep.service.planner.machines import GPUS, Device, Machine
 from everstep.service.planner.memory import memory_of
-from everstep.service.planner.pins import native_only_setting
+from everstep.service.planner.pins import refused_setting
 from everstep.service.planner.ranking import Estimate, Question, rank_layouts
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
@@ -99,7 +99,7 @@ def _named(layout: Layout) -> str:
 
 def _fits(question: Question) -> bool:
     demand, work = question.demand, question.work
-    if work.shape.foreign and native_only_setting(demand):
+    if refused_setting(demand):
         return False
     if work.goes_row_by_row and (demand.micro_batch_size or 1) > 1:
         return False

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.workload import Workload
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import Architecture, Technique
 from everstep.workers.contract.layout import TWO_STAGE_SCHEDULES, Layout, ceil_div
 
 # Beyond this many tokens, a larger micro-batch costs memory and gains no speed.
@@ -14,6 +14,7 @@ _ENOUGH_TOKENS_ON_CPU = 2048
 _ENOUGH_TOKENS_ON_GPU = 32768
 _MICRO_BATCHES_A_STAGE = 4  # keeps a pipeline's idle share under a fifth
 _FEWEST_CP_TOKENS = 1024  # on a rank, for `auto`
+RECOMPUTATIONS = {"selective": Technique.SELECTIVE, "full": Technique.FULL}
 
 
 class Split(NamedTuple):
@@ -24,16 +25,17 @@ class Split(NamedTuple):
 
 
 def valid_tp_sizes(shape: Architecture) -> list[int]:
-    most = min(shape.kv_heads, shape.mlp_size, shape.vocab_size)
-    return [size for size in range(1, most + 1) if shape.kv_heads % size == 0]
+    """Of a model that cannot have TP, those that another trainer could use."""
+    divisor = shape.tp_divisor if shape.allows(Technique.TP) else shape.kv_heads
+    return [size for size in range(1, min(divisor, shape.mlp_size, shape.vocab_size) + 1) if divisor % size == 0]
 
 
 def splits(demand: Demand, work: Workload, devices_at: Callable[[int], int], with_cp: bool) -> Iterator[Split]:
     """Each with as many replicas as have a row to train. `devices_at` gives the devices that a TP size can use."""
-    shape, can_split = work.shape, not work.runs_in_transformers
-    most_pp = max(1, shape.layers // (1 + (demand.schedule in TWO_STAGE_SCHEDULES))) if can_split else 1
-    most_cp = max(1, work.seq_len // _FEWEST_CP_TOKENS) if can_split and with_cp else 1
-    for tp in [demand.tp] if demand.tp else valid_tp_sizes(shape) if can_split else [1]:
+    shape = work.shape
+    most_pp = max(1, shape.layers // (1 + (demand.schedule in TWO_STAGE_SCHEDULES))) if work.allows(Technique.PP) else 1
+    most_cp = max(1, work.seq_len // _FEWEST_CP_TOKENS) if work.allows(Technique.CP) and with_cp else 1
+    for tp in [demand.tp] if demand.tp else valid_tp_sizes(shape) if work.allows(Technique.TP) else [1]:
         groups = devices_at(tp) // tp
         for cp in [demand.cp] if demand.cp else [1 << power for power in range(most_cp.bit_length())]:
             step = dp_multiple(demand, cp)
@@ -54,17 +56,17 @@ def fewest_dp(demand: Demand, replica_devices: int, multiple: int) -> int:
 
 def zero_stages(demand: Demand) -> Sequence[int]:
     """Stage 0 sends as much as stage 1, and holds more."""
-    return (1, 2, 3) if demand.zero is None else (demand.zero,)
+    return (1, 2, 3)[: 2 + demand.shape.allows(Technique.ZERO3)] if demand.zero is None else (demand.zero,)
 
 
 def recomputations(demand: Demand, work: Workload) -> Sequence[str]:
     if demand.recompute:
         return (demand.recompute,)
-    return ("none", "full") if work.shape.foreign else ("none", "selective", "full")
+    return ("none", *(name for name, technique in RECOMPUTATIONS.items() if work.allows(technique)))
 
 
 def ep_sizes(demand: Demand, split: Split) -> Sequence[int]:
-    if demand.ep or not demand.shape.experts:
+    if demand.ep or not (demand.shape.experts and demand.shape.allows(Technique.EP)):
         return (demand.ep or 1,)
     most = math.gcd(demand.shape.experts.count, split.dp * split.cp)
     return [size for size in range(1, most + 1) if most % size == 0]

@@ -16,13 +16,11 @@ class Times(NamedTuple):
     recomputed: float  # of a block
     head: float
     attention: float  # which is a part of `block`
-    unfused_ring: float  # what ring attention adds to that, as it keeps its tiles of scores in memory
 
 
 _CPU_HALF_SIZE = 24
 _LAUNCH_SECONDS = 1e-3  # the host takes this long to start a block's kernels
 _LOGIT_PASSES = 8
-_SCORE_PASSES = 25
 # A Llama's passes over memory, as multiples of a GPT's. The gap is what compiling gains torchtitan on 8 H100s.
 _FUSED_PASSES, _EAGER_PASSES = 0.6, 1.8
 _SELECTIVE_PASSES = 0.09
@@ -56,21 +54,21 @@ def kernel_times(
         products += with_backward(plain, sizes.experts, rows, width) / copies_of_experts
         forward += product_seconds(sizes.experts.whole, rows, width, plain) / copies_of_experts
 
-    attention_share = device.plain_attention_share if shape.foreign else device.attention_share
+    attention_share = device.attention_share if work.has_gate else device.plain_attention_share
     scores = tokens * _keys_seen(work) * shape.heads / tp
     attention = 12 * scores * shape.head_size / (device.peak_flops(plain) * attention_share)
     values = tokens * (8 * hidden + 2 * mlp_width(shape)) / tp
     passes = efficiency.passes * values * size / device.memory_rate
     is_fused = work.is_tuned or work.is_compiled or not machine.has_gpus  # a CPU's caches hide the further passes
-    moving = passes * (1 if shape.foreign else _FUSED_PASSES if is_fused else _EAGER_PASSES)
-    again = {"none": 0, "selective": _SELECTIVE_PASSES * passes, "full": forward + (attention + moving) / 3}[recompute]
+    moving = passes * (1 if not work.has_gate else _FUSED_PASSES if is_fused else _EAGER_PASSES)
+    selective = _SELECTIVE_PASSES * passes if work.is_tuned else moving / 3
+    again = {"none": 0, "selective": selective, "full": forward + (attention + moving) / 3}[recompute]
 
     head_parameters = sizes.embedding if shape.tied else sizes.head
     head = with_backward(plain, head_parameters, tokens, hidden)
     head += _LOGIT_PASSES * FP32_BYTES * tokens * shape.vocab_size / tp / device.memory_rate
     block = max(products + attention + moving, _LAUNCH_SECONDS)
-    ring = _SCORE_PASSES * FP32_BYTES * scores / device.memory_rate
-    return Times(*(seconds / machine.speed for seconds in (block, again, head, attention, ring)))
+    return Times(*(seconds / machine.speed for seconds in (block, again, head, attention)))
 
 
 def _keys_seen(work: Workload) -> float:

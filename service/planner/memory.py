@@ -115,8 +115,8 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
     head = sizes.embedding if work.shape.tied else sizes.head
     kept = activation_bytes(work, layout, held)
 
-    # Throughout the backward pass: a foreign model's weights outside its blocks, and a tied embedding's gradient.
-    if work.runs_in_transformers:
+    # Throughout the backward pass: the weights that make whole logits, and a tied embedding's gradient.
+    if work.has_whole_logits:
         lasting = gathered * (sizes.embedding.whole + sizes.head.whole + sizes.rest.whole) + size * head.trained
     else:
         lasting = summed * head.trained * (work.shape.tied and held.has_embedding and held.has_head)
@@ -133,12 +133,14 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
 def _working_bytes(work: Workload, layout: Layout) -> float:
     """Of one block's backward pass."""
     kept = tokens_at_once(work, layout) * layer_bytes(work, layout.tp, "none")
-    return kept * (_BACKWARD_SHARE + (layout.recompute == "full"))
+    return kept * (
+        _BACKWARD_SHARE + (layout.recompute == "full" or (layout.recompute == "selective" and not work.is_tuned))
+    )
 
 
 def _logit_bytes(work: Workload, layout: Layout, tokens: float) -> float:
     width, size = ceil_div(work.shape.vocab_size, layout.tp), work.value_bytes
-    if work.runs_in_transformers:  # their softmax, its gradient and theirs
+    if work.has_whole_logits:  # their softmax, its gradient and theirs
         return 3 * FP32_BYTES * tokens * width
     chunks = -(-tokens // max(1, _LOGITS_AT_ONCE[work.on_gpus] // width))
     logits = tokens / chunks * width * (FP32_BYTES + size * (size < FP32_BYTES))

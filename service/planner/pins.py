@@ -1,7 +1,10 @@
 """Pinned values that cannot work, each refused with its reason and a fix."""
 
-from everstep.service.planner.choices import valid_tp_sizes
+from typing import NamedTuple
+
+from everstep.service.planner.choices import RECOMPUTATIONS, valid_tp_sizes
 from everstep.service.planner.demand import Demand
+from everstep.workers.contract.architecture import Role, Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
@@ -25,14 +28,28 @@ def check_pins(demand: Demand, model_name: str, node_devices: int | None) -> Non
     _check_devices(demand)
 
 
-def native_only_setting(demand: Demand) -> tuple[str, object, str] | None:
-    """The first field that only the native decoder can follow, its value, and the values that any model takes."""
-    for name, size in {"tp": demand.tp, "pp": demand.pp, "cp": demand.cp, "ep": demand.ep}.items():
-        if size and size > 1:
-            return f"parallel.{name}", size, "1"
-    if demand.recompute == "selective":
-        return "parallel.recompute", "selective", "none or full"
-    return ("train.precision", "fp8", "bf16") if demand.precision is Precision.FP8 else None
+class Refused(NamedTuple):
+    field: str
+    value: object
+    reason: str
+    fix: str
+
+
+def refused_setting(demand: Demand) -> Refused | None:
+    """The first pinned field that asks for a technique which the model has failed the probe for."""
+    sizes = {Technique.TP: demand.tp, Technique.PP: demand.pp, Technique.CP: demand.cp}
+    sizes[Technique.EP] = demand.ep if demand.shape.experts else None  # which has a message of its own
+    asked: list[tuple[Technique, str, object, str]] = [
+        (technique, technique.lower(), size, "1") for technique, size in sizes.items() if (size or 1) > 1
+    ]
+    asked += [(Technique.ZERO3, "zero", 3, "2")] * (demand.zero == 3)
+    asked += [(one, "recompute", name, "none") for name, one in RECOMPUTATIONS.items() if demand.recompute == name]
+    for technique, name, value, fix in asked:
+        if reason := demand.shape.support.refusal_of(technique):
+            return Refused(f"parallel.{name}", value, reason, fix)
+    if demand.precision is Precision.FP8 and not any(found.role is Role.LINEAR for found in demand.shape.weights):
+        return Refused("train.precision", "fp8", "its blocks have no nn.Linear", "bf16")
+    return None
 
 
 def _check_tp(demand: Demand, model_name: str, largest: int | None) -> None:
@@ -40,6 +57,7 @@ def _check_tp(demand: Demand, model_name: str, largest: int | None) -> None:
     sizes = valid_tp_sizes(shape)
     if tp > 1 and tp not in sizes:
         heads = f"{shape.heads} attention heads" if shape.heads % tp else f"{shape.kv_heads} key-value heads"
+        heads = heads if shape.heads % tp or shape.kv_heads % tp else f"weights that split into {sizes[-1]} parts"
         raise InputError(
             f"parallel.tp is {tp}, but {model_name} has {heads}, which {tp} does not divide.\n"
             f"Use {' or '.join(map(str, sizes))}, or leave it at auto."

@@ -8,10 +8,11 @@ from everstep.service.planner.calibration import calibrated
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import USABLE_GPU_MEMORY
 from everstep.service.planner.memory import memory_of, resident_bytes
-from everstep.service.planner.pins import native_only_setting
+from everstep.service.planner.pins import refused_setting
 from everstep.service.planner.ranking import Estimate, Question, nearly_as_fast, rank_layouts
 from everstep.service.planner.terms import Cluster, Terms
 from everstep.service.planner.workload import workload_of
+from everstep.workers.contract.architecture import Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 
@@ -91,7 +92,7 @@ def _first_that_fits(usual: Question, count: int) -> tuple[Question, list[Estima
     tight = (
         replace(usual, room_bytes=usual.room_bytes * _FULLEST_GPU / USABLE_GPU_MEMORY) if usual.work.on_gpus else usual
     )
-    lack = _lack_of_a_foreign_model(usual)
+    lack = _lack_of_the_model(usual)
     if not lack and (found := rank_layouts(usual, count)):
         return usual, found, []
     if not lack and (found := rank_layouts(tight, count)):
@@ -102,11 +103,8 @@ def _first_that_fits(usual: Question, count: int) -> tuple[Question, list[Estima
         return tight, found, [note]
     tuned = replace(usual, work=replace(usual.work, is_tuned=True))
     found = rank_layouts(tuned, count) or rank_layouts(replace(tuned, room_bytes=tight.room_bytes), count)
-    if usual.work.shape.foreign:
-        note = (
-            f"Everstep can run these layouts only for its native families (Llama, Mistral, Qwen and Mixtral): "
-            f"{lack or 'this model trains through transformers, with whole logits and no model parallelism'}."
-        )
+    if lack := lack or usual.work.shape.support.refusal_of(Technique.TP):
+        note = f"Everstep cannot run these layouts for this model: {lack}."
     else:
         note = (
             "These fit only in a trainer that, like Megatron, keeps no gathered tokens under TP and overlaps "
@@ -115,12 +113,12 @@ def _first_that_fits(usual: Question, count: int) -> tuple[Question, list[Estima
     return tuned, found, [note] if found else []
 
 
-def _lack_of_a_foreign_model(question: Question) -> str | None:
+def _lack_of_the_model(question: Question) -> str | None:
     demand = question.demand
-    if demand.shape.foreign and (setting := native_only_setting(demand)):
-        return f"this model cannot have {setting[0]} {setting[1]}"
+    if refused := refused_setting(demand):
+        return f"it cannot have {refused.field} {refused.value}, as {refused.reason}"
     if question.work.goes_row_by_row and (demand.micro_batch_size or 1) > 1:
-        return "this model has dropout, so it would train one row at a time"
+        return "it has dropout, so it would train one row at a time"
     return None
 
 

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import Architecture, Technique
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.stages import stage_layers
 
@@ -21,7 +21,7 @@ class Sizes(NamedTuple):
     experts: Count  # all of an average block's
     embedding: Count
     head: Count  # none if it is tied
-    rest: Count  # the final norm, and any learned positions
+    rest: Count  # the final norm, and any learned positions. Both ends of a pipeline have them
 
 
 class Holding(NamedTuple):
@@ -69,7 +69,7 @@ def _part_of(layers: tuple[range, ...], layout: Layout, pp_rank: int) -> tuple[i
 def _holding(sizes: Sizes, is_tied: bool, pp_rank: int, blocks: int, is_first: bool, is_last: bool) -> Holding:
     embeds = is_first or (is_last and is_tied)
     dense = (
-        blocks * block + embeds * embedding + is_last * (head + rest)
+        blocks * block + embeds * embedding + is_last * head + (is_first or is_last) * rest
         for block, embedding, head, rest in zip(sizes.block, sizes.embedding, sizes.head, sizes.rest, strict=True)
     )
     return Holding(pp_rank, blocks, is_first, is_last, Count(*dense), Count(*(blocks * size for size in sizes.experts)))
@@ -81,8 +81,8 @@ def _sums(shape: Architecture) -> dict[tuple[str, bool, bool], int]:
     sums: dict[tuple[str, bool, bool], int] = defaultdict(int)
     named = {shape.embedding: "embedding", shape.head: "head"}
     for parameter in shape.parameters():
-        in_block = "block" if parameter.expert is None else "experts"
+        in_block = "experts" if parameter.is_expert else "block"
         kind = named.get(parameter.name, "rest") if parameter.layer is None else in_block
-        is_split = len(parameter.shape) > 1 if shape.foreign else parameter.tp_dim is not None
+        is_split = parameter.tp_dim is not None if shape.allows(Technique.TP) else len(parameter.shape) > 1
         sums[kind, parameter.is_trained, is_split] += parameter.size
     return sums

@@ -92,7 +92,6 @@ def _within_a_block(
         # Keys and values travel while attention computes. Their gradients do not.
         hidden = (forwards + 1) * (layout.cp - 1) * send.of(pairs * size)
         cp = _exposed(machine, hidden, times.attention) + layout.cp * send.of(pairs * FP32_BYTES)
-        cp += 0 if work.is_tuned or not machine.has_gpus else times.unfused_ring
     if layout.ep > 1 and shape.experts:
         exchange = collectives.all_to_all(machine, layout.ep, layout.tp * (1 if layout.ep <= layout.cp else layout.pp))
         ep = 2 * (forwards + 1) * exchange.of(values * shape.experts.per_token * size)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from everstep.service.planner.demand import Demand, StateBytes
 from everstep.service.planner.sizes import Holding, Sizes, distinct_holdings, sizes_of
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import Architecture, Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 
@@ -25,9 +25,8 @@ class Workload:
     state_bytes: StateBytes | None = None  # in place of the engine's
     is_compiled: bool = False
 
-    def __hash__(self) -> int:
-        """A foreign model's shape lists all its parameters, and caches would hash those in each look-up."""
-        return hash((self.shape.layers, self.shape.hidden_size, self.seq_len, self.global_batch_size))
+    def allows(self, technique: Technique) -> bool:
+        return self.is_tuned or self.shape.allows(technique)
 
     def sizes(self, tp: int) -> Sizes:
         return _sizes(self, tp)
@@ -37,18 +36,16 @@ class Workload:
 
     @functools.cached_property
     def has_gate(self) -> bool:
-        """Whether its MLP has three matrices. Of a foreign model, only the count of its parameters says."""
-        shape = self.shape
-        attention = 2 * shape.hidden_size * shape.head_size * (shape.heads + shape.kv_heads)
-        return not shape.foreign or self.sizes(1).block.whole - attention > 2.5 * shape.hidden_size * shape.mlp_size
+        """Whether its MLP has three matrices."""
+        return any("gate" in found.name for found in self.shape.weights)
 
     @property
     def value_bytes(self) -> int:
         return FP32_BYTES if self.precision is Precision.FP32 else 2
 
     @property
-    def runs_in_transformers(self) -> bool:
-        return self.shape.foreign is not None and not self.is_tuned
+    def has_whole_logits(self) -> bool:
+        return not (self.shape.support.chunks_loss or self.is_tuned)
 
     @property
     def puts_gradients_off(self) -> bool:
@@ -58,7 +55,7 @@ class Workload:
     @property
     def goes_row_by_row(self) -> bool:
         """Dropout is seeded for each row, so that the layout does not change the run."""
-        return bool(self.shape.foreign and self.shape.foreign.has_dropout) and not self.is_tuned
+        return self.shape.has_dropout and not self.is_tuned
 
 
 def workload_of(demand: Demand, on_gpus: bool) -> Workload:

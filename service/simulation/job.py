@@ -13,7 +13,7 @@ from everstep.service.planner.workload import workload_of
 from everstep.service.recovery.cadence import AUTO_REPLAY_EVERY_STEPS, afford_protection, peer_of
 from everstep.service.scheduler.allocation import Claim, allocate
 from everstep.service.spec.demand import check_demand, demand_of, pinned
-from everstep.service.spec.model_inputs import open_model
+from everstep.service.spec.model_inputs import shape_of
 from everstep.service.spec.resolving import choose_precision
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.agent.gpus import Gpu
@@ -101,7 +101,7 @@ def like_nodes(cluster: str, host_bytes_a_gpu: float) -> list[Node]:
 
 def job_of(spec: JobSpec, nodes: list[Node]) -> Job:
     """The named cluster counts as having the GPUs and labels that the spec asks for."""
-    demand = demand_of(spec, open_model(spec.model).architecture, choose_precision(spec, nodes))
+    demand = demand_of(spec, shape_of(spec.model), choose_precision(spec, nodes))
     demand = replace(demand, spares=0, gpu=None, labels=(), spot="allow")
     check_demand(demand, Path(spec.model.source).name, nodes)
     every = spec.health.verify_every_steps

@@ -63,7 +63,7 @@ class DataReader:
         data = DataConfig(
             (), spec.seq_len, 0, None, pack=spec.pack, too_long=TooLong(spec.too_long), reading=reading_of(spec)
         )
-        read = []
+        data, read = replace(data, separate_documents=spec.separate_documents), []
         for entry, files in zip(entries(spec), listed, strict=True):
             data, source = self.tokenised(data, entry, files)
             read.append((entry, source))

@@ -48,6 +48,8 @@ class DataSpec(Section):
     """Tokens in a row."""
     pack: bool = True
     """With false, no two documents or chats share a row."""
+    separate_documents: bool = False
+    """With true, the texts that share a row do not attend to each other. Chats never do."""
     too_long: Literal["cut", "drop", "fail"] = "cut"
     """What becomes of a chat that is longer than seq_len."""
     skip: Annotated[list[tuple[Count, Count]], Field(max_length=10_000)] = []

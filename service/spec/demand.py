@@ -8,7 +8,7 @@ from typing import Protocol, TypeVar
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.labels import labels_of
-from everstep.service.planner.pins import check_pins, native_only_setting
+from everstep.service.planner.pins import check_pins, refused_setting
 from everstep.service.recovery.restarts import ScriptHistory, at_kept_size
 from everstep.service.spec.fields import Auto
 from everstep.service.spec.schema import DeviceRange, JobSpec, ResourcesSpec
@@ -88,11 +88,10 @@ def check_demand(demand: Demand, model_name: str, nodes: Sequence[Node]) -> None
     """Refuses what no number of nodes like `nodes` could run. With no nodes, their size is not checked."""
     if not demand.architecture:
         return
-    if demand.architecture.foreign and (setting := native_only_setting(demand)):
-        field, value, fix = setting
+    if refused := refused_setting(demand):
         raise InputError(
-            f"{field} is {value}, but {model_name} trains through transformers, with data parallelism and ZeRO only. "
-            f"That value needs a Llama, Mistral, Qwen or Mixtral model.\nUse {fix}, or leave it at auto."
+            f"{refused.field} is {refused.value}, but {model_name} cannot train so: {refused.reason}.\n"
+            f"Use {refused.fix}, or leave it at auto."
         )
     check_pins(demand, model_name, max((node.device_count for node in nodes), default=None))
     if demand.precision is Precision.FP8 and not importlib.util.find_spec("torchao"):

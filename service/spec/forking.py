@@ -89,7 +89,10 @@ class Parent:
         if model.architecture.lora != old.architecture.lora:
             lora = self.spec.plain()["model"]["lora"]
             raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
-        shapes = [{found.name: found.shape for found in one.architecture.parameters()} for one in (old, model)]
+        shapes = [
+            {found.name: found.in_module(found.shape) for found in one.architecture.parameters()}
+            for one in (old, model)
+        ]
         if self.config.transformers_version == "":  # such a run also trained the parameters that text never reaches
             shapes[0] = {
                 name: shape for name, shape in shapes[0].items() if name in shapes[1] or not model.unused_tensors

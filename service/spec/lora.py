@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from everstep.service.spec.schema import LoraSpec
-from everstep.workers.contract.architecture import Architecture, Lora, is_named
+from everstep.workers.contract.architecture import Architecture, Lora, can_adapt, is_named
 from everstep.workers.contract.config import ModelConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models.pretrained import Pretrained
@@ -21,11 +21,15 @@ _ROWS_AT_ONCE = 8192
 
 
 def with_lora(shape: Architecture, spec: LoraSpec) -> Architecture:
-    parameters = list(shape.base_parameters())
-    adaptable = [parameter.module for parameter in parameters if shape.can_adapt(parameter)]
-    targets = _last_names(adaptable) if spec.targets == "all-linear" else spec.targets
+    experts = shape.experts.count if shape.experts else None
+    linears = [found for found in shape.weights if can_adapt(found)]
+    dense = [
+        found.module for found in linears if not found.is_expert and found.shape[0] not in (1, experts)
+    ]  # no router
+    targets = _last_names(dense) if spec.targets == "all-linear" else spec.targets
+    adaptable = [*dense, *(found.module for found in linears if found.is_expert)]
     _check_names("targets", targets, adaptable, "linear layer that takes an adapter")
-    modules = [found.module for found in parameters if found.expert is None and not found.module.endswith(".gate")]
+    modules = [found.module for found in shape.weights if found.is_trained]
     _check_names("train_modules", spec.train_modules, [*modules, shape.head.rpartition(".")[0]], "module with weights")
     alpha = 2 * spec.rank if spec.alpha == "auto" else spec.alpha
     return dataclasses.replace(shape, lora=Lora(spec.rank, alpha, tuple(targets), tuple(spec.train_modules)))

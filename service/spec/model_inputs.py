@@ -1,20 +1,20 @@
 """Opens a spec's model and tokenizer."""
 
-import contextlib
 import os
 from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from everstep.service.spec.llama_config import NotNativeError, apply_overrides, is_native, read_architecture
 from everstep.service.spec.lora import check_tokens_can_be_learnt, with_lora
-from everstep.service.spec.model_description import Description, describe_foreign, with_stored_weights
 from everstep.service.spec.schema import ModelSpec
+from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import BYTES, Tokenizer
 from everstep.workers.data.tokenizer_files import DEFINITION, SETTINGS, find_files
+from everstep.workers.models.asking import Description, describe, with_saved_names, with_stored_weights
+from everstep.workers.models.quantised import without_quantisation
 from everstep.workers.models.weight_files import ADAPTER_CONFIG, listed_files, open_files
 from everstep.workers.storage import hub
 from everstep.workers.storage.locations import is_url
@@ -71,35 +71,33 @@ def open_model(spec: ModelSpec) -> ModelConfig:
             description = _describe(spec, source, stored, spec.overrides | {_TIED: False})
             untied = ModelConfig(source, True, description.settings, description.architecture)
             model, _ = with_stored_weights(untied, description, files)
-    if not spec.lora:
-        return model
-    shape = model.architecture
-    if shape.foreign and not model.pretrained:
-        raise InputError(f"model.lora needs pretrained weights with a {shape.model_class}. Remove it, or model.init.")
-    return replace(model, architecture=with_lora(shape, spec.lora))
+    else:
+        model = with_saved_names(model)
+    return replace(model, architecture=with_lora(model.architecture, spec.lora)) if spec.lora else model
+
+
+def shape_of(spec: ModelSpec) -> Architecture:
+    """From its config alone."""
+    source = model_source(spec)
+    shape = _describe(
+        spec, source, hub.read_json_object(hub.require_file(source, hub.CONFIG)), spec.overrides
+    ).architecture
+    return with_lora(shape, spec.lora) if spec.lora else shape
 
 
 def _describe(
     spec: ModelSpec, source: ModelSource, stored: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Description:
+    stored = without_quantisation(stored)
     settings = {**stored, **overrides}
-    if settings.get("quantization_config") or _text_settings(settings).get("quantization_config"):
-        raise InputError(
-            "model.from: config.json has quantization_config, and quantised weights are not supported yet. "
-            "Use the model's bf16, fp16 or fp32 weights."
-        )
     if settings.get("transformers_weights"):
         raise InputError("model.from: config.json has transformers_weights. Give the weights their usual file names.")
     runs_own_code = spec.trust_remote_code and bool(settings.get("auto_map"))
-    if is_native(settings) and not runs_own_code:
-        with contextlib.suppress(NotNativeError):
-            settings = apply_overrides(stored, overrides)
-            return Description(settings, read_architecture(settings))
-    return describe_foreign(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
+    return describe(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
 
 
 def check_seq_len(model: ModelConfig, seq_len: int) -> None:
-    most = model.architecture.foreign and model.architecture.foreign.max_positions
+    most = model.architecture.max_positions
     if most and seq_len > most:
         raise InputError(
             f"data.seq_len is {seq_len}, but the model has learnt only {most} positions. Use at most that."

@@ -12,16 +12,12 @@ from everstep.service.planner.terms import Terms, live_cluster, named_cluster
 from everstep.service.spec.changes import BATCH_SIZE, stages, without_mixtures
 from everstep.service.spec.course import first_size
 from everstep.service.spec.demand import code_demand, demand_of
-from everstep.service.spec.gpt_config import GPT_TYPES, read_gpt
-from everstep.service.spec.lora import with_lora
-from everstep.service.spec.model_inputs import open_model
-from everstep.service.spec.schema import JobSpec, ModelSpec
-from everstep.workers.contract.architecture import Architecture
+from everstep.service.spec.model_inputs import shape_of
+from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.data_config import SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.timetable import rows_in
-from everstep.workers.storage import hub
 
 _UNREAD_DATA = {"train": "sample:python-stdlib", "eval": None, "chat_template": None}
 
@@ -57,7 +53,7 @@ def plan_report(spec: JobSpec, terms: Terms, nodes: Sequence[Node] = ()) -> Repo
         raise InputError(f"{problem}\nName a cluster to plan for, such as 16x8:h100-80gb.")
     auto = Precision.BF16 if cluster.has_bf16 else Precision.FP32
     precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
-    demand = demand_of(spec, _shape_of(spec.model), precision)
+    demand = demand_of(spec, shape_of(spec.model), precision)
     check_pins(demand, Path(spec.model.source).name, None)
     return report_on(demand, cluster, terms, terms.tokens or _own_tokens(spec))
 
@@ -71,13 +67,3 @@ def _own_tokens(spec: JobSpec) -> int | None:
     sizes = [first_size(spec.train), *(SizePhase(one.first_step, one.train.global_batch_size) for one in resized)]
     ends = [*(size.first_step for size in sizes[1:]), steps + 1]
     return spec.data.seq_len * sum(rows_in(size, end - size.first_step) for size, end in zip(sizes, ends, strict=True))
-
-
-def _shape_of(model: ModelSpec) -> Architecture:
-    source = hub.pin(model.source, model.revision, "config.json")
-    stored = hub.read_json_object(hub.require_file(source, "config.json")) if source else {}
-    if source and (stored | model.overrides).get("model_type") in GPT_TYPES:
-        shape = read_gpt(stored, model.overrides)
-    else:
-        shape = open_model(model.model_copy(update={"lora": None})).architecture
-    return with_lora(shape, model.lora) if model.lora else shape

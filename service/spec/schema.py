@@ -30,7 +30,7 @@ class LoraSpec(Section):
     alpha: Positive | Auto = "auto"
     """The adapters' output is scaled by alpha / rank. With auto, twice the rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | Literal["all-linear"] = "all-linear"
-    """Ends of linear layers' paths, such as q_proj or mlp.c_proj. The head, experts and routers take none."""
+    """Ends of linear layers' paths, such as q_proj, or `experts`. all-linear omits the head, experts and routers."""
     train_modules: list[Text] = []
     """Modules that are trained in full, such as embed_tokens, lm_head or norm. Tied ones are trained together."""
 

@@ -87,12 +87,12 @@ def test_fewest_nodes_that_would_do_are_named(plan):
     assert "`auto` never plans on" in fewer["notes"][0]
 
 
-def test_layout_that_only_native_families_can_run_is_marked(plan):
+def test_layout_that_the_model_cannot_have_is_marked(plan):
     arguments = "--cluster", "8x8:a100-80gb", "--json"
     own, split = (json.loads(plan(*arguments, *more, config=GPT).out) for more in ((), pins(tp=4)))
     assert (own["layouts"][0]["runs_in_everstep"], own["notes"]) == (True, [])
     assert not split["layouts"][0]["runs_in_everstep"]
-    assert "only for its native families" in split["notes"][0]
+    assert "transformers has no TP plan for it" in split["notes"][0]
     assert split["changes"][0] == "Set parallel.tp to 1."
 
 
@@ -206,7 +206,7 @@ def test_page_ranks_layouts_shows_their_parts_and_says_what_to_change(served, br
     page = dashboard.page
     dashboard.log_in("secret")
     dashboard.link("Plan").click()
-    page.get_by_label("Job spec").fill(yaml.safe_dump(document(tmp_path)))
+    page.get_by_label("Job spec").fill(yaml.safe_dump(document(tmp_path) | {"parallel": {"pp": 2}}))
     page.get_by_label("Token budget").fill("1T")
 
     def rank(cluster):

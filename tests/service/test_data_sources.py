@@ -201,3 +201,14 @@ def test_shown_row_has_each_chat_on_its_own_with_its_answer_marked(folder, capsy
     shown = capsys.readouterr().out
     assert shown.count("\n<u>q<|endoftext|><a>⟦ccccccc<|endoftext|>⟧") == 16
     assert shown.count(f"--- from {folder}/chats.jsonl #") == 8
+
+
+@pytest.mark.parametrize("share", [None, 0.2])
+def test_separate_documents_restart_their_positions_and_keep_their_labels(folder, share):
+    source = write_lines(folder / "d.jsonl", [{"text": text} for text in DOCUMENTS])
+    joined, apart = (all_batches(resolved(folder, source, eval=share, separate_documents=on)) for on in (False, True))
+    assert trained_text(*joined) == trained_text(*apart)
+    assert not any(batch.has_restarts for batch in joined)
+    for batch in apart:
+        expected = np.where(batch.input_ids == 0, 0, batch.position_ids + 1)[:, :-1]
+        assert (batch.position_ids[:, 1:] == expected)[batch.labels[:, :-1] != UNTRAINED].all()

@@ -9,13 +9,12 @@ from everstep.service.planner.hardware import cpu_node, gpu_node
 from everstep.service.planner.memory import memory_of, state_bytes
 from everstep.service.planner.search import NoLayoutError, plan, plan_within
 from everstep.service.planner.workload import workload_of
-from everstep.service.spec.llama_config import read_architecture
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.architecture import Lora
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.state.sharding import state_of
-from tests.support.specs import architecture
+from tests.support.specs import architecture, architecture_of
 
 
 def llama(hidden, mlp, layers, heads):
@@ -25,7 +24,7 @@ def llama(hidden, mlp, layers, heads):
 
 TINY, LLAMA_1B = architecture(), llama(2048, 8192, 16, 32)
 LLAMA_8B, LLAMA_70B = llama(4096, 14336, 32, 32), llama(8192, 28672, 80, 64)
-MIXTRAL = read_architecture({"model_type": "mixtral"})
+MIXTRAL = architecture_of({"model_type": "mixtral"})
 H100_BYTES = 85_520_809_984
 LAYOUTS = [
     Layout(),

@@ -13,14 +13,13 @@ from everstep.service.planner.search import NoLayoutError, Plan, peak_bytes, pla
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import workload_of
 from everstep.service.spec.demand import check_demand, code_demand, demand_of
-from everstep.service.spec.gpt_config import read_gpt
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from tests.service.test_planner import LLAMA_1B, LLAMA_8B, LLAMA_70B, MIXTRAL, TINY, cpus, demand, gpus
-from tests.support.specs import tiny_spec
+from tests.support.specs import architecture_of, tiny_spec
 
-GPT = read_gpt({"model_type": "gpt2"}, {})
+GPT = architecture_of({"model_type": "gpt2"})
 SLOW_NETWORK = Measured(network_rate=1e9)
 
 
@@ -88,9 +87,9 @@ def test_experts_are_spread_when_that_is_faster():
     assert plan(demand(MIXTRAL, batch=512), gpus(*[8] * 8)).layout.ep > 1
 
 
-def test_foreign_model_gets_only_data_parallelism():
+def test_model_with_dropout_gets_no_tp_or_cp_and_goes_row_by_row():
     layout = plan(demand(GPT, 1024, batch=2), gpus(8)).layout
-    assert (str(layout), layout.micro_batch_size) == ("DP 2", 1)
+    assert (layout.tp, layout.cp, layout.micro_batch_size) == (1, 1, 1)
 
 
 def test_job_with_its_own_code_takes_every_device_that_it_may(tmp_path):
@@ -113,12 +112,9 @@ def test_job_with_its_own_code_takes_every_device_that_it_may(tmp_path):
         (demand(pp=3, schedule="interleaved"), "interleaved has two stages on each rank.\nUse at most 2"),
         (demand(pp=3, schedule="dualpipe"), "only 5 layers"),
         (demand(seq_len=6, cp=4), "data.seq_len is 6.*\nUse at most 3"),
-        *(
-            (demand(GPT, **{axis: 2}), f"parallel.{axis} is 2, but it trains through")
-            for axis in ("tp", "pp", "cp", "ep")
-        ),
-        (demand(GPT, recompute="selective"), "parallel.recompute is selective.*\nUse none or full"),
-        (dataclasses.replace(demand(GPT), precision=Precision.FP8), "train.precision is fp8, but it trains through"),
+        (demand(GPT, tp=2), "parallel.tp is 2, but it cannot train so: transformers has no TP plan for it.\nUse 1"),
+        (demand(GPT, cp=2), "parallel.cp is 2, but .*its attention takes `dropout`"),
+        (dataclasses.replace(demand(GPT), precision=Precision.FP8), "train.precision is fp8, but .* no nn.Linear"),
     ],
 )
 def test_combination_that_cannot_work_is_refused(wanted, reason):

@@ -16,16 +16,15 @@ from everstep.service.planner.memory import memory_of, resident_bytes
 from everstep.service.planner.ranking import Question, rank_layouts
 from everstep.service.planner.timing import bubble_micro_batches, step_time
 from everstep.service.planner.workload import Workload, workload_of
-from everstep.service.spec.gpt_config import read_gpt
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.schedules import Work, actions_of, bubble_ratio
 from tests.service.test_planner import LLAMA_8B, demand, gpus
-from tests.support.specs import needs_shared
+from tests.support.specs import architecture_of, needs_shared
 
 SCHEDULES = ("gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipe")
-GPT_7_5B = read_gpt({"model_type": "gpt2", "n_embd": 4096, "n_layer": 36, "n_head": 32, "n_positions": 2048}, {})
-GPT_3 = read_gpt({"model_type": "gpt2", "n_embd": 12288, "n_layer": 96, "n_head": 96, "n_positions": 2048}, {})
+GPT_7_5B = architecture_of({"model_type": "gpt2", "n_embd": 4096, "n_layer": 36, "n_head": 32, "n_positions": 2048})
+GPT_3 = architecture_of({"model_type": "gpt2", "n_embd": 12288, "n_layer": 96, "n_head": 96, "n_positions": 2048})
 
 
 @pytest.mark.parametrize(("zero", "gigabytes"), [(0, 120), (1, 31.4), (2, 16.6), (3, 1.88)])
@@ -96,8 +95,8 @@ def test_pruned_search_finds_what_trying_everything_does():
     ("config", "parameters"),
     [({"model_type": "gpt2"}, 124_439_808), ({"model_type": "mpt", "n_layers": 2, "d_model": 64}, 3_322_176)],
 )
-def test_gpt_configs_are_counted_without_transformers(config, parameters):
-    assert read_gpt(config, {}).parameter_count() == parameters
+def test_gpt_configs_are_counted(config, parameters):
+    assert architecture_of(config).parameter_count() == parameters
 
 
 def test_eager_llamas_of_other_publications_fit_and_are_predicted():

@@ -211,6 +211,7 @@ def test_any_value_in_any_field_is_taken_or_refused_by_name(tmp_path_factory, pl
         ("model.overrides.vocab_size=100", "model.tokenizer has 256 tokens, but the model's vocab_size is 100"),
         ("model.overrides.num_layers=2", "Did you mean num_hidden_layers?"),
         ("model.overrides.num_hidden_layers='2'", 'num_hidden_layers is "2", but must be a whole number'),
+        ("model.overrides.num_key_value_heads=3", "num_key_value_heads 3 does not divide num_attention_heads 4"),
         ("model.overrides.rms_norm_eps=NaN", "rms_norm_eps is NaN"),
         ("parallel.tp=3", "parallel.tp is 3, but tiny has 4 attention heads, which 3 does not divide.\nUse 1 or 2"),
         ("parallel.tp=4", "has 2 key-value heads, which 4 does not divide"),

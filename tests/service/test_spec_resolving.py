@@ -24,6 +24,7 @@ ARRIVALS = [
     ("data.seq_len", "7", "data.seq_len", 7),
     ("data.eval", "0.25", "data.held_out_rows", 25),
     ("data.pack", "false", "data.pack", False),
+    ("data.separate_documents", "true", "data.separate_documents", True),
     ("data.too_long", "drop", "data.too_long", "drop"),
     ("data.skip", "[[7, 9], [1, 2], [5, 8]]", "data.skip", ((1, 2), (5, 9))),
     ("train.batch_ramp", "{start: 1, steps: 7}", "train.steps", 16),

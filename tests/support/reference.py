@@ -11,18 +11,24 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from everstep.workers.data.batches import Batches
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.models.build import draw
+from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.state.pieces import Piece
 
 
+def fill(tensor, parameter, config):
+    whole = Piece.whole(parameter.name, parameter.shape)
+    for part, values in initial_weights(config, [whole], draw):
+        tensor.data.view(whole.shape)[part.within(whole)] = torch.from_numpy(values.copy())
+
+
 def first_model(config):
+    options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
     if config.model.pretrained:
-        return AutoModelForCausalLM.from_pretrained(config.model.source.location, dtype=torch.float32)
-    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config.model.settings), dtype=torch.float32)
-    parameters = dict(model.named_parameters())
-    pieces = {name: Piece.whole(name, tuple(parameter.shape)) for name, parameter in parameters.items()}
-    for part, values in first_weights(config, list(pieces.values())):
-        parameters[part.name].data[part.within(pieces[part.name])] = torch.from_numpy(values.copy())
+        return AutoModelForCausalLM.from_pretrained(config.model.source.location, **options)
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config.model.settings), **options)
+    for found in config.model.architecture.weights:
+        fill(model.state_dict()[found.name], found, config)
     return model
 
 
@@ -40,13 +46,17 @@ def with_peft(model, config):
     import peft
 
     lora = config.model.architecture.lora
-    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=list(lora.targets))
+    adapters = {found.name: found for found in config.model.architecture.parameters() if ".lora_A." in found.name}
+    adapted = {name.removesuffix(".lora_A.weight"): found.is_expert for name, found in adapters.items()}
+    modules, weights = (
+        [name for name, is_expert in adapted.items() if is_expert is wanted] for wanted in (False, True)
+    )
+    settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, target_parameters=weights)
     model = peft.inject_adapter_in_model(settings, model)
-    for name, parameter in model.named_parameters():
-        if "lora_A" in name:
-            piece = Piece.whole(name.replace(".default", ""), tuple(parameter.shape))
-            for part, values in first_weights(config, [piece]):
-                parameter.data[part.within(piece)] = torch.from_numpy(values.copy())
+    for path, module in model.named_modules():
+        if hasattr(module, "lora_A"):
+            name = ".".join(filter(None, [path.removesuffix(".base_layer"), getattr(module, "parameter_name", "")]))
+            fill(module.lora_A.default.weight, adapters[f"{name}.lora_A.weight"], config)
     for path, module in model.named_modules():
         if path.rpartition(".")[2] in lora.train_modules:
             module.requires_grad_()
@@ -56,7 +66,7 @@ def with_peft(model, config):
 def losses_of(model, batch):
     """The summed loss and balance loss. The sequences of a packed row are run one by one."""
     ids, labels = torch.from_numpy(batch.input_ids), torch.from_numpy(batch.labels)
-    routing = {"output_router_logits": True} if hasattr(model.config, "router_aux_loss_coef") else {}
+    routing = {"output_router_logits": True} if getattr(model.config, "router_aux_loss_coef", 0) else {}
     if not (batch.has_restarts or routing):
         logits = model(ids, use_cache=False).logits
         return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), 0
@@ -98,12 +108,12 @@ def plain_loop(config, steps=None, skipped=()):
     ]
     optimizer = torch.optim.AdamW(groups, betas=train.betas, eps=train.eps)
     records = []
-    for step in range(1, (steps or train.steps) + 1):
+    for step in range(1, (train.steps if steps is None else steps) + 1):
         batch = batches.of_step(next(numbers))
         tokens = int((batch.labels >= 0).sum())
         loss, balance = (total / tokens for total in losses_of(model, batch))
         optimizer.zero_grad()
-        (loss + getattr(model.config, "router_aux_loss_coef", 0) * balance).backward()
+        (loss + (getattr(model.config, "router_aux_loss_coef", 0) or 0) * balance).backward()
         grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_grad_norm or math.inf)
         for group in optimizer.param_groups:
             group["lr"] = cosine_lr(train, step)

@@ -1,5 +1,7 @@
 """Small jobs. The model's sizes are awkward on purpose: 2 and 3 divide neither vocabulary, MLP nor layers."""
 
+import dataclasses
+import functools
 import json
 import time
 from pathlib import Path
@@ -7,9 +9,11 @@ from pathlib import Path
 import pytest
 import yaml
 
-from everstep.service.spec.llama_config import read_architecture
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.resolving import record_run, resolve
+from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.codec import from_plain
+from everstep.workers.models import asking
 from everstep.workers.storage.places import place_of
 
 ROOT = Path(__file__).parents[2]
@@ -30,7 +34,20 @@ TINY = {
 
 
 def architecture(**changes):
-    return read_architecture(TINY | changes)
+    return architecture_of(TINY | changes)
+
+
+def architecture_of(settings):
+    """Each family is probed once, and each size is described in this process."""
+    from everstep.workers.models.describe import describe
+
+    return from_plain(Architecture, describe(settings, None, False, _support(settings["model_type"]))["architecture"])
+
+
+@functools.cache
+def _support(family):
+    settings = TINY if family == "llama" else {"model_type": family}
+    return dataclasses.asdict(asking.describe(settings, {}, None, is_pretrained=False).architecture.support)
 
 
 def merged(base, changes):

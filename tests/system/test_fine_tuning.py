@@ -66,15 +66,16 @@ def test_published_model_has_the_tokens_and_first_loss_of_transformers(tmp_path,
 
 
 @pytest.mark.timeout(900)
-def test_smollm2_instruct_survives_a_kill_lowers_held_out_loss_and_answers(tmp_path):
+def test_smollm2_instruct_under_pp_2_survives_a_kill_lowers_held_out_loss_and_answers(tmp_path):
     examples = json.loads((SHARED / "data/corpora/alpaca_en_demo.json").read_text())
     short = [example for example in examples if len("".join(example.values())) < 300][:60]
     (tmp_path / "chats.jsonl").write_text("\n".join(map(json.dumps, short)))
     (tmp_path / "job.yaml").write_text("name: tutor\nmodel: HuggingFaceTB/SmolLM2-135M-Instruct\ndata: chats.jsonl\n")
-    for_two_cores = ("data.eval=0.2", "data.seq_len=192", "train.global_batch_size=4", "train.lr=5e-5")
+    for_two_cores = ("data.eval=0.2", "data.seq_len=192", "train.global_batch_size=4", "train.lr=5e-5", "parallel.pp=2")
     run = Run(tmp_path / "runs/tutor")
     with Command(tmp_path, "run", "job.yaml", *(f"--set={setting}" for setting in for_two_cores)) as command:
         finish_through_a_kill(command, run)
+    assert run.events("recovered")[0]["layout"]["pp"] == 2
     before, *_, after = run.events("evaluation")
     print(before["message"], after["message"])
     assert after["loss"] < before["loss"]

@@ -7,10 +7,8 @@ import pytest
 import torch
 
 from everstep.workers.contract.reports import Group, Phase
-from everstep.workers.models.decoder import Decoder
 from everstep.workers.processes.progress import SIZE_BYTES, Progress, read_progress
 from everstep.workers.trainer.device_time import DeviceClock, DeviceFollower
-from tests.support.specs import architecture
 
 
 class Stream:
@@ -56,13 +54,12 @@ def test_rank_is_shown_where_its_device_is_though_its_host_has_run_ahead(events_
 
 
 def test_device_clock_counts_compute_and_no_wait():
-    model, stream = Decoder(architecture(num_hidden_layers=2)), Stream()
-    for block in model.layers.values():
-        block.mlp.up_proj.register_forward_hook(lambda *_: stream.work(3))
-        block.mlp.register_forward_hook(lambda *_: stream.work(1000))  # where TP waits
-        block.register_forward_pre_hook(lambda *_: stream.work(1000))  # and ZeRO
-    clock = DeviceClock(model.shape, [block.mlp for block in model.layers.values()], stream.mark)
-    model(torch.zeros((1, 4), dtype=torch.int64), torch.arange(4)[None])
-    mlp_share = 3 * 32 * 67 / model.shape.block_parameter_count
-    assert clock.take_seconds() == pytest.approx(2 * 0.003 * 3 / mlp_share)
+    layers, stream = torch.nn.Sequential(*(torch.nn.Sequential(torch.nn.Identity()) for _ in range(2))), Stream()
+    for layer in layers:
+        layer[0].register_forward_hook(lambda *_: stream.work(3))
+        layer.register_forward_pre_hook(lambda *_: stream.work(1000))  # where TP waits
+        layer.register_forward_hook(lambda *_: stream.work(1000))
+    clock = DeviceClock(layers, 0.25, stream.mark)
+    layers(torch.zeros(1))
+    assert clock.take_seconds() == pytest.approx(2 * 0.003 * 3 / 0.25)
     assert clock.take_seconds() == 0

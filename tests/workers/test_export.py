@@ -8,7 +8,7 @@ from transformers import GenerationConfig
 
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.state.pieces import Piece
 from tests.support.local_training import LocalJob
 from tests.support.models import save_model
@@ -51,4 +51,4 @@ def test_neither_loading_a_part_nor_exporting_holds_the_whole_model(tmp_path, wa
     checkpoint, model_bytes = trained(config, warm_parent), 4 * config.model.architecture.parameter_count()
     assert peak_bytes(lambda: export_model(config, checkpoint, tmp_path / "model")) < model_bytes / 4
     matrix = Piece.whole("model.layers.3.mlp.up_proj.weight", (1024, 128))
-    assert peak_bytes(lambda: list(first_weights(config, [matrix.narrow(0, range(256))]))) < 4 * matrix.size
+    assert peak_bytes(lambda: list(initial_weights(config, [matrix.narrow(0, range(256))], None))) < 4 * matrix.size

@@ -1,49 +1,102 @@
-"""Biases, QK norms and windows equal the plain transformers loop on every layout, and no replay finds fault."""
+"""Each family equals the plain transformers loop under each technique, and hands its state from one to the next."""
 
+import numpy as np
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
+from everstep.workers.contract.architecture import OWN_ATTENTION, Role, Technique
 from everstep.workers.contract.layout import Layout
+from everstep.workers.data.batches import Batches
 from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import read_piece
-from everstep.workers.storage.output import Output
-from tests.support.local_training import LocalJob
-from tests.support.models import FAMILIES, pretrained_run
-from tests.support.reference import assert_same_run, plain_loop
+from tests.support.local_training import LocalJob, ending_at
+from tests.support.models import FAMILIES, MODERN, pretrained_run, save_model, short_chats
+from tests.support.reference import assert_same_run, column, plain_loop
+from tests.support.specs import TINY, start_run, tiny_spec
 
 pytestmark = pytest.mark.slow
 
-TP, ALL_THREE = Layout(tp=2, micro_batch_size=8), Layout(dp=2, tp=2, pp=2, micro_batch_size=2)
-LAYOUTS = [TP, Layout(pp=3, micro_batch_size=2), Layout(dp=3, tp=2, micro_batch_size=3), ALL_THREE]
-IN_EVERY_RUN = [("mistral", TP), ("mixtral", TP)]
-CASES = [
-    pytest.param(
-        family, layout, id=f"{family}, {layout}", marks=() if (family, layout) in IN_EVERY_RUN else pytest.mark.long
-    )
-    for family in FAMILIES
-    for layout in LAYOUTS
+EACH_ALONE = [
+    (Technique.TP, Layout(tp=2, micro_batch_size=3)),
+    (Technique.ZERO3, Layout(dp=3, zero=3)),
+    (Technique.PP, Layout(pp=2, schedule="dualpipe")),
+    (Technique.CP, Layout(cp=2, zero=2, micro_batch_size=2)),
+    (Technique.EP, Layout(dp=2, ep=2, zero=1, micro_batch_size=2)),
+    (Technique.SELECTIVE, Layout(recompute="selective", micro_batch_size=4)),
+    (Technique.FULL, Layout(recompute="full", offload="cpu", micro_batch_size=2)),
 ]
+REFUSED = {
+    **dict.fromkeys(["qwen3_5_text", "qwen3_5_moe_text", "nemotron_h"], (Technique.CP,)),
+    "gemma4_text": (Technique.PP,),
+}
+OLDER = {f"older {name}": TINY | settings for name, settings in FAMILIES.items()}
+IN_EVERY_RUN = [*MODERN, "older mixtral"]
 
 
-@pytest.mark.parametrize(("family", "layout"), CASES)
-def test_ten_steps_and_every_exported_parameter_match_the_plain_loop(tmp_path, warm_parent, family, layout):
-    config = pretrained_run(tmp_path, family)
-    records, model, optimizer = plain_loop(config)
+def stored(job, checkpoint, name, shape):
+    return torch.from_numpy(read_piece(Piece.whole(name, shape), CheckpointFiles(job.output, checkpoint).open(), ""))
+
+
+@pytest.mark.parametrize(
+    "family", [pytest.param(name, marks=() if name in IN_EVERY_RUN else pytest.mark.long) for name in MODERN | OLDER]
+)
+def test_each_technique_in_turn_and_the_export_match_the_plain_loop(tmp_path, warm_parent, family):
+    train = {"steps": len(EACH_ALONE), "global_batch_size": 4, "lr": 3e-4}
+    config = pretrained_run(tmp_path, (MODERN | OLDER)[family], data=short_chats(tmp_path), train=train)
+    shape, (records, model, optimizer) = config.model.architecture, plain_loop(config)
+    expected = {*REFUSED.get(family, ()), *[Technique.EP] * (not shape.experts)}
+    assert ({found.technique for found in shape.support.refusals}, shape.support.attention) == (expected, OWN_ATTENTION)
     with LocalJob(config, warm_parent) as job:
-        assert_same_run(job.launch(layout, verification=True, replay_every_steps=5).finish(), records)
+        for step, (technique, layout) in enumerate(EACH_ALONE, 1):
+            job.config, layout = ending_at(config, step), layout if shape.allows(technique) else Layout()
+            made = job.launch(layout, job.source().state, verification=True, replay_every_steps=1).finish()
+            assert_same_run(made, records[:step])
         checkpoint = job.save()
     export_model(config, checkpoint, tmp_path / "model")
-    exported = AutoModelForCausalLM.from_pretrained(tmp_path / "model")
+    exported, ids = AutoModelForCausalLM.from_pretrained(tmp_path / "model"), torch.arange(90, 120)[None]
     assert exported.config.architectures == [type(model).__name__]
-    shards = CheckpointFiles(Output(config.output), checkpoint).open()
-    for name, parameter in model.named_parameters():
-        torch.testing.assert_close(exported.get_parameter(name), parameter, rtol=0, atol=2e-5)
-        if ".experts." in name or name.endswith("gate.weight"):  # which transformers names and joins in its own way
-            continue
+    exported.set_attn_implementation("eager"), exported.set_experts_implementation("eager")
+    torch.testing.assert_close(exported(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
+    for found in (found for found in shape.weights if found.is_trained):
         # The first moment is a mean of gradients, and shows a wrong scale that Adam's update would hide.
-        stored = read_piece(Piece.whole(f"{name}:exp_avg", tuple(parameter.shape)), shards, "the checkpoint")
-        moment = optimizer.state[parameter]["exp_avg"]
-        assert (torch.from_numpy(stored) - moment).norm() < 1e-4 * moment.norm(), name
+        moment = optimizer.state[model.get_parameter(found.name)]["exp_avg"].view(found.shape)
+        error = (stored(job, checkpoint, f"{found.name}:exp_avg", found.shape) - moment).norm()
+        assert error < 1e-4 * moment.norm() + 1e-9, found.name
+
+
+def test_family_that_had_no_balance_loss_gets_its_own(tmp_path, warm_parent):
+    settings = MODERN["llama"] | {"model_type": "olmoe", "num_experts": 4, "num_experts_per_tok": 2}
+    config = pretrained_run(tmp_path, settings | {"router_aux_loss_coef": 0.5}, train={"steps": 2})
+    records = plain_loop(config)[0]
+    with LocalJob(config, warm_parent) as job:
+        made = job.launch(Layout(tp=2, cp=2, recompute="full", micro_batch_size=3)).finish()
+    assert_same_run(made, records)
+    assert column(made, "balance_loss") == pytest.approx(column(records, "balance_loss"), abs=1e-5)
+
+
+def test_selection_bias_of_random_weights_follows_the_load_on_any_layout(tmp_path, warm_parent):
+    model = save_model(tmp_path, MODERN["deepseek_v3"]) | {"init": "random"}
+    config = start_run(tiny_spec(tmp_path, model=model, train={"steps": 3}))
+    names = [found.name for found in config.model.architecture.weights if found.role is Role.SELECTION_BIAS]
+    loads, plain = {}, plain_loop(config, steps=0)[1]
+    for name in names:
+        experts = plain.get_submodule(name.replace("gate.e_score_correction_bias", "experts"))
+        experts.register_forward_pre_hook(
+            lambda _, given, name=name: loads.update({name: given[1].flatten().bincount(minlength=4)})
+        )
+    plain(torch.from_numpy(Batches.of_run(config).of_step(1).input_ids))
+    results = []
+    for layout in (Layout(micro_batch_size=8), Layout(dp=2, tp=2, pp=2, ep=2)):
+        with LocalJob(ending_at(config, 1), warm_parent) as job:
+            job.launch(layout).finish()
+            checkpoint, job.config = job.save(), config
+            for name in names:
+                expected = 1e-3 * np.sign(loads[name].float().mean() - loads[name])
+                torch.testing.assert_close(stored(job, checkpoint, name, (4,)), expected)
+            results.append(job.launch(layout, job.source().state, verification=True, replay_every_steps=1).finish())
+    assert len(names) == 3
+    assert_same_run(*results)
+    assert column(results[0], "expert_load") == column(results[1], "expert_load")

@@ -1,4 +1,4 @@
-"""Models that transformers builds, and LoRA on those and on the native decoder."""
+"""Older families, dropout, LoRA, and models that bring their own code."""
 
 import json
 
@@ -8,14 +8,13 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from everstep.service.spec.validation import validate
-from everstep.workers.agent.environment import WARM_IMPORTS
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
+from everstep.workers.models.build import build_from
 from everstep.workers.models.export import export_model
-from everstep.workers.models.foreign import build_from
 from everstep.workers.state.checkpoint_files import CheckpointFiles
-from tests.support.local_training import LocalJob, ending_at, start_warm_parent, train
-from tests.support.models import FAMILIES, pretrained_run, save_model, short_chats
+from tests.support.local_training import LocalJob, ending_at, train
+from tests.support.models import FAMILIES, MODERN, pretrained_run, save_model, short_chats
 from tests.support.reference import assert_same_run, column, plain_loop
 from tests.support.specs import TINY, start_run, tiny_spec
 
@@ -26,7 +25,6 @@ NO_DROPOUT = {"resid_pdrop": 0, "embd_pdrop": 0, "attn_pdrop": 0}
 SIZES = TINY | {"num_hidden_layers": 3, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
 OTHERS = {
     "gpt2": GPT2 | NO_DROPOUT,
-    "gemma2": SIZES | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 7, "final_logit_softcapping": 2.0},
     "phi": SIZES | {"model_type": "phi", "tie_word_embeddings": False},
     "bloom": {
         "model_type": "bloom",
@@ -37,13 +35,6 @@ OTHERS = {
     },  # has no positions
 }
 IDS = torch.arange(90, 120)[None]
-
-
-@pytest.fixture(scope="module")
-def warm_parent(own_folders):
-    parent = start_warm_parent(environment={WARM_IMPORTS: "transformers.models.gpt2.modeling_gpt2"})
-    yield parent
-    parent.close()
 
 
 def assert_same_logits(model, expected):
@@ -57,9 +48,7 @@ def train_on_two_layouts(config, parent, first, second):
         return job.launch(second, job.source().state, replay_every_steps=6).finish(), job.save()
 
 
-@pytest.mark.parametrize(
-    "name", ["gemma2", *(pytest.param(name, marks=pytest.mark.long) for name in ("gpt2", "phi", "bloom"))]
-)
+@pytest.mark.parametrize("name", OTHERS)
 def test_packed_chats_match_the_plain_loop_under_zero_and_the_export_loads(tmp_path, warm_parent, name):
     config = pretrained_run(tmp_path, OTHERS[name], data=short_chats(tmp_path))
     records, model, _ = plain_loop(config)
@@ -74,7 +63,8 @@ def test_random_weights_and_dropout_are_the_same_on_every_layout(tmp_path, warm_
     (tmp_path / "config.json").write_text(json.dumps(GPT2))
     config = start_run(tiny_spec(tmp_path, model={"from": str(tmp_path)}, train={"steps": 4}))
     alone = train(config, warm_parent, Layout(micro_batch_size=8))
-    assert_same_run(train(config, warm_parent, Layout(dp=3, micro_batch_size=2)), alone)
+    assert_same_run(train(config, warm_parent, Layout(dp=3, micro_batch_size=2, recompute="selective")), alone)
+    assert_same_run(train(config, warm_parent, Layout(pp=2)), alone)
     assert column(alone, "loss")[0] == pytest.approx(5.8, abs=0.1), "about that of a uniform guess"
     with pytest.raises(InputError, match=r"data\.seq_len is 41, but the model has learnt only 40 positions"):
         validate(tiny_spec(tmp_path, model={"from": str(tmp_path)}, data={"seq_len": 41}, output="other"), ())
@@ -86,8 +76,10 @@ def test_random_weights_and_dropout_are_the_same_on_every_layout(tmp_path, warm_
         (TINY, {"rank": 4, "alpha": 6, "train_modules": ["lm_head"]}, Layout(tp=2, pp=2, micro_batch_size=4)),
         (OTHERS["gpt2"], {"rank": 2, "targets": ["c_attn", "mlp.c_proj"]}, Layout(dp=2, micro_batch_size=4)),
         pytest.param(TINY | FAMILIES["mixtral"], {}, Layout(dp=2, ep=2), marks=pytest.mark.long),
+        (MODERN["qwen3_moe"], {"rank": 3, "targets": ["experts", "q_proj"]}, Layout(dp=4, tp=2, ep=2)),
+        (MODERN["gpt_oss"], {"rank": 3, "targets": ["experts"]}, Layout(tp=2)),
     ],
-    ids=["llama", "gpt2", "mixtral"],
+    ids=["llama", "gpt2", "mixtral", "experts", "transposed experts"],
 )
 def test_lora_matches_peft_and_its_adapter_loads_there_with_the_merged_models_logits(
     tmp_path, warm_parent, settings, lora, layout
@@ -154,4 +146,4 @@ def test_remote_code_runs_only_when_the_spec_allows_it(tmp_path, monkeypatch):
         validate(tiny_spec(tmp_path, model={"from": str(tmp_path)}), ())
     assert not (tmp_path / "ran").exists()
     shape = start_run(tiny_spec(tmp_path, model={"from": str(tmp_path), "trust_remote_code": True})).model.architecture
-    assert (shape.model_class, shape.foreign.code_files, (tmp_path / "ran").exists()) == ("OwnModel", ("own.py",), True)
+    assert (shape.model_class, shape.code_files, (tmp_path / "ran").exists()) == ("OwnModel", ("own.py",), True)

@@ -3,17 +3,19 @@ import platform
 import pytest
 import torch
 
-from everstep.workers.parallel import products
+from everstep.workers.kernels import linear as products
 
 
 @pytest.mark.parametrize("uses_onednn", [False, True])
 def test_large_product_and_its_gradients_are_right_with_either_cpu_kernel(monkeypatch, uses_onednn):
     monkeypatch.setattr(products, "USES_ONEDNN", uses_onednn)
     torch.manual_seed(0)
-    inputs, weight = torch.randn(2, 160, 256, requires_grad=True), torch.randn(288, 256, requires_grad=True)
+    layer = products.Linear(256, 288, bias=False)
+    inputs, weight, layer.matmuls = torch.randn(2, 160, 256, requires_grad=True), layer.weight, products.Matmuls()
+    torch.nn.init.normal_(weight)
     gradient = torch.randn(2, 160, 288)
     with torch.profiler.profile() as profile:
-        outputs = products.Products(remakes_inputs=False).multiply(inputs, weight)
+        outputs = layer(inputs)
         found = outputs, *torch.autograd.grad(outputs, (inputs, weight), gradient)
     assert sum(event.name == "mkldnn::_linear_pointwise" for event in profile.events()) == 3 * uses_onednn
     exact = inputs.double() @ weight.double().T

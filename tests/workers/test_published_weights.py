@@ -7,16 +7,21 @@ import pytest
 import safetensors.torch
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import export_model
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.models.initial_weights import initial_weights
+from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
+from everstep.workers.state.reader import read_piece
+from everstep.workers.state.sharding import weights_of
 from everstep.workers.storage.output import Output
-from tests.support.models import FAMILIES, save_model
+from tests.support.models import FAMILIES, MODERN, save_model
 from tests.support.specs import TINY, start_run, tiny_spec
 
 SIZES = TINY | {"num_hidden_layers": 2, "pad_token_id": 0, "bos_token_id": 0, "eos_token_id": 0}
@@ -58,7 +63,7 @@ def exported_untrained(config, destination):
     class Source:
         def read(self, stored, part):
             values = np.empty(part.shape, np.float32)
-            for found, own in first_weights(config, [part]):
+            for found, own in initial_weights(config, [part], None):
                 values[found.within(part)] = own
             return values
 
@@ -68,6 +73,80 @@ def exported_untrained(config, destination):
     files.commit([files.write_index(0, [files.write_shard(0, pieces, Source())])])
     export_model(config, files.id, destination)
     return destination
+
+
+def test_random_model_is_exported_under_the_names_that_transformers_saves(tmp_path):
+    settings = TINY | FAMILIES["mixtral"]
+    config = start_run(tiny_spec(tmp_path, model=save_model(tmp_path, settings) | {"init": "random"}))
+    ours, theirs = (
+        {name: value.shape for name, value in safetensors.torch.load_file(folder / "model.safetensors").items()}
+        for folder in (exported_untrained(config, tmp_path / "model"), tmp_path / "pretrained")
+    )
+    assert ours == theirs
+    assert max(part.count for part in config.model.stored_parts) == settings["num_local_experts"]
+
+
+def quantised(folder, method, change):
+    """Gives what the weights stand for."""
+    expected = {}
+
+    def quantise(tensors):
+        for name, value in list(tensors.items()):
+            stored, expected[name] = change(name, value) or ({name: value}, value)
+            tensors = {key: kept for key, kept in tensors.items() if key != name} | stored
+        return tensors
+
+    rewrite(folder, quantise)
+    file = folder / "pretrained/config.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"quantization_config": method}))
+    return expected
+
+
+def as_fp8(name, value):
+    if not name.endswith("_proj.weight"):
+        return None
+    scales = torch.rand(-(-len(value) // 16), -(-value.shape[1] // 8)) + 0.5
+    stored = (value * 300).to(torch.float8_e4m3fn)
+    spread = scales.repeat_interleave(16, 0).repeat_interleave(8, 1)[: len(value), : value.shape[1]]
+    return {name: stored, f"{name}_scale_inv": scales}, stored.float() * spread
+
+
+def as_mxfp4(name, value):
+    if not name.endswith(("experts.gate_up_proj", "experts.down_proj")):
+        return None
+    experts, inputs, outputs = value.shape
+    blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), dtype=torch.uint8)
+    scales = torch.randint(118, 124, blocks.shape[:-1], dtype=torch.uint8)
+    widened = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    return {f"{name}_blocks": blocks, f"{name}_scales": scales}, widened
+
+
+@pytest.mark.parametrize(
+    ("settings", "method", "change"),
+    [
+        (OLMOE, {"quant_method": "fp8", "weight_block_size": [16, 8]}, as_fp8),
+        (MODERN["gpt_oss"] | {"intermediate_size": 64}, {"quant_method": "mxfp4"}, as_mxfp4),
+    ],
+    ids=["fp8", "mxfp4"],
+)
+def test_quantised_weights_are_widened_whole_and_in_each_ranks_share(tmp_path, settings, method, change):
+    model = save_model(tmp_path, settings)
+    expected = quantised(tmp_path, method, change)
+    config = start_run(tiny_spec(tmp_path, model=model))
+    folder = exported_untrained(config, tmp_path / "model")
+    torch.testing.assert_close(safetensors.torch.load_file(folder / "model.safetensors"), expected, rtol=0, atol=0)
+    assert "quantization_config" not in json.loads((folder / "config.json").read_text())
+    files = [Pretrained.open(config.model)]
+    for held in weights_of(config.model.architecture, Layout(dp=6, tp=2, ep=2), 7):
+        whole = Piece.whole(held.piece.name, held.piece.global_shape)
+        assert np.array_equal(read_piece(held.piece, files, ""), read_piece(whole, files, "")[held.piece.within(whole)])
+
+
+def test_other_quantisation_is_refused(tmp_path):
+    model = save_model(tmp_path, SIZES)
+    quantised(tmp_path, {"quant_method": "gptq"}, lambda *_: None)
+    with pytest.raises(InputError, match="of the method gptq, and only fp8 and mxfp4 can be widened"):
+        validate(tiny_spec(tmp_path, model=model), ())
 
 
 @pytest.mark.parametrize(
@@ -130,3 +209,8 @@ def test_validate_refuses_weights_that_would_fail_at_the_first_step(tmp_path, ch
     rewrite(tmp_path, change)
     with pytest.raises(InputError, match=words):
         validate(tiny_spec(tmp_path, model=model), ())
+
+
+def test_override_of_a_window_is_not_outvoted_by_the_list_that_was_derived_from_it(tmp_path):
+    model = save_model(tmp_path, TINY | FAMILIES["qwen2"]) | {"overrides": {"max_window_layers": 4}}
+    assert validate(tiny_spec(tmp_path, model=model), ()).demand.shape.windowed_layers == (4,)

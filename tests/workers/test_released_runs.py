@@ -23,7 +23,7 @@ from tests.support.steering import recorded
 pytestmark = pytest.mark.slow
 
 STOP, STEPS = 3, 6
-READ_ALIKE = ["text", "chats", "mixtral", "lora", "gemma2"]
+READ_ALIKE = ["text", "chats", "mixtral", "lora", "random lora", "gemma2", "random olmoe"]
 GEMMA2 = TINY | {"model_type": "gemma2", "head_dim": 8, "sliding_window": 7, "pad_token_id": 0}
 
 
@@ -37,6 +37,16 @@ def fields_of(name, folder):
             return {"model": save_model(folder, TINY | FAMILIES["mixtral"])}
         case "lora":
             return {"model": save_model(folder, TINY) | {"lora": {"rank": 4}}}
+        case "random lora":  # whose frozen weights are drawn again at each start
+            return {"model": save_model(folder, TINY | FAMILIES["qwen3_moe"]) | {"init": "random", "lora": {"rank": 4}}}
+        case "random olmoe":
+            settings = TINY | {
+                "model_type": "olmoe",
+                "num_experts": 4,
+                "num_experts_per_tok": 2,
+                "intermediate_size": 68,
+            }
+            return {"model": save_model(folder, settings) | {"init": "random"}}
         case "gemma2":
             return {"model": save_model(folder, GEMMA2)}
         case "splits":
@@ -48,7 +58,7 @@ def fields_of(name, folder):
 
 
 @pytest.fixture(scope="module")
-def runs(tmp_path_factory, own_folders):
+def runs(tmp_path_factory):
     """Each one's spec, and the steps that the release makes of it."""
     root = tmp_path_factory.mktemp("released")
     folders = [root / name for name in (*READ_ALIKE, "splits", "preferences")]

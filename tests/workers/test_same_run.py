@@ -22,7 +22,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import Optimizer
+from everstep.workers.trainer.optimizer import AdamW
 from tests.support.local_training import LocalJob, ending_at, train
 from tests.support.models import short_chats
 from tests.support.reference import assert_bit_for_bit, assert_same_run, column, first_model, plain_loop
@@ -92,16 +92,16 @@ def test_batch_with_no_trained_token_has_no_loss_and_leaves_the_state_finite(tmp
     config = start_run(tiny_spec(tmp_path))
     mesh = join_mesh(Layout(), 0, torch.device("cpu"), torch.distributed.HashStore(), Progress())
     try:
-        optimizer = Optimizer(engine := Engine(config, mesh), config.train, mesh)
-        for tensor in optimizer.state():
+        optimizer = AdamW(engine := Engine(config, mesh), config.train, mesh)
+        for tensor in optimizer.state().values():
             tensor.fill_(0.01)
         loss_sum = engine.forward_backward(Share(Batch.blank(2, 32), 0, 2))
-        agreed = agree(mesh, loss_sum, optimizer.squared_gradient_norm(), 0, Votes())
+        agreed = agree(mesh, loss_sum, engine.squared_gradient_norm(), 0, Votes())
         optimizer.update(1, 1e-3, agreed.tokens, agreed.grad_norm)
     finally:
         torch.distributed.destroy_process_group()
     assert (agreed.loss, agreed.grad_norm, agreed.tokens) == (0, 0, 0)
-    assert all(tensor.isfinite().all() for tensor in optimizer.state())
+    assert all(tensor.isfinite().all() for tensor in optimizer.state().values())
 
 
 def test_base_model_tuned_on_chats_is_exported_with_the_template_and_stops_at_a_turns_end(tmp_path, warm_parent):
@@ -119,7 +119,7 @@ def test_base_model_tuned_on_chats_is_exported_with_the_template_and_stops_at_a_
     assert tokenizer.convert_ids_to_tokens(stops) == ["<|endoftext|>", "<|im_end|>"]
 
 
-def test_random_first_weights_are_identical_on_every_layout(tmp_path, warm_parent):
+def test_random_initial_weights_are_identical_on_every_layout(tmp_path, warm_parent):
     overrides = {"intermediate_size": 601}  # several blocks of the random streams in each direction
     for number, layout in enumerate([Layout(), Layout(dp=3), ALL_THREE]):
         spec = tiny_spec(tmp_path / str(number), model={"overrides": overrides}, train={"steps": 1, "lr": 0})

@@ -1,4 +1,5 @@
 import collections
+import functools
 
 import pytest
 from hypothesis import given
@@ -42,9 +43,14 @@ def test_bubbles_are_those_of_the_papers(ranks, count):
     assert shares == pytest.approx({"gpipe": 1, "1f1b": 1, "interleaved": 1 / 2, "zero_bubble": 1 / 3})
 
 
-@given(st.integers(1, 40), st.integers(1, 8), st.sampled_from([256, 331, 5000]))
+@functools.cache
+def of_size(layers, vocab_size):
+    return architecture(num_hidden_layers=layers, vocab_size=vocab_size)
+
+
+@given(st.sampled_from([1, 2, 3, 5, 8, 13, 40]), st.integers(1, 8), st.sampled_from([256, 331, 5000]))
 def test_stages_have_every_layer_and_none_could_pass_one_on_with_gain(layers, stages, vocab_size):
-    shape, stages = architecture(num_hidden_layers=layers, vocab_size=vocab_size), min(stages, layers)
+    shape, stages = of_size(layers, vocab_size), min(stages, layers)
     spans = stage_layers(shape, stages)
     assert [layer for span in spans for layer in span] == list(range(layers))
     costs = [len(span) + extra_cost(shape, stages, stage) for stage, span in enumerate(spans)]

@@ -26,7 +26,7 @@ from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import read_parts, read_piece
-from everstep.workers.state.sharding import SCALARS, state_of, tp_piece, weights_of
+from everstep.workers.state.sharding import SCALARS, computed_piece, state_of, weights_of
 from everstep.workers.state.snapshot import SlotMap, SnapshotShard, bytes_of
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
@@ -129,7 +129,7 @@ def test_replicas_hold_the_rows_that_torch_chunk_gives(shape, dp, tp):
     ranks = range(tp - 1, dp * tp, tp)
     held = [holding.piece for rank in ranks for holding in weights_of(shape, Layout(dp=dp, tp=tp), rank)]
     for parameter in shape.parameters():
-        part = tp_piece(parameter, tp, tp - 1)
+        part = computed_piece(parameter, Layout(tp=tp), tp - 1)
         chunks = (torch.arange(part.shape[0]) + part.offset[0]).chunk(dp)
         rows = [(piece.offset[0], piece.shape[0]) for piece in held if piece.name == parameter.name]
         assert rows == [(int(chunk[0]), len(chunk)) for chunk in chunks]

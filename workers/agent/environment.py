@@ -13,6 +13,8 @@ _CREDENTIALS = re.compile(r"EVERSTEP_(?!CACHE$).*|PG[A-Z]+|POSTGRES_.*|DATABASE_
 _JOINING_RAY = re.compile(r"RAY_(AUTH_.*|USE_TLS|TLS_.*|TMPDIR|ENABLE_WINDOWS_OR_OSX_CLUSTER)")
 _COMPILER = "torch._dynamo"
 WARM_IMPORTS = "EVERSTEP_WARM_IMPORTS"
+WARM_MODEL = "EVERSTEP_WARM_MODEL"
+_LONGEST_VARIABLE = 100_000
 JOB_VARIABLES = "EVERSTEP_JOB_VARIABLES"  # the names of those that the spec gives
 THREADS = "EVERSTEP_THREADS"  # what OMP_NUM_THREADS becomes after the fork
 
@@ -35,13 +37,13 @@ def visible_devices(seat: Seat, node_devices: Sequence[str]) -> dict[str, str]:
 
 
 def warm_imports(config: RunConfig, compiles: bool) -> dict[str, str]:
-    """What only some trainers need, and each new one would otherwise spend seconds on."""
-    modules = ["transformers.models.auto.modeling_auto", "transformers.modeling_layers", "transformers.modeling_utils"]
-    modules *= bool(config.model.architecture.foreign)
-    modules += ["torchao.float8"] * (config.train.precision is Precision.FP8)
+    """What each new trainer would otherwise spend seconds on."""
+    modules = ["torchao.float8"] * (config.train.precision is Precision.FP8)
     # Deterministic kernels import it too, and on a GPU each replay uses them.
     modules += [_COMPILER] * (compiles or config.train.deterministic or os.path.exists("/dev/nvidiactl"))
-    return {WARM_IMPORTS: " ".join(modules)}
+    model = json.dumps([config.model.settings, config.model.architecture.support.attention])
+    builds_ahead = not config.model.code_source and len(model) < _LONGEST_VARIABLE
+    return {WARM_IMPORTS: " ".join(modules), WARM_MODEL: model * builds_ahead}
 
 
 def code_environment(job_environment: Mapping[str, str], ray_address: str | None) -> dict[str, str]:

@@ -1,41 +1,36 @@
-"""The shape of a model, and the names and shapes of its parameters."""
+"""A model as transformers builds it: its sizes, its parameters, and the techniques that it can train with."""
 
 import functools
+import hashlib
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from enum import StrEnum
 
-EMBEDDING = "model.embed_tokens.weight"
-HEAD = "lm_head.weight"
-FINAL_NORM = "model.norm.weight"
-_MLP_NAMES = ("gate_proj", "up_proj", "down_proj")
-MIXTRAL_EXPERTS = "block_sparse_moe"
-MIXTRAL_MLP_NAMES = dict(zip(("w1", "w3", "w2"), _MLP_NAMES, strict=True))
+OWN_ATTENTION = "everstep"  # its name in transformers' AttentionInterface
 
 
-@dataclass(frozen=True)
-class Rope:
-    """Rotary position settings. Which of them count depends on `kind`: default, linear, llama3 or yarn."""
-
-    kind: str
-    theta: float
-    factor: float = 1.0
-    original_positions: int = 0
-    # Frequencies that turn fewer than `slow_turns` times over the original context are stretched in full,
-    # and those that turn more than `fast_turns` times are left alone.
-    slow_turns: float = 1.0
-    fast_turns: float = 1.0
-    amplitude: float = 1.0
+class Role(StrEnum):
+    OTHER = "other"
+    LINEAR = "linear"  # a block's matrix, as (outputs, inputs)
+    TRANSPOSED_LINEAR = "transposed"
+    SELECTION_BIAS = "selection bias"  # of a router. The experts' load moves it, and no gradient does
 
 
 @dataclass(frozen=True)
 class Parameter:
     name: str
     shape: tuple[int, ...]
-    tp_dim: int | None  # the dimension that tensor parallelism splits
+    tp_dim: int | None = None  # the dimension that tensor parallelism splits
     layer: int | None = None
-    expert: int | None = None
     is_trained: bool = True
+    role: Role = Role.OTHER
+    is_expert: bool = False  # its first dimension counts the experts
+    # A fused gate and up projection has a dimension of 2 here, so that a TP rank's part of both is one box.
+    halves_dim: int | None = None
+    tp_joins: bool = False  # its module takes and gives whole features, though its weight is split
+    keeps_fp32: bool = False
+    initial: tuple[float, ...] = ()  # the mean and deviation of random weights. If empty, only torch can draw them
 
     @property
     def module(self) -> str:
@@ -49,15 +44,24 @@ class Parameter:
     def is_adapter(self) -> bool:
         return self.module.endswith((".lora_A", ".lora_B"))
 
+    @property
+    def shard_dim(self) -> int:
+        """What ZeRO cuts: the rows of each expert, since there may be fewer experts than shards."""
+        return self.is_expert + (self.halves_dim == 1)
+
+    def in_module(self, shape: tuple[int, ...]) -> tuple[int, ...]:
+        """That of the whole or of a part, with the halves joined as transformers has them."""
+        dim = self.halves_dim
+        return shape if dim is None else (*shape[:dim], shape[dim] * shape[dim + 1], *shape[dim + 2 :])
+
 
 @dataclass(frozen=True)
 class Experts:
     count: int
     per_token: int
     mlp_size: int
-    normalises_weights: bool  # of a token's experts, to a sum of one
-    balance_weight: float
-    dense_layers: tuple[int, ...] = ()
+    layers: tuple[int, ...]
+    balance_weight: float | None = None  # None if the family has no load-balancing loss
 
 
 @dataclass(frozen=True)
@@ -70,90 +74,103 @@ class Lora:
     train_modules: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Foreign:
-    """A model that transformers builds, as it described itself at the first start."""
+class Technique(StrEnum):
+    ZERO3 = "ZeRO 3"
+    TP = "TP"
+    PP = "PP"
+    CP = "CP"
+    EP = "EP"
+    SELECTIVE = "selective recomputation"
+    FULL = "full recomputation"
 
-    parameters: tuple[Parameter, ...]
-    blocks: tuple[str, ...]
-    linears: tuple[str, ...]
-    embedding: str
-    head: str  # the name that its weight has, or would have if it were not tied
-    base_prefix: str  # which some files leave out of their tensors' names
-    are_linears_transposed: bool = False
-    has_dropout: bool = False
-    max_positions: int | None = None  # of a model that has a table of them
-    code_files: tuple[str, ...] = ()  # its own, if it brings any
-    idle_parameters: int = 0  # of the experts that a token is not sent to
+
+@dataclass(frozen=True)
+class Refusal:
+    technique: Technique
+    reason: str
+
+
+@dataclass(frozen=True)
+class Support:
+    """What the probe found. The defaults use no seam."""
+
+    attention: str = ""  # OWN_ATTENTION, eager, or by default the family's own choice
+    packs: bool = False  # or each sequence of a packed row is run as a row of its own
+    groups_experts: bool = False
+    watches_routers: bool = False
+    chunks_loss: bool = False
+    mixers: tuple[str, ...] = ()  # the classes of a block's modules in which tokens see each other
+    recurrent: tuple[str, ...] = ()  # those in which they do so without the attention function
+    bypassed: tuple[str, ...] = ()  # linear layers that are never called, by their paths within a block
+    block_outputs: int = 0  # the length of the tuple that a block gives; 0 for a tensor
+    streams: tuple[int, ...] = (1,)  # a token's shape between blocks, with the last dimension in hidden sizes
+    refusals: tuple[Refusal, ...] = ()
+
+    def refusal_of(self, technique: Technique) -> str | None:
+        return next((refusal.reason for refusal in self.refusals if refusal.technique == technique), None)
 
 
 def is_named(module: str, names: Iterable[str]) -> bool:
     return any(module == name or module.endswith(f".{name}") for name in names)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Architecture:
+    model_class: str  # in transformers
+    weights: tuple[Parameter, ...]  # without adapters
+    blocks: tuple[str, ...]
+    embedding: str
+    head: str  # the name that its weight has, or would have if it were not tied
+    base_prefix: str  # which some files leave out of their tensors' names
+    tied: bool
     vocab_size: int
     hidden_size: int
+    # These four serve estimates.
     mlp_size: int
-    layers: int
     heads: int
     kv_heads: int
     head_size: int
-    norm_eps: float
     init_std: float
-    tied: bool
-    pad_token_id: int | None
-    rope: Rope
-    # The defaults are Llama's, which is what a stored run without these fields is.
-    model_class: str = "LlamaForCausalLM"  # in transformers
-    qkv_bias: bool = False
-    attention_output_bias: bool = False
-    mlp_bias: bool = False
+    support: Support = Support()
+    tp_divisor: int = 1  # of which TP's size must be a factor
     qk_norm: bool = False
     window: int | None = None  # the tokens that a query of a windowed layer sees, its own included
     windowed_layers: tuple[int, ...] = ()
+    has_dropout: bool = False
+    max_positions: int | None = None  # of a model that has a table of them
+    code_files: tuple[str, ...] = ()  # its own, if it brings any
+    idle_parameters: int = 0  # of the experts that a token is not sent to
     experts: Experts | None = None
     lora: Lora | None = None
-    foreign: Foreign | None = None  # if set, the sizes above serve only for estimates
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Architecture) and self._digest == other._digest
+
+    def __hash__(self) -> int:
+        return hash(self._digest)
+
+    @functools.cached_property
+    def _digest(self) -> bytes:
+        """The planner's caches would otherwise compare thousands of parameters in each look-up."""
+        return hashlib.sha256(repr([getattr(self, field.name) for field in fields(self)]).encode()).digest()
 
     @property
-    def embedding(self) -> str:
-        return self.foreign.embedding if self.foreign else EMBEDDING
+    def layers(self) -> int:
+        return len(self.blocks)
 
-    @property
-    def head(self) -> str:
-        return self.foreign.head if self.foreign else HEAD
+    def allows(self, technique: Technique) -> bool:
+        return self.support.refusal_of(technique) is None
 
     def parameters(self, layers: range | None = None) -> Iterator[Parameter]:
         """Those of the pipeline stage that holds `layers`, by default of the whole model; with LoRA's."""
-        for parameter in self.base_parameters(layers):
-            yield from self._adapted(parameter, self.lora) if self.lora else [parameter]
+        for parameter in self.weights:
+            if layers is None or self._is_held(parameter, layers):
+                yield from self._adapted(parameter, self.lora) if self.lora else [parameter]
 
-    def base_parameters(self, layers: range | None = None) -> Iterator[Parameter]:
-        if self.foreign:
-            yield from self.foreign.parameters
-            return
-        layers = range(self.layers) if layers is None else layers
-        first, last = layers.start == 0, layers.stop == self.layers
-        vocabulary = (self.vocab_size, self.hidden_size)
-        if first or (last and self.tied):
-            yield Parameter(EMBEDDING, vocabulary, 0)
-        for layer in layers:
-            yield from (replace(parameter, layer=layer) for parameter in self._block_parameters(layer))
-        if last:
-            yield Parameter(FINAL_NORM, (self.hidden_size,), None)
-            if not self.tied:
-                yield Parameter(HEAD, vocabulary, 0)
-
-    def has_experts(self, layer: int) -> bool:
-        return self.experts is not None and layer not in self.experts.dense_layers
-
-    def can_adapt(self, parameter: Parameter) -> bool:
-        """Experts and their router are left out, as transformers holds them in a form that PEFT does not adapt."""
-        if self.foreign:
-            return parameter.name.endswith(".weight") and parameter.module in self.foreign.linears
-        return parameter.name.endswith("_proj.weight") and parameter.expert is None
+    def is_at_both_ends(self, parameter: Parameter) -> bool:
+        """Of a pipeline. Only the embedding and the head are known to be used at one end alone."""
+        is_tied = self.tied and parameter.name == self.embedding
+        return parameter.layer is None and (is_tied or parameter.name not in (self.embedding, self.head))
 
     def parameter_count(self) -> int:
         return _counts(self).base
@@ -169,11 +186,11 @@ class Architecture:
     @property
     def active_block_parameter_count(self) -> int:
         """Those of an average block that one token is multiplied with."""
-        return _counts(self).active_in_blocks // self.layers
+        return (_counts(self).in_blocks - self.idle_parameters) // self.layers
 
     def flops_per_token(self, seq_len: int) -> int:
         """Forward and backward, counted as in the PaLM paper: no lookup, and attention without its causal saving."""
-        multiplied = _counts(self).active_in_blocks + self.vocab_size * self.hidden_size
+        multiplied = _counts(self).in_blocks - self.idle_parameters + self.vocab_size * self.hidden_size
         attended = self.layers * seq_len - len(self.windowed_layers) * max(0, seq_len - (self.window or seq_len))
         return (
             4 * multiplied
@@ -181,45 +198,46 @@ class Architecture:
             + (12 * self.heads * self.head_size * attended)
         )
 
+    def _is_held(self, parameter: Parameter, layers: range) -> bool:
+        if parameter.layer is not None:
+            return parameter.layer in layers
+        is_first, is_last = layers.start == 0, layers.stop == self.layers
+        if self.is_at_both_ends(parameter):
+            return is_first or is_last
+        return is_first if parameter.name == self.embedding else is_last
+
     def _adapted(self, parameter: Parameter, lora: Lora) -> Iterator[Parameter]:
         modules = [parameter.module]
         if self.tied and parameter.name == self.embedding:
             modules.append(self.head.rpartition(".")[0])
         is_trained = parameter.is_trained and any(is_named(module, lora.train_modules) for module in modules)
         yield replace(parameter, is_trained=is_trained)
-        if not is_trained and is_named(parameter.module, lora.targets) and self.can_adapt(parameter):
-            outputs, inputs = parameter.shape[:: -1 if self.foreign and self.foreign.are_linears_transposed else 1]
-            split_a, split_b = (dim if parameter.tp_dim == dim else None for dim in (1, 0))
-            yield Parameter(f"{parameter.module}.lora_A.weight", (lora.rank, inputs), split_a, parameter.layer)
-            yield Parameter(f"{parameter.module}.lora_B.weight", (outputs, lora.rank), split_b, parameter.layer)
+        if not is_trained and can_adapt(parameter) and is_named(parameter.module, lora.targets):
+            yield from _adapters(parameter, lora.rank)
 
-    def _block_parameters(self, layer: int) -> Iterator[Parameter]:
-        block = f"model.layers.{layer}"
-        hidden, queries, keys = self.hidden_size, self.heads * self.head_size, self.kv_heads * self.head_size
-        yield Parameter(f"{block}.input_layernorm.weight", (hidden,), None)
-        yield from _split_by_outputs(f"{block}.self_attn.q_proj", queries, hidden, self.qkv_bias)
-        yield from _split_by_outputs(f"{block}.self_attn.k_proj", keys, hidden, self.qkv_bias)
-        yield from _split_by_outputs(f"{block}.self_attn.v_proj", keys, hidden, self.qkv_bias)
-        yield from _split_by_inputs(f"{block}.self_attn.o_proj", hidden, queries, self.attention_output_bias)
-        if self.qk_norm:
-            yield Parameter(f"{block}.self_attn.q_norm.weight", (self.head_size,), None)
-            yield Parameter(f"{block}.self_attn.k_norm.weight", (self.head_size,), None)
-        yield Parameter(f"{block}.post_attention_layernorm.weight", (hidden,), None)
-        if not (self.experts and self.has_experts(layer)):
-            yield from self._mlp_parameters(f"{block}.mlp", _MLP_NAMES, self.mlp_size)
-            return
-        is_mixtral = self.model_class == "MixtralForCausalLM"
-        module, names = (MIXTRAL_EXPERTS, MIXTRAL_MLP_NAMES) if is_mixtral else ("mlp", _MLP_NAMES)
-        yield Parameter(f"{block}.{module}.gate.weight", (self.experts.count, hidden), None)
-        for expert in range(self.experts.count):
-            for parameter in self._mlp_parameters(f"{block}.{module}.experts.{expert}", names, self.experts.mlp_size):
-                yield replace(parameter, expert=expert)
 
-    def _mlp_parameters(self, mlp: str, names: Iterable[str], size: int) -> Iterator[Parameter]:
-        gate, up, down = names
-        yield from _split_by_outputs(f"{mlp}.{gate}", size, self.hidden_size, self.mlp_bias)
-        yield from _split_by_outputs(f"{mlp}.{up}", size, self.hidden_size, self.mlp_bias)
-        yield from _split_by_inputs(f"{mlp}.{down}", self.hidden_size, size, self.mlp_bias)
+def can_adapt(parameter: Parameter) -> bool:
+    return parameter.role in (Role.LINEAR, Role.TRANSPOSED_LINEAR)
+
+
+def adapter_names(weight: str) -> tuple[str, str]:
+    module = weight.removesuffix(".weight")
+    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"
+
+
+def _adapters(weight: Parameter, rank: int) -> Iterator[Parameter]:
+    """Each expert has its own."""
+    lead, has_halves = weight.shape[: weight.is_expert], weight.halves_dim is not None
+    inputs_dim = len(lead) if weight.role is Role.TRANSPOSED_LINEAR else len(weight.shape) - 1
+    outputs = tuple(size for dim, size in enumerate(weight.shape) if dim >= len(lead) and dim != inputs_dim)
+    splits_inputs, (down, up) = weight.tp_dim == inputs_dim, adapter_names(weight.name)
+    inputs, adapter = weight.shape[inputs_dim], functools.partial(Parameter, layer=weight.layer, is_expert=bool(lead))
+    # With the variance that PEFT gives it.
+    yield adapter(
+        down, (*lead, rank, inputs), len(lead) + 1 if splits_inputs else None, initial=(0, (3 * inputs) ** -0.5)
+    )
+    split = None if splits_inputs or weight.tp_dim is None else len(lead) + has_halves
+    yield adapter(up, (*lead, *outputs, rank), split, halves_dim=1 if has_halves else None, initial=(0, 0))
 
 
 @dataclass(frozen=True)
@@ -227,31 +245,13 @@ class _Counts:
     base: int
     trained: int
     in_blocks: int
-    active_in_blocks: int
 
 
 @functools.lru_cache
 def _counts(shape: Architecture) -> _Counts:
     """A search asks thousands of times."""
-    base = list(shape.base_parameters())
-    in_blocks = [parameter for parameter in base if parameter.layer is not None]
-    per_token = shape.experts.per_token if shape.experts else 1
     return _Counts(
-        base=sum(parameter.size for parameter in base),
+        base=sum(parameter.size for parameter in shape.weights),
         trained=sum(parameter.size for parameter in shape.parameters() if parameter.is_trained),
-        in_blocks=sum(parameter.size for parameter in in_blocks),
-        active_in_blocks=sum(parameter.size for parameter in in_blocks if (parameter.expert or 0) < per_token)
-        - (shape.foreign.idle_parameters if shape.foreign else 0),
+        in_blocks=sum(parameter.size for parameter in shape.weights if parameter.layer is not None),
     )
-
-
-def _split_by_outputs(linear: str, outputs: int, inputs: int, has_bias: bool) -> Iterator[Parameter]:
-    yield Parameter(f"{linear}.weight", (outputs, inputs), 0)
-    if has_bias:
-        yield Parameter(f"{linear}.bias", (outputs,), 0)
-
-
-def _split_by_inputs(linear: str, outputs: int, inputs: int, has_bias: bool) -> Iterator[Parameter]:
-    yield Parameter(f"{linear}.weight", (outputs, inputs), 1)
-    if has_bias:
-        yield Parameter(f"{linear}.bias", (outputs,), None)

@@ -41,6 +41,7 @@ class StoredPart:
     tensor_shape: tuple[int, ...]
     tensor_offset: tuple[int, ...]
     tensor_dims: tuple[int | None, ...]  # along which each of the box's dimensions runs; None for one of length 1
+    count: int = 1  # above 1, it stands for so many experts in a row, and `tensor` has {} for each one's number
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,11 @@ class ModelConfig:
     base_versions: tuple[str, ...] = ()  # their sizes and times when they were hashed
     stored_parts: tuple[StoredPart, ...] = ()  # of the parameters that the files do not hold whole under their names
     unused_tensors: tuple[str, ...] = ()  # such as a vision tower's, which go from the files to the export as they are
+
+    @property
+    def code_source(self) -> ModelSource | None:
+        """Of a model that brings its own code."""
+        return self.source if self.architecture.code_files else None
 
 
 @dataclass(frozen=True)

@@ -138,6 +138,7 @@ class DataConfig:
     mixtures: tuple[MixturePhase, ...] = ()
     held_out_spans: str | None = None  # all that a share has held out, which no later source trains on
     reading: Reading = Reading()
+    separate_documents: bool = False  # packed texts do not attend to each other
 
     def first_step_of(self, source: int) -> int:
         """That of the mixture which added it."""

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.data.epochs import Epochs
-from everstep.workers.data.rows import UNTRAINED, Rows
+from everstep.workers.data.rows import UNTRAINED, JoinedRows, Rows
 from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.summary import data_facts, describe_data
 from everstep.workers.data.timetable import Timetable, batch_of_step, completed
@@ -120,6 +120,8 @@ class Batches:
         batch = Batch.blank(len(chosen), self._data.seq_len)
         for at, (rows, row) in enumerate(chosen):
             rows.fill(row, batch.input_ids[at], batch.labels[at], batch.position_ids[at])
+            if self._data.separate_documents and isinstance(rows, JoinedRows):
+                rows.restart_at_documents(row, batch.position_ids[at])
         return batch
 
 

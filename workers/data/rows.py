@@ -57,6 +57,14 @@ class JoinedRows(Rows):
         input_ids[: len(window)] = window[: self.seq_len]
         labels[: len(window) - 1] = window[1:]
 
+    def restart_at_documents(self, row: int, position_ids: Integers) -> None:
+        at, ends = 0, self.cache.ends
+        for span in self.spans(row):
+            inner = ends[slice(*ends.searchsorted([span.start + 1, span.stop]))] - span.start
+            for start in at + np.append(0, inner):
+                position_ids[start:] = np.arange(len(position_ids[start:]))
+            at += span.stop - span.start
+
     def trained_by(self, rows: Spans) -> Spans:
         labels = np.where(rows == 0, 0, rows * self.seq_len + 1)  # the very first token is no label, and goes with them
         pieces = cut_at(intersection(labels, np.array([[0], [self.tally.tokens]])), self.table[2])

@@ -1,1 +1,1 @@
-"""The decoder, its first weights and its export."""
+"""Describes, builds, initialises and exports the models of transformers. No file is about one family."""

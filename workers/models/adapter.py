@@ -1,26 +1,53 @@
 """LoRA's weights as PEFT stores them. No torch."""
 
+import functools
+import math
 from typing import Any
 
-from everstep.workers.contract.architecture import Architecture, Lora
+from everstep.workers.contract.architecture import Architecture, Lora, Parameter, Role, adapter_names
 from everstep.workers.contract.config import ModelConfig
+from everstep.workers.models.exported_tensors import ExportedTensor
 from everstep.workers.state.pieces import Piece
+from everstep.workers.state.reader import Values
+from everstep.workers.state.tensor_files import TensorEntry
 
 _PREFIX = "base_model.model."
 
 
-def adapter_tensors(shape: Architecture) -> dict[str, Piece]:
-    """By their names in PEFT's file. It unties an embedding that is trained, so that one is stored twice."""
-    pieces = {found.name: Piece.whole(found.name, found.shape) for found in shape.parameters() if found.is_trained}
-    if shape.tied and shape.embedding in pieces:
-        pieces[shape.head] = pieces[shape.embedding]
-    return {_PREFIX + name: piece for name, piece in pieces.items()}
+def adapter_tensors(shape: Architecture) -> list[ExportedTensor]:
+    """PEFT unties an embedding that is trained, so that one is stored twice."""
+    trained = [(found.name, found) for found in shape.parameters() if found.is_trained]
+    trained += [(shape.head, found) for name, found in trained if shape.tied and name == shape.embedding]
+    tensors = []
+    for name, found in trained:
+        stored = found.in_module(found.shape)
+        if found.is_expert and found.is_adapter:
+            # PEFT wraps the module once for each weight, with the first innermost, and joins the experts.
+            module, weight, factor, _ = name.rsplit(".", 3)
+            name = f"{module}.{'base_layer.' * (weight != 'down_proj')}{factor}.weight"
+            experts, rows, columns = stored
+            stored = (experts * rows, columns) if factor == "lora_A" else (rows, columns * experts)
+        entry = TensorEntry.of_floats(_PREFIX + name, "F32", stored)
+        tensors.append(
+            ExportedTensor(
+                entry, (), [Piece.whole(found.name, found.shape)], functools.partial(_arranged, found, stored)
+            )
+        )
+    return tensors
+
+
+def _arranged(parameter: Parameter, shape: tuple[int, ...], values: Values) -> Values:
+    if parameter.is_expert and parameter.module.endswith("lora_B"):
+        values = values.reshape(len(values), math.prod(values.shape[1:])).T
+    return values.reshape(shape)
 
 
 def adapter_settings(model: ModelConfig, lora: Lora) -> dict[str, Any]:
     shape = model.architecture
-    modules = [name.removeprefix(_PREFIX).rpartition(".")[0] for name in adapter_tensors(shape)]
-    in_full = [module for module in dict.fromkeys(modules) if not module.endswith((".lora_A", ".lora_B"))]
+    trained = {found.name: found for found in shape.parameters() if found.is_trained}
+    adapted = [found for found in shape.weights if adapter_names(found.name)[0] in trained]
+    in_full = [found.module for found in trained.values() if not found.is_adapter]
+    in_full += [shape.head.rpartition(".")[0]] * (shape.tied and shape.embedding in trained)
     return {
         "peft_type": "LORA",
         "task_type": "CAUSAL_LM",
@@ -29,9 +56,10 @@ def adapter_settings(model: ModelConfig, lora: Lora) -> dict[str, Any]:
         "r": lora.rank,
         "lora_alpha": lora.alpha,
         "lora_dropout": 0.0,
-        "fan_in_fan_out": bool(shape.foreign and shape.foreign.are_linears_transposed),
+        "fan_in_fan_out": any(found.role is Role.TRANSPOSED_LINEAR and not found.is_expert for found in adapted),
         # In full, as PEFT would take a short name to mean some modules that have no adapter here.
-        "target_modules": [module.removesuffix(".lora_A") for module in modules if module.endswith(".lora_A")],
-        "modules_to_save": in_full or None,
+        "target_modules": [found.module for found in adapted if not found.is_expert],
+        "target_parameters": [found.name for found in adapted if found.is_expert] or None,
+        "modules_to_save": list(dict.fromkeys(in_full)) or None,
         "inference_mode": True,
     }

@@ -12,25 +12,29 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import convert_and_load_state_dict_in_model
+from transformers.core_model_loading import convert_and_load_state_dict_in_model, revert_weight_conversion
 from transformers.modeling_utils import LoadStateDictConfig, load_state_dict
 
 from everstep.workers.contract.config import ModelSource, StoredPart
-from everstep.workers.models.foreign import build_from
-from everstep.workers.models.pretrained import narrowed, parameter_box, whole_part
+from everstep.workers.models.build import build_from, stored_tensors
+from everstep.workers.models.pretrained import narrowed, parameter_box, whole_part, widened
 from everstep.workers.state.pieces import Piece
 
 _COPIES = (Tensor.to, Tensor.clone, Tensor.contiguous, torch.clone)
 
 
 def trace_loading(
-    settings: Mapping[str, Any], code_source: ModelSource | None, shapes: Mapping[str, Sequence[int]]
+    settings: Mapping[str, Any], code_source: ModelSource | None, shapes: Mapping[str, Sequence[int]] | None
 ) -> dict[str, Any]:
     """Gives the `parts` of each parameter that is loaded, and the `misfits`, which are stored in another shape.
 
-    A parameter whose conversion is more than cutting, joining and transposing has None for its parts.
+    A parameter whose conversion is more than cutting, joining and transposing has None for its parts. Without
+    `shapes`, the tensors are those that transformers would save.
     """
     model, tracer = build_from(settings, code_source), _Tracer()
+    if shapes is None:
+        own = {name: torch.empty(tensor.shape, device="meta") for name, tensor in stored_tensors(model).items()}
+        shapes = {name: tensor.shape for name, tensor in revert_weight_conversion(model, own).items()}
     stored = {name: torch.empty(tuple(shape), device="meta") for name, shape in shapes.items()}
     for name, tensor in stored.items():
         tracer.note(tensor, [whole_part(name, tuple(tensor.shape))])
@@ -55,7 +59,7 @@ def unpickle_weights(pickled: str, destination: str) -> None:
 
 def _of_parameter(name: str, part: StoredPart) -> StoredPart:
     """A parameter of no dimension is trained as one of one value."""
-    return replace(part, parameter=name) if part.shape else replace(_widened(part, 0), parameter=name)
+    return replace(part, parameter=name) if part.shape else replace(widened(part, 0), parameter=name)
 
 
 class _Tracer(TorchFunctionMode):
@@ -95,7 +99,7 @@ class _Tracer(TorchFunctionMode):
         for tensor in tensors:
             if (parts := self.parts_of(tensor)) is None:
                 return None
-            for part in (_widened(part, dim) for part in parts) if stacks else parts:
+            for part in (widened(part, dim) for part in parts) if stacks else parts:
                 offset = tuple(start + before * (at == dim) for at, start in enumerate(part.offset))
                 joined.append(replace(part, offset=offset))
             before += 1 if stacks else tensor.shape[dim]
@@ -104,14 +108,6 @@ class _Tracer(TorchFunctionMode):
 
 def _key(tensor: Tensor) -> tuple[object, ...]:
     return id(tensor.untyped_storage()), tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
-
-
-def _widened(part: StoredPart, dim: int) -> StoredPart:
-    def inserted(values: tuple[Any, ...], value: object) -> tuple[Any, ...]:
-        return (*values[:dim], value, *values[dim:])
-
-    offset, shape = inserted(part.offset, 0), inserted(part.shape, 1)
-    return replace(part, offset=offset, shape=shape, tensor_dims=inserted(part.tensor_dims, None))
 
 
 def _viewed(parts: list[StoredPart], source: Tensor, view: Tensor) -> list[StoredPart] | None:

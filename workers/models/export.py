@@ -12,7 +12,7 @@ from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.adapter import adapter_settings, adapter_tensors
-from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors, whole_tensor
+from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors
 from everstep.workers.models.trained_weights import TrainedWeights
 from everstep.workers.models.weight_files import INDEX, SINGLE_FILE
 from everstep.workers.state.checkpoint_files import CheckpointFiles
@@ -61,10 +61,9 @@ def model_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
     open_weights = functools.partial(TrainedWeights, config, CheckpointFiles(output, checkpoint))
     files = _weight_files(model_tensors(config.model, _STORED_AS[config.train.precision][0]), open_weights)
     if shape.lora:
-        stored = [whole_tensor(name, piece, "F32") for name, piece in adapter_tensors(shape).items()]
-        files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", stored, open_weights))
+        files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", adapter_tensors(shape), open_weights))
         files.append(_json_file(f"{ADAPTER}/adapter_config.json", adapter_settings(config.model, shape.lora)))
-    for name in shape.foreign.code_files if shape.foreign else ():
+    for name in shape.code_files:
         if code := hub.find_file(config.model.source, name):  # unless the config names another repository's
             files.append(_small_file(name, code.read_bytes()))
     files += [_small_file(name, content) for name, content in tokenizer.files.items()]

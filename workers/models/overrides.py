@@ -1,11 +1,13 @@
-"""Applies `model.overrides` to the config.json of a model that transformers builds, and changes nothing else."""
+"""Applies `model.overrides` to the config.json of a model, and changes nothing else."""
 
+import difflib
 from collections.abc import Mapping
 from typing import Any
 
 from everstep.workers.contract.errors import InputError
 
 _ROPE_NAMES = ("rope_scaling", "rope_parameters", "rope_theta")
+_LAYER_PATTERNS = {"use_sliding_window", "max_window_layers", "sliding_window_pattern", "full_attention_interval"}
 _KEPT_WITH_ANOTHER_TYPE = ("rope_theta", "partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
@@ -22,7 +24,9 @@ def with_overrides(
         is_own = is_rope or key in stored or hasattr(config, key)
         is_of_text = text_name is not None and (hasattr(text, key) or key in _ROPE_NAMES) and key != "model_type"
         if not (is_own or is_of_text):
-            raise InputError(f"{field}.{key} is not a value of a {config.model_type} config.json. Remove it.")
+            near = difflib.get_close_matches(key, [*stored, *text.to_dict()], n=1, cutoff=0.4)
+            fix = f"Did you mean {near[0]}?" if near else "Remove it."
+            raise InputError(f"{field}.{key} is not a value of a {config.model_type} config.json. {fix}")
         if is_of_text:
             for_text[key] = value
         if is_rope:
@@ -54,7 +58,9 @@ def _with_rope(rope: Mapping[str, Any], key: str, value: Any) -> dict[str, Any]:
 
 
 def _with_layer_types(settings: dict[str, Any], config: Any, overrides: Mapping[str, Any]) -> dict[str, Any]:
-    """Fewer layers are the first ones."""
+    """Fewer layers are the first ones. A stored list would outvote the values from which it was derived."""
+    if overrides.keys() & _LAYER_PATTERNS and "layer_types" not in overrides:
+        settings = {key: value for key, value in settings.items() if key != "layer_types"}
     layers, before = overrides.get("num_hidden_layers"), getattr(config, "num_hidden_layers", None)
     lists = [
         key for key, value in settings.items() if "layer" in key and isinstance(value, list) and key not in overrides

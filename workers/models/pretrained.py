@@ -2,12 +2,14 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from everstep.workers.contract.architecture import Parameter
 from everstep.workers.contract.config import ModelConfig, StoredPart
 from everstep.workers.contract.errors import InputError
+from everstep.workers.models.quantised import Tensors
 from everstep.workers.models.weight_files import open_files
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
@@ -19,8 +21,7 @@ class Pretrained:
 
     def __init__(self, model: ModelConfig, files: Sequence[WeightFile]) -> None:
         self._model = model
-        self._files = {name: file for file in files for name in file.tensors}
-        self.tensors = {name: file.tensors[name] for name, file in self._files.items()}
+        self._tensors = Tensors(files)
         self._parts = {
             Piece(parameter.name, parameter.shape, part.offset, part.shape): part
             for parameter, parts in parts_of(model).items()
@@ -34,21 +35,19 @@ class Pretrained:
         return cls(model, open_files(model.source))
 
     def read(self, stored: Piece, part: Piece) -> Values:
-        return read_part(self._files[self._parts[stored].tensor], narrowed(self._parts[stored], part))
+        return read_part(self._tensors, narrowed(self._parts[stored], part))
 
     def entry(self, tensor: str) -> TensorEntry:
         """A base model's files leave out the prefix that its parameters have in a causal model."""
-        foreign = self._model.architecture.foreign
-        bare = tensor.removeprefix(f"{foreign.base_prefix if foreign else 'model'}.")
-        if found := self.tensors.get(tensor) or self.tensors.get(bare):
+        bare = tensor.removeprefix(f"{self._model.architecture.base_prefix}.")
+        if found := self._tensors.entries.get(tensor) or self._tensors.entries.get(bare):
             return found
         shape = self._model.architecture
         hint = " (is tie_word_embeddings right?)" * (tensor in (shape.embedding, shape.head))
         raise self._misfit(f"lack {tensor}, which its config needs{hint}")
 
     def read_bytes(self, tensor: str) -> Iterator[memoryview]:
-        name = self.entry(tensor).name
-        return self._files[name].read_bytes(name)
+        return self._tensors.read_bytes(self.entry(tensor).name)
 
     def _checked(self, part: StoredPart) -> StoredPart:
         entry = self.entry(part.tensor)
@@ -57,7 +56,7 @@ class Pretrained:
         if entry.dtype not in STORED_AS:
             raise InputError(
                 f"model.from: {self._model.source.location} has {part.tensor} as {entry.dtype}. "
-                "Quantised weights are not supported yet. Use the model's bf16, fp16 or fp32 weights."
+                "Quantised weights are read only as fp8 or mxfp4. Use the model's bf16, fp16 or fp32 weights."
             )
         return replace(part, tensor=entry.name)
 
@@ -74,9 +73,45 @@ def misfit(location: str, problem: str) -> InputError:
 def parts_of(model: ModelConfig) -> dict[Parameter, list[StoredPart]]:
     mapped: dict[str, list[StoredPart]] = {}
     for part in model.stored_parts:
-        mapped.setdefault(part.parameter, []).append(part)
-    parameters = model.architecture.base_parameters()
-    return {found: mapped.get(found.name) or [whole_part(found.name, found.shape)] for found in parameters}
+        mapped.setdefault(part.parameter, []).extend(_unfolded(part))
+    return {
+        found: [
+            half
+            for part in mapped.get(found.name) or [whole_part(found.name, found.in_module(found.shape))]
+            for half in _halves(part, found)
+        ]
+        for found in model.architecture.weights
+    }
+
+
+def _unfolded(part: StoredPart) -> list[StoredPart]:
+    if part.count == 1:
+        return [part]
+    return [
+        replace(part, tensor=part.tensor.format(at), offset=(at, *part.offset[1:]), count=1) for at in range(part.count)
+    ]
+
+
+def _halves(part: StoredPart, parameter: Parameter) -> Iterator[StoredPart]:
+    """From a box of the module's weight to boxes of the parameter, which may have the gate and the up half apart."""
+    if (dim := parameter.halves_dim) is None:
+        yield part
+        return
+    size, whole = parameter.shape[dim + 1], Piece.whole("", parameter.in_module(parameter.shape))
+    for half in range(2):
+        if box := parameter_box(part).overlap(whole.narrow(dim, range(half * size, (half + 1) * size))):
+            own = widened(narrowed(part, box), dim)
+            yield replace(own, offset=(*box.offset[:dim], half, box.offset[dim] - half * size, *box.offset[dim + 1 :]))
+
+
+def widened(part: StoredPart, dim: int) -> StoredPart:
+    """With a new dimension of length 1."""
+
+    def inserted(values: tuple[Any, ...], value: object) -> tuple[Any, ...]:
+        return (*values[:dim], value, *values[dim:])
+
+    offset, shape = inserted(part.offset, 0), inserted(part.shape, 1)
+    return replace(part, offset=offset, shape=shape, tensor_dims=inserted(part.tensor_dims, None))
 
 
 def whole_part(name: str, shape: tuple[int, ...]) -> StoredPart:
@@ -106,8 +141,13 @@ def tensor_box(part: StoredPart) -> Piece:
     )
 
 
-def read_part(file: WeightFile, part: StoredPart) -> Values:
-    values, dims = file.read(tensor_box(part)), [dim for dim in part.tensor_dims if dim is not None]
+def read_part(tensors: Tensors, part: StoredPart) -> Values:
+    return from_stored(part, tensors.read(tensor_box(part)))
+
+
+def from_stored(part: StoredPart, values: Values) -> Values:
+    """The values of the tensor's box, in the form of the parameter's."""
+    dims = [dim for dim in part.tensor_dims if dim is not None]
     return np.moveaxis(values, dims, range(len(dims))).reshape(part.shape)
 
 

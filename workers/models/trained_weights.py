@@ -5,11 +5,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from everstep.workers.contract.config import RunConfig
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.contract.architecture import Role, adapter_names
+from everstep.workers.contract.config import ModelConfig, RunConfig
+from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.processes.calls import call
 from everstep.workers.state.checkpoint_files import READ_AHEAD_BYTES, CheckpointFiles
+from everstep.workers.state.older_checkpoints import with_fused_experts
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Shard, Values, read_piece
 from everstep.workers.storage import hub_access
@@ -28,8 +30,10 @@ class TrainedWeights:
         shards, wanted = checkpoint.open(), {piece.name: piece for piece in expected}
         for shard in shards:
             shard.expect(wanted, min(READ_AHEAD_BYTES, _READ_AHEAD_OF_ALL_SHARDS_BYTES // len(shards)))
-            for piece in shard.pieces:
-                self._holders.setdefault(piece.name, []).append(shard)
+        whole = [Piece.whole(found.name, found.shape) for found in self._parameters.values()]
+        for holder in with_fused_experts(shards, whole):
+            for name in {piece.name for piece in holder.pieces}:
+                self._holders.setdefault(name, []).append(holder)
 
     def merged(self, name: str) -> Values:
         """With its adapter's product added, if it has one. The last is kept, as each expert may be a tensor."""
@@ -38,8 +42,12 @@ class TrainedWeights:
             shape, values = self._config.model.architecture, self._read(name)
             down, up = adapter_names(name)
             if shape.lora and down in self._parameters:
-                update = self._read(up) @ self._read(down) * np.float32(shape.lora.alpha / shape.lora.rank)
-                values += update.T if shape.foreign and shape.foreign.are_linears_transposed else update
+                found, factor = self._parameters[name], self._read(down)
+                update = self._read(up).reshape(*factor.shape[:-2], -1, shape.lora.rank) @ factor
+                update *= np.float32(shape.lora.alpha / shape.lora.rank)
+                values += (update.swapaxes(-1, -2) if found.role is Role.TRANSPOSED_LINEAR else update).reshape(
+                    found.shape
+                )
             self._last = name, values
         return self._last[1]
 
@@ -53,24 +61,20 @@ class TrainedWeights:
             return read_piece(piece, self._holders.get(name, []), self._origin)
         if model.pretrained:
             return read_piece(piece, [self.base], model.source.location)
-        if model.architecture.foreign:
-            return self._drawn_buffers[name]
         values = np.empty(piece.shape, np.float32)
-        for part, part_values in first_weights(self._config, [piece]):
+        for part, part_values in initial_weights(self._config, [piece], self._draw):
             values[part.within(piece)] = part_values
         return values
 
+    def _draw(self, _model: ModelConfig, _seed: int, wanted: Sequence[Piece]) -> list[tuple[Piece, Values]]:
+        return [(piece, self._drawn_by_torch[piece.name]) for piece in wanted]
+
     @functools.cached_property
-    def _drawn_buffers(self) -> dict[str, Values]:
-        model = self._config.model
-        pieces = [Piece.whole(found.name, found.shape) for found in self._parameters.values() if not found.is_trained]
-        environment = hub_access.environment() if model.architecture.foreign.code_files else None  # type: ignore[union-attr]
-        function, arguments = "everstep.workers.models.foreign:draw_whole", (model, self._config.train.seed, pieces)
+    def _drawn_by_torch(self) -> dict[str, Values]:
+        model, frozen = self._config.model, (found for found in self._parameters.values() if not found.is_trained)
+        pieces = [Piece.whole(found.name, found.shape) for found in frozen if not found.initial]
+        environment = hub_access.environment() if model.code_source else None
+        function, arguments = "everstep.workers.models.build:draw_whole", (model, self._config.train.seed, pieces)
         return dict(
             call(function, *arguments, timeout_seconds=_DRAWING_SECONDS, with_torch=True, environment=environment)
         )
-
-
-def adapter_names(weight: str) -> tuple[str, str]:
-    module = weight.removesuffix(".weight")
-    return f"{module}.lora_A.weight", f"{module}.lora_B.weight"

@@ -17,7 +17,7 @@ from typing import Any
 
 from everstep.workers.contract.link import Assignment
 from everstep.workers.contract.reports import StepRecord
-from everstep.workers.parallel.torch_private import count_collectives
+from everstep.workers.kernels.torch_private import count_collectives
 from everstep.workers.processes.progress import Progress, show_collectives
 from everstep.workers.state.slots import map_shared
 from everstep.workers.trainer.agent_link import AgentLink

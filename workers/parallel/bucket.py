@@ -16,7 +16,7 @@ from everstep.workers.contract.layout import ceil_div
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
 from everstep.workers.parallel.team import Pending
-from everstep.workers.state.sharding import Holding, is_sharded, tp_piece
+from everstep.workers.state.sharding import Holding, computed_piece, is_sharded
 
 
 class Part:
@@ -24,26 +24,41 @@ class Part:
 
     def __init__(self, parameter: Parameter, held: Holding, mesh: Mesh, shards: int, dtype: torch.dtype) -> None:
         self.parameter, self.held = parameter, held
-        shape = tp_piece(parameter, mesh.layout.tp, mesh.at.tp).shape
-        self.chunk = ceil_div(shape[0], shards) * math.prod(shape[1:])  # the values of each shard, with padding
+        shape, dim = computed_piece(parameter, mesh.layout, mesh.rank).shape, parameter.shard_dim
+        self._matrices = math.prod(shape[:dim])  # each of which is cut
+        # The values of each shard, with padding.
+        self.chunk = self._matrices * ceil_div(shape[dim], shards) * math.prod(shape[dim + 1 :])
         padded = torch.empty(shards * self.chunk, dtype=dtype, device=mesh.device)
-        self.weight = nn.Parameter(padded[: math.prod(shape)].view(shape), parameter.is_trained)
+        self.weight = nn.Parameter(padded[: math.prod(shape)].view(parameter.in_module(shape)), parameter.is_trained)
         self.padded = padded.data  # autograd does not see writes through this, which bring back the same values
         self.master = self.padded
+
+    def by_shard(self, whole: Tensor, shards: Tensor) -> Iterator[tuple[Tensor, Tensor]]:
+        """Views of the same values in the whole weight, and in a tensor that has a row for each shard."""
+        whole, size = whole.reshape(-1)[: self.weight.numel()].view(self._matrices, -1), self.chunk // self._matrices
+        full, rest = divmod(whole.shape[1], size or 1)
+        yield (
+            whole[:, : full * size].unflatten(1, (full, size)),
+            shards[:full].unflatten(1, (self._matrices, size)).transpose(0, 1),
+        )
+        if rest:
+            yield whole[:, -rest:], shards[full, : self._matrices * rest].view(-1, rest)
 
 
 class Bucket:
     def __init__(self, holdings: Mapping[Parameter, Holding], mesh: Mesh, dtype: torch.dtype) -> None:
-        """The parameters are all trained or all frozen, and all dense or all experts'."""
+        """The parameters are all trained or all frozen, all dense or all experts', and all of one dtype."""
         first, layout = next(iter(holdings)), mesh.layout
-        sharing = mesh.dense if first.expert is None else mesh.experts
+        sharing = mesh.experts if first.is_expert else mesh.dense
         self._mesh, self._replicas = mesh, sharing.replicas
         self._shards = sharing.shards if is_sharded(first, layout) else mesh.alone
         self.is_trained = first.is_trained
+        dtype = torch.float32 if first.keeps_fp32 else dtype
         master_dtype = torch.float32 if self.is_trained else dtype
         is_apart = master_dtype != dtype or (layout.offload != "none" and is_sharded(first, layout))
         self._frees = layout.zero == 3 and (is_apart or self._shards.size > 1)
-        self._is_own_master = not (is_apart or self._frees)
+        self._is_one_run = not first.shard_dim or self._shards.size == 1  # a shard's values, within the weight
+        self._is_own_master = self._is_one_run and not (is_apart or self._frees)
         self._keeps_whole_gradients = layout.zero <= 1 or self._shards.size == 1
         self.parts = [Part(parameter, held, mesh, self._shards.size, dtype) for parameter, held in holdings.items()]
         *self._starts, self._length = itertools.accumulate((part.chunk for part in self.parts), initial=0)
@@ -88,7 +103,8 @@ class Bucket:
         if self._shards.size == 1:
             self._fetching = lambda: own
         else:
-            self._fetching = self._shards.start_all_gather(own, first if len(self.parts) == 1 else None)
+            is_direct = len(self.parts) == 1 and self._is_one_run
+            self._fetching = self._shards.start_all_gather(own, first if is_direct else None)
 
     def fetch(self) -> None:
         self.start_fetching()
@@ -96,8 +112,9 @@ class Bucket:
             gathered, self._fetching, self._is_fetched = self._fetching(), None, True
             for part, start in zip(self.parts, self._starts, strict=True):
                 if gathered is not part.padded:
-                    by_shard = gathered.view(self._shards.size, -1)[:, start : start + part.chunk]
-                    part.padded.view_as(by_shard).copy_(by_shard)
+                    shards = gathered.view(self._shards.size, -1)[:, start : start + part.chunk]
+                    for target, source in part.by_shard(part.padded, shards):
+                        target.copy_(source)
 
     def release(self) -> None:
         if self._fetching:  # and not needed after all
@@ -141,9 +158,6 @@ class Bucket:
         """Into fp32."""
         for part, start in zip(self.parts, self._starts, strict=True):
             if part.weight.grad is not None:
-                gradient, part.weight.grad = part.weight.grad.reshape(-1), None
-                target = self._accumulator()[:, start : start + part.chunk]
-                full, rest = divmod(len(gradient), part.chunk)
-                target[:full] += gradient[: full * part.chunk].view(full, part.chunk)
-                if rest:
-                    target[full, :rest] += gradient[-rest:]
+                gradient, part.weight.grad = part.weight.grad, None
+                for source, target in part.by_shard(gradient, self._accumulator()[:, start : start + part.chunk]):
+                    target.add_(source)

@@ -1,117 +1,149 @@
-"""Context parallelism: each rank has some of each row's tokens, and keys and values go round a ring.
+"""Attention over a rank's tokens. Under context parallelism, keys and values go round a ring.
 
-A row is cut into twice as many chunks as there are ranks. Each rank takes one from either end, so under the causal
-mask all have the same work.
+A row is then cut into twice as many chunks as there are ranks. Each rank takes one from either end, so under the
+causal mask all have the same work.
 """
 
-import math
+import functools
+import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
-from everstep.workers.models.decoder import Attention, Decoder
-from everstep.workers.models.layers import uncompiled
+from everstep.workers.kernels.attention import Block, Scoring, attend, attend_backward
+from everstep.workers.kernels.tape import Tape
 from everstep.workers.parallel.team import Team
 
-_TILE_TOKENS = 1024  # scores exist for this many queries and keys at once
 
-
-def chunks_of(length: int, ranks: int, rank: int) -> tuple[range, range]:
+def chunks_of(length: int, ranks: int, rank: int) -> tuple[range, ...]:
+    if ranks == 1:
+        return (range(length),)
     size = length // (2 * ranks)
     return range(rank * size, (rank + 1) * size), range(length - (rank + 1) * size, length - rank * size)
 
 
-@dataclass(frozen=True)
-class Ring:
-    """Takes the place of a mask."""
+class Sequences:
+    """Where they lie in a micro-batch's whole rows. A rank's tokens are its chunks of each row, end to end."""
 
-    team: Team
-    sequences: Tensor  # for each token of the whole rows, the number of its sequence
-    window: int | None
+    def __init__(self, position_ids: NDArray[np.int64], team: Team) -> None:
+        self.team, self._length = team, position_ids.shape[1]
+        self.bounds = [np.append(np.union1d([0], np.flatnonzero(row == 0)), self._length) for row in position_ids]
+        self.are_whole_rows = team.size == 1 and all(len(bounds) == 2 for bounds in self.bounds)
 
-    def tiles(self, turn: int) -> Iterator[tuple[slice, slice, Tensor]]:
-        """The queries and keys that meet once the keys have been passed on `turn` times, and which pairs are hidden."""
-        window = self.window or self.sequences.shape[1]
-        for own, queries in self._spans(self.team.index):
-            for theirs, keys in self._spans((self.team.index - turn) % self.team.size):
-                if keys.start < queries.stop and queries.start - keys[-1] < window:
-                    asking, asked = (self.sequences[:, span.start : span.stop] for span in (queries, keys))
-                    offset = queries.start - keys.start
-                    is_seen = (asking[:, :, None] == asked[:, None, :]).tril(offset).triu(offset - window + 1)
-                    yield own, theirs, ~is_seen[:, None, None]
+    def blocks(self, turn: int, window: int | None) -> Iterator[Block]:
+        """What meets once the keys have been passed on `turn` times. Nothing that is wholly masked does."""
+        if turn == 0:
+            yield self._diagonal
+        holder, reach = (self.team.index - turn) % self.team.size, window or self._length
+        for row, bounds in enumerate(self.bounds if self.team.size > 1 else ()):
+            for (own, queries), (theirs, keys) in itertools.product(self._chunks(row), self._chunks(row, holder)):
+                # Only the sequence of the first query can have begun in an earlier chunk.
+                after = int(bounds.searchsorted(queries.start, "right"))
+                first = max(keys.start, int(bounds[after - 1]), queries.start - reach + 1)
+                if first < keys.stop <= queries.start:
+                    stop = min(queries.stop, int(bounds[after]), keys.stop - 1 + reach)
+                    spans = (own + queries.start, own + stop), (theirs + first, theirs + keys.stop)
+                    yield Block(*spans, queries.start - first)
 
-    def _spans(self, rank: int) -> Iterator[tuple[slice, range]]:
-        """Where each is among the rank's tokens, and in the row."""
-        for number, chunk in enumerate(chunks_of(self.sequences.shape[1], self.team.size, rank)):
-            for start in range(0, len(chunk), _TILE_TOKENS):
-                span, first = chunk[start : start + _TILE_TOKENS], number * len(chunk) + start
-                yield slice(first, first + len(span)), span
+    @functools.cached_property
+    def _diagonal(self) -> Block:
+        edges = [
+            shift + np.clip(bounds, chunk.start, chunk.stop)
+            for row, bounds in enumerate(self.bounds)
+            for shift, chunk in self._chunks(row)
+        ]
+        bounds = tuple(np.unique(np.concatenate(edges)).tolist())
+        return Block(bounds, bounds)
 
-
-def apply_context_parallel(model: Decoder) -> None:
-    for module in model.modules():
-        if isinstance(module, Attention):
-            module.attend = _attend
-
-
-@uncompiled
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, ring: Ring) -> Tensor:
-    # (rows, key heads, queries' heads for each of those, tokens, head size)
-    mixed: Tensor = _RingAttention.apply(  # type: ignore[no-untyped-call]
-        queries.unflatten(1, (keys.shape[1], -1)), torch.stack([keys, values])[:, :, :, None], ring
-    )
-    return mixed.flatten(1, 2)
+    def _chunks(self, row: int, rank: int | None = None) -> Iterator[tuple[int, range]]:
+        """With what turns a column of the row into a place among the rank's tokens."""
+        chunks = chunks_of(self._length, self.team.size, self.team.index if rank is None else rank)
+        for number, chunk in enumerate(chunks):
+            yield (row * len(chunks) + number) * len(chunk) - chunk.start, chunk
 
 
-def _round_trip(pairs: Tensor, team: Team) -> Iterator[tuple[int, Tensor]]:
+def attend_sequences(
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    sinks: Tensor | None,
+    sequences: Sequences,
+    scoring: Scoring,
+    tape: Tape,
+) -> Tensor:
+    """Each is (tokens, heads, head size). A head's sink is the score of a key whose value is 0."""
+    mixed: Tensor = _Attention.apply(queries, keys, values, sinks, sequences, scoring, tape)  # type: ignore[no-untyped-call]
+    return mixed
+
+
+def _round_trip(keys: Tensor, values: Tensor, team: Team) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each rank's keys and values in turn. The next travel while these are used."""
+    width, pairs = keys.shape[-1], torch.cat([keys, values], dim=-1) if team.size > 1 else keys
     for turn in range(team.size - 1):
         arriving = team.start_passing_on(pairs)
-        yield turn, pairs
+        yield turn, keys, values
         pairs = arriving()
-    yield team.size - 1, pairs
+        keys, values = pairs[..., :width], pairs[..., width:]
+    yield team.size - 1, keys, values
 
 
-def _scores(queries: Tensor, keys: Tensor, is_hidden: Tensor) -> Tensor:
-    return (queries @ keys.mT).float().mul_(queries.shape[-1] ** -0.5).masked_fill_(is_hidden, -math.inf)
+def _merge(mixed: Tensor, log_sums: Tensor, part: Tensor | None, part_sums: Tensor) -> None:
+    """In place."""
+    total = torch.logaddexp(log_sums, part_sums)
+    mixed.mul_((log_sums - total).exp().T[..., None])
+    if part is not None:
+        mixed.addcmul_(part, (part_sums - total).exp().T[..., None])
+    log_sums.copy_(total)
 
 
-class _RingAttention(torch.autograd.Function):
+def _forward(
+    queries: Tensor, own_keys: Tensor, own_values: Tensor, sinks: Tensor | None, sequences: Sequences, scoring: Scoring
+) -> tuple[Tensor, Tensor]:
+    results = (
+        (block, *attend(queries[block.queries], keys[block.keys], values[block.keys], block, scoring))
+        for turn, keys, values in _round_trip(own_keys, own_values, sequences.team)
+        for block in sequences.blocks(turn, scoring.window)
+    )
+    _, mixed, log_sums = next(results)  # the diagonal has all queries
+    for block, part, part_sums in results:
+        mixed = mixed.float()
+        _merge(mixed[block.queries], log_sums[:, block.queries], part, part_sums)
+    if sinks is not None:
+        _merge(mixed, log_sums, None, sinks.float()[:, None])
+    return mixed.to(queries.dtype).contiguous(), log_sums
+
+
+class _Attention(torch.autograd.Function):
+    """Autograd cannot merge blocks, as a fused kernel's backward pass ignores the gradient of its log-sum-exp."""
+
     @staticmethod
-    def forward(ctx: Any, queries: Tensor, own_pairs: Tensor, ring: Ring) -> Tensor:
-        mixed = torch.zeros_like(queries, dtype=torch.float32)
-        # Finite, so that a query which sees no key of a tile subtracts no infinity from another.
-        log_sums = mixed.new_full((*queries.shape[:-1], 1), torch.finfo(torch.float32).min)
-        for turn, (keys, values) in _round_trip(own_pairs, ring.team):
-            for own, theirs, is_hidden in ring.tiles(turn):
-                scores = _scores(queries[..., own, :], keys[..., theirs, :], is_hidden)
-                before = log_sums[..., own, :]
-                after = torch.logaddexp(before, scores.logsumexp(dim=-1, keepdim=True))
-                added = scores.sub_(after).exp_().to(values.dtype) @ values[..., theirs, :]
-                mixed[..., own, :].mul_((before - after).exp()).add_(added)
-                before.copy_(after)
-        mixed = mixed.to(queries.dtype)
-        ctx.ring = ring
-        ctx.save_for_backward(queries, own_pairs, mixed, log_sums)
-        return mixed
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        *tensors, ctx.sequences, ctx.scoring, tape = arguments
+        mixed, log_sums = tape.keep(lambda: _forward(*arguments[:-1]))
+        ctx.save_for_backward(*tensors, mixed, log_sums)
+        return cast(Tensor, mixed)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        queries, own_pairs, mixed, log_sums = ctx.saved_tensors
-        ring, dtype = ctx.ring, queries.dtype
-        mean_effects = (gradient.float() * mixed).sum(dim=-1, keepdim=True)
-        of_queries, of_pairs = (tensor.new_zeros(tensor.shape, dtype=torch.float32) for tensor in (queries, own_pairs))
-        for turn, (keys, values) in _round_trip(own_pairs, ring.team):
-            for own, theirs, is_hidden in ring.tiles(turn):
-                asking, asked, of_mixed = queries[..., own, :], keys[..., theirs, :], gradient[..., own, :]
-                shares = _scores(asking, asked, is_hidden).sub_(log_sums[..., own, :]).exp_()
-                effects = (of_mixed @ values[..., theirs, :].mT).float() - mean_effects[..., own, :]
-                of_scores = (effects * shares * queries.shape[-1] ** -0.5).to(dtype)
-                of_queries[..., own, :] += of_scores @ asked
-                of_pairs[0, ..., theirs, :] += (of_scores.mT @ asking).sum(dim=2, keepdim=True)
-                of_pairs[1, ..., theirs, :] += (shares.to(dtype).mT @ of_mixed).sum(dim=2, keepdim=True)
-            of_pairs = ring.team.start_passing_on(of_pairs)()  # they follow their keys, and at last reach home
-        return of_queries.to(dtype), of_pairs.to(dtype), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        queries, own_keys, own_values, sinks, mixed, log_sums = ctx.saved_tensors
+        team, totals = ctx.sequences.team, list[Tensor]()
+        for turn, keys, values in _round_trip(own_keys, own_values, team):
+            for block in ctx.sequences.blocks(turn, ctx.scoring.window):
+                asking, asked = block.queries, block.keys
+                sides = gradient[asking], queries[asking], keys[asked], values[asked], mixed[asking]
+                parts = attend_backward(*sides, log_sums[:, asking], block, ctx.scoring)
+                for total, span, part in zip(totals, (asking, asked, asked), parts, strict=False):
+                    total[span] += part
+                totals = totals or [part.float() if team.size > 1 else part for part in parts]
+            if team.size > 1:  # they follow their keys, and at last reach home
+                arrived = team.start_passing_on(torch.cat(totals[1:], dim=-1))()
+                totals[1:] = arrived.split([keys.shape[-1], values.shape[-1]], dim=-1)
+        of_sinks = None
+        if sinks is not None:
+            effects = (gradient.float() * mixed).sum(dim=-1).T
+            of_sinks = -((sinks.float()[:, None] - log_sums).exp() * effects).sum(dim=1).to(sinks.dtype)
+        return *(total.to(queries.dtype) for total in totals), of_sinks, None, None, None

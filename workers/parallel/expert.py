@@ -1,35 +1,100 @@
-"""Expert parallelism: each rank has some of the experts, and tokens travel to them and back."""
+"""The forward pass of an MoE layer's experts, on transformers' fused weights. It drops no token.
 
-import functools
+Under expert parallelism each rank has some of the experts, and tokens travel to them and back. Under tensor
+parallelism it has a part of each one's width.
+"""
+
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from everstep.workers.models.decoder import Decoder
-from everstep.workers.models.experts import Mixture
+from everstep.workers.kernels.experts import Groups, grouped_linear
+from everstep.workers.kernels.linear import Matmuls
+from everstep.workers.kernels.torch_private import gated
+from everstep.workers.kernels.uncompiled import uncompiled
+from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.team import Team
+from everstep.workers.parallel.tensor import gather, gathered, scatter_sum
 
 
-def apply_expert_parallel(model: Decoder, team: Team) -> None:
-    for module in model.modules():
-        if isinstance(module, Mixture):
-            module.dispatch = functools.partial(_dispatch, module, team)
+class GroupedExperts:
+    def __init__(self, module: Any, count: int, mesh: Mesh, matmuls: Matmuls) -> None:
+        self._module, self._count, self._mesh, self._matmuls = module, count, mesh, matmuls
+        self.adapters: dict[str, tuple[Tensor, Tensor, float]] = {}  # by the weight's name: A, B and the scale
+        self.on_routing: Callable[[Tensor], None] = lambda _chosen: None
+
+    @uncompiled  # its shapes follow the data
+    def __call__(self, *arguments: Tensor, **named: Tensor) -> Tensor:
+        hidden, chosen, weights = *arguments, *named.values()
+        self.on_routing(chosen)
+        if (tp := self._mesh.tp).size > 1:
+            hidden, chosen, weights = gather(hidden, tp), gathered(chosen, tp), gather(weights, tp)
+        experts, order = chosen.flatten().sort(stable=True)
+        counts = torch.searchsorted(experts, torch.arange(self._count + 1, device=chosen.device)).diff()
+        back, per_token = order.argsort(), chosen.shape[-1]
+        tokens = _permuted(hidden, order // per_token, back)
+        outputs = self._dispatch(tokens, counts) if self._mesh.ep.size > 1 else self._run(tokens, counts)
+        by_token = _permuted(outputs, back, order).unflatten(0, (-1, per_token))
+        return scatter_sum((by_token * weights[..., None].to(hidden.dtype)).sum(dim=1), tp, self._matmuls)
+
+    def _dispatch(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        team = self._mesh.ep
+        coming = team.start_all_to_all(counts)().view(team.size, -1)  # from each rank, for each expert here
+        with team.progress.waiting(team.kind):  # on a GPU, this is where the host waits for the others
+            giving, taking = counts.view(team.size, -1).sum(dim=1).tolist(), coming.sum(dim=1).tolist()
+        arrived = _AllToAll.apply(tokens, giving, taking, team)  # type: ignore[no-untyped-call]
+        experts = torch.arange(coming.shape[1], device=tokens.device).repeat(team.size)
+        order = experts.repeat_interleave(coming.flatten(), output_size=len(arrived)).argsort(stable=True)
+        back = order.argsort()
+        outputs = self._run(_permuted(arrived, order, back), coming.sum(dim=0))
+        returned: Tensor = _AllToAll.apply(_permuted(outputs, back, order), taking, giving, team)  # type: ignore[no-untyped-call]
+        return returned
+
+    def _run(self, tokens: Tensor, counts: Tensor) -> Tensor:
+        module, groups = self._module, Groups(counts)
+
+        def linear(name: str, inputs: Tensor, bias_share: float = 1) -> Tensor:
+            outputs = grouped_linear(inputs, getattr(module, name), groups, module.is_transposed, self._matmuls)
+            if name in self.adapters:
+                down, up, scale = self.adapters[name]
+                narrow = grouped_linear(inputs, down, groups, False, self._matmuls) * scale
+                outputs = outputs + grouped_linear(narrow, up, groups, False, self._matmuls)
+            if module.has_bias:
+                experts = torch.repeat_interleave(counts, output_size=len(inputs))
+                outputs = outputs + torch.embedding(getattr(module, f"{name}_bias") * bias_share, experts)
+            return outputs
+
+        wide = (
+            gated(module, linear("gate_up_proj", tokens))
+            if module.has_gate
+            else module.act_fn(linear("up_proj", tokens))
+        )
+        return linear("down_proj", wide, 1 / self._mesh.tp.size)
 
 
-def _dispatch(mixture: Mixture, team: Team, tokens: Tensor, counts: Tensor) -> Tensor:
-    coming = team.start_all_to_all(counts)().view(team.size, -1)  # from each rank, for each expert here
-    with team.progress.waiting(team.kind):  # on a GPU, this is where the host waits for the others
-        giving, taking = counts.view(team.size, -1).sum(dim=1).tolist(), coming.sum(dim=1).tolist()
-    arrived = _Exchange.apply(tokens, giving, taking, team)  # type: ignore[no-untyped-call]
-    experts = torch.arange(coming.shape[1], device=tokens.device).repeat(team.size)
-    order = experts.repeat_interleave(coming.flatten(), output_size=len(arrived)).argsort(stable=True)
-    outputs = mixture.run_own(arrived.index_select(0, order), coming.sum(dim=0))
-    returned: Tensor = _Exchange.apply(outputs.index_select(0, order.argsort()), taking, giving, team)  # type: ignore[no-untyped-call]
-    return returned
+def _permuted(rows: Tensor, order: Tensor, back: Tensor) -> Tensor:
+    """`order` takes each row equally often, and `back` lists where the copies of each have gone."""
+    result: Tensor = _Permute.apply(rows, order, back)  # type: ignore[no-untyped-call]
+    return result
 
 
-class _Exchange(torch.autograd.Function):
+class _Permute(torch.autograd.Function):
+    """Autograd would add the gradients with atomics, which are slow and round differently each time."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, order: Tensor, back: Tensor) -> Tensor:
+        ctx.back, ctx.rows = back, len(rows)
+        return rows.index_select(0, order)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        copies = gradient.index_select(0, ctx.back)
+        return copies if len(copies) == ctx.rows else copies.unflatten(0, (ctx.rows, -1)).sum(dim=1), None, None
+
+
+class _AllToAll(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tokens: Tensor, giving: list[int], taking: list[int], team: Team) -> Tensor:
         ctx.way_back, ctx.team = (taking, giving), team

@@ -21,7 +21,7 @@ class Stage(Protocol[Rows]):
     def backward(self, rows: Rows, gradient: Tensor | None) -> Tensor | None: ...
 
     def weights(self, rows: Rows) -> None:
-        """What `backward` has put off."""
+        """What `backward` has deferred."""
 
 
 def run_pipeline(

@@ -1,87 +1,130 @@
 """Tensor parallelism: each rank has some of the heads, of the MLP's width and of the vocabulary.
 
-Between those, each has some of the tokens (sequence parallelism), shaped (1, tokens, hidden size).
+Between those, each has some of each row's tokens (sequence parallelism). Wherever all ranks hold the same values, each
+has only a part of their gradient. So the gradients of all weights that are not split are summed over the ranks.
 """
 
 import functools
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from everstep.workers.models.decoder import Block, Decoder
-from everstep.workers.models.layers import Linear, Mlp, note_recipe, recipe_of, uncompiled
+from everstep.workers.contract.architecture import Parameter, Role
+from everstep.workers.contract.layout import even_share
+from everstep.workers.kernels.linear import Matmuls
+from everstep.workers.kernels.uncompiled import uncompiled
 from everstep.workers.parallel.team import Team
 
+_TOKENS = -2
+Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
-def apply_tensor_parallel(model: Decoder, team: Team) -> None:
-    for block in model.layers.values():
-        assert isinstance(block, Block)
-        _surround(block.self_attn, block.self_attn.o_proj, team)
-        _surround(block.mlp, block.mlp.down_proj if isinstance(block.mlp, Mlp) else None, team)
+
+def apply_tensor_parallel(
+    model: nn.Module, parameters: Iterable[Parameter], mixers: Iterable[str], team: Team, matmuls: Matmuls
+) -> None:
+    """`mixers` are the paths of the modules that need whole rows, even if none of their weights is split."""
+    split = [found for found in parameters if found.role is Role.LINEAR and found.tp_dim is not None]
+    sums_up = dict.fromkeys(mixers, False)
+    for weight in (found for found in split if not found.is_expert):
+        linear: Any = model.get_submodule(weight.module)
+        region = next(
+            (path for path in sums_up if weight.name.startswith(f"{path}.")), weight.module.rpartition(".")[0]
+        )
+        sums_up[region] = sums_up.get(region, False) or weight.tp_dim == 1
+        if weight.tp_dim == 1:
+            for partial in filter(None, [linear, getattr(linear, "lora_B", None)]):
+                partial.is_partial = True
+            linear.register_forward_hook(functools.partial(_summing, team, matmuls))
+        if weight.tp_joins and weight.tp_dim == 1:
+            linear.register_forward_pre_hook(lambda _, inputs: (own_part(inputs[0], team, -1),))
+        elif weight.tp_joins:
+            linear.register_forward_hook(lambda _, __, outputs: gather(outputs, team, -1))
+    for path, is_summed in sums_up.items():
+        module = model.get_submodule(path)
+        module.register_forward_pre_hook(functools.partial(_entering, team), with_kwargs=True)
+        if not is_summed:
+            module.register_forward_hook(
+                lambda _, __, outputs: with_hidden(outputs, own_part(hidden_in(outputs), team))
+            )
+
+
+def hidden_in(outputs: Any) -> Tensor:
+    hidden: Tensor = outputs[0] if isinstance(outputs, tuple | list) else outputs
+    return hidden
+
+
+def with_hidden(outputs: Any, hidden: Tensor) -> Any:
+    return (hidden, *outputs[1:]) if isinstance(outputs, tuple | list) else hidden
+
+
+def hidden_argument(arguments: tuple[Any, ...], named: dict[str, Any]) -> Tensor:
+    hidden: Tensor = arguments[0] if arguments else named["hidden_states"]
+    return hidden
+
+
+def with_hidden_argument(arguments: tuple[Any, ...], named: dict[str, Any], hidden: Tensor) -> Arguments:
+    return ((hidden, *arguments[1:]), named) if arguments else ((), named | {"hidden_states": hidden})
+
+
+def own_part(whole: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
+    own = even_share(whole.shape[dim], team.size, team.index)
+    return whole.narrow(dim, own.start, len(own)).clone(memory_format=torch.contiguous_format)
 
 
 @uncompiled
-def gather_tokens(own: Tensor, team: Team) -> Tensor:
-    """All ranks' tokens. The backward pass sums the ranks' gradients."""
-    if team.size == 1:
-        return own
-    whole: Tensor = _Gather.apply(own, team)  # type: ignore[no-untyped-call]
-    if make_own := recipe_of(own):
-        note_recipe(whole, lambda: gathered(make_own(), team))
-    return whole
+def gather(own: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
+    """All ranks' parts. The backward pass sums the ranks' gradients."""
+    return own if team.size == 1 else _exchange(own, team, dim, gathered, _scattered)
 
 
 @uncompiled
-def scatter_sum(part: Tensor, team: Team) -> Tensor:
+def scatter_sum(part: Tensor, team: Team, matmuls: Matmuls) -> Tensor:
     """This rank's tokens of the sum of all ranks' parts."""
-    own: Tensor = _Scatter.apply(part, team) if team.size > 1 else part  # type: ignore[no-untyped-call]
-    return own
+
+    def taped(part: Tensor, team: Team, dim: int) -> Tensor:
+        return matmuls.tape.keep_one(lambda: _scattered(part, team, dim))
+
+    return part if team.size == 1 else _exchange(part, team, _TOKENS, taped, gathered)
 
 
-def gathered(own: Tensor, team: Team) -> Tensor:
-    return team.start_all_gather(own.flatten(0, 1).contiguous())()[None] if team.size > 1 else own
+def gathered(own: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
+    dim %= own.ndim
+    whole = team.start_all_gather(own.contiguous()[None])()
+    return whole.movedim(0, dim).flatten(dim, dim + 1).detach()
 
 
-def _scattered(part: Tensor, team: Team) -> Tensor:
-    return team.start_reduce_scatter(part.flatten(0, 1).float().contiguous())()[None].to(part.dtype)
+def _scattered(part: Tensor, team: Team, dim: int) -> Tensor:
+    dim %= part.ndim
+    by_rank = part.unflatten(dim, (team.size, -1)).movedim(dim, 0)
+    summed = team.start_reduce_scatter(by_rank.to(torch.float32, memory_format=torch.contiguous_format).contiguous())()
+    return summed[0].to(part.dtype).detach()
 
 
-def _surround(module: nn.Module, last_linear: Linear | None, team: Team) -> None:
-    """By hooks, so that the collectives stay outside the module's own forward, which is timed as compute."""
-    biased = last_linear if last_linear and last_linear.adds_bias else None
-    if biased:
-        biased.adds_bias = False
-    module.register_forward_pre_hook(functools.partial(_entering, team))
-    module.register_forward_hook(functools.partial(_leaving, team, biased))
+def _entering(team: Team, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
+    return with_hidden_argument(arguments, named, gather(hidden_argument(arguments, named), team))
 
 
-def _entering(team: Team, _: nn.Module, inputs: tuple[Any, ...]) -> tuple[Any, ...]:
-    return gather_tokens(inputs[0], team), *inputs[1:]
+def _summing(team: Team, matmuls: Matmuls, linear: Any, _: object, part: Tensor) -> Tensor:
+    total = scatter_sum(part, team, matmuls)
+    return total if linear.bias is None else total + linear.bias
 
 
-def _leaving(team: Team, biased: Linear | None, _: nn.Module, __: object, part: Tensor) -> Tensor:
-    total: Tensor = scatter_sum(part, team)
-    return total + biased.bias if biased else total
+Collective = Callable[[Tensor, Team, int], Tensor]
 
 
-class _Gather(torch.autograd.Function):
+def _exchange(tensor: Tensor, team: Team, dim: int, forward: Collective, backward: Collective) -> Tensor:
+    result: Tensor = _Exchange.apply(tensor, team, dim, forward, backward)  # type: ignore[no-untyped-call]
+    return result
+
+
+class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, own: Tensor, team: Team) -> Tensor:
-        ctx.team = team
-        return gathered(own, team)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return _scattered(gradient, ctx.team), None
-
-
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, part: Tensor, team: Team) -> Tensor:
-        ctx.team, ctx.shape = team, part.shape
-        return _scattered(part, team)
+    def forward(ctx: Any, tensor: Tensor, team: Team, dim: int, forward: Collective, backward: Collective) -> Tensor:
+        ctx.go_back = lambda gradient: backward(gradient, team, dim)
+        return forward(tensor, team, dim)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gathered(gradient, ctx.team).view(ctx.shape), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:
+        return ctx.go_back(gradient), None, None, None, None

@@ -1,54 +1,111 @@
-"""The embedding and the loss, from a rank's own rows of the vocabulary. Both compute their gradients themselves."""
+"""The vocabulary-parallel embedding and loss. Both add their weight's gradient to its fp32 sum themselves."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.layout import ceil_div, even_share
-from everstep.workers.parallel.products import add_product, product
+from everstep.workers.kernels.linear import add_product, product
 from everstep.workers.parallel.team import Team
-from everstep.workers.parallel.tensor import gathered, scatter_sum
 
 # The most logits that exist at once. A GPU needs larger products to be kept busy.
 CHUNK_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 
+@dataclass(frozen=True)
+class LogitTransform:
+    """What a family does to its head's outputs: it scales them, and then caps them softly."""
+
+    scale: float = 1.0
+    soft_cap: float | None = None
+
+    @staticmethod
+    def questions(vocab_size: int) -> Tensor:
+        return torch.cat([torch.tensor([2.0**-12, 2.0**30]), torch.linspace(-64, 64, vocab_size - 2)])[None, None]
+
+    @classmethod
+    def of_answers(cls, logits: Tensor, vocab_size: int) -> "LogitTransform":
+        """From what the model has made of `questions`."""
+        questions = cls.questions(vocab_size)
+        if logits.shape == questions.shape:
+            scale, largest = (logits[0, 0, :2] / questions[0, 0, :2]).tolist()
+            found = cls(scale, None if largest > scale / 2 else logits[0, 0, 1].item())
+            if found(questions).allclose(logits.float(), rtol=1e-5, atol=1e-6):
+                return found
+        raise ValueError("it does more to its logits than to scale or cap them")
+
+    def __call__(self, outputs: Tensor) -> Tensor:
+        if self.soft_cap:
+            return outputs.float().mul_(self.scale / self.soft_cap).tanh_().mul_(self.soft_cap)
+        return outputs if self.scale == 1 else outputs.float().mul_(self.scale)
+
+
+@dataclass(frozen=True)
+class Head:
+    weight: Tensor  # this rank's rows
+    weight_gradient: Tensor | None
+    bias: Tensor | None  # whole
+    transform: LogitTransform
+
+
 class Vocabulary:
-    def __init__(self, shape: Architecture, team: Team) -> None:
-        self._shape, self._team = shape, team
-        self._own = even_share(shape.vocab_size, team.size, team.index)
+    def __init__(self, size: int, team: Team) -> None:
+        self._size, self._team = size, team
+        self._own = even_share(size, team.size, team.index)
 
-    def embed(self, ids: Tensor, weight: Tensor) -> Tensor:
+    def embed(self, ids: Tensor, weight: Tensor, pad_id: int | None, total: Callable[[], Tensor] | None) -> Tensor:
+        """`total` gives the sum of the weight's gradient, if it is trained."""
         rows, is_own = self._rows_of(ids)
-        embedded: Tensor = scatter_sum(weight.detach()[rows] * is_own[..., None], self._team)
-        return embedded
+        embedded = weight.detach()[rows]
+        if self._team.size > 1:
+            embedded = self._team.all_reduce(embedded * is_own[..., None])
+        if total is None:
+            return embedded
+        counts = is_own if pad_id is None else is_own & (ids != pad_id)
 
-    def add_embedding_gradient(self, ids: Tensor, gradient: Tensor, weight_gradient: Tensor) -> None:
-        rows, counts = self._rows_of(ids.flatten())
-        if self._shape.pad_token_id is not None:
-            counts &= ids.flatten() != self._shape.pad_token_id
-        weight_gradient.index_add_(0, rows, gathered(gradient, self._team).flatten(0, 1).float() * counts[:, None])
+        def add_gradient(gradient: Tensor) -> None:
+            summed = self._team.all_reduce(gradient.to(torch.float32, copy=self._team.size > 1).contiguous())
+            total().index_add_(0, rows.flatten(), (summed * counts[..., None]).flatten(0, -2))
 
-    def loss(
-        self, hidden: Tensor, targets: Tensor, weight: Tensor, scale: float | None, weight_gradient: Tensor | None
+        result: Tensor = _Embedded.apply(torch.empty(0, requires_grad=True), [embedded], add_gradient)  # type: ignore[no-untyped-call]
+        return result
+
+    def cross_entropy(
+        self, hidden: Tensor, targets: Tensor, head: Head, scale: float | Tensor | None
     ) -> tuple[Tensor, Tensor]:
-        """Each token's loss and, with a `scale`, this rank's part of that multiple of their gradient by `hidden`."""
-        at_once = max(1, CHUNK_VALUES[hidden.device.type] // ceil_div(self._shape.vocab_size, self._team.size))
-        chunks = max(1, ceil_div(len(hidden), at_once))
+        """Each token's loss and, with a `scale` for all or for each, this rank's part of their gradient by `hidden`."""
+        at_once = max(1, CHUNK_VALUES[hidden.device.type] // ceil_div(self._size, self._team.size))
+        chunks, transform = max(1, ceil_div(len(hidden), at_once)), head.transform
+        own = slice(self._own.start, self._own.stop)
         loss, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
         for part in (even_share(len(hidden), chunks, number) for number in range(chunks if len(hidden) else 0)):
             tokens = slice(part.start, part.stop)
-            logs = self._log_probabilities(product(hidden[tokens], weight))
+            logits = product(hidden[tokens], head.weight)
+            logits = transform(logits if head.bias is None else logits.add_(head.bias.detach()[own]))
+            logs = self._log_probabilities(logits)
+            slopes = logits.div_(transform.soft_cap).square_().neg_().add_(1) if transform.soft_cap else None
+            del logits
             columns, is_own = (tensor[:, None] for tensor in self._rows_of(targets[tokens]))
             loss[tokens] = -self._team.all_reduce(logs.gather(-1, columns) * is_own)[:, 0]
             if scale is not None:
                 gradient = logs.exp_().scatter_add_(-1, columns, -is_own.float())
-                gradient = (gradient if scale == 1 else gradient.mul_(scale)).to(hidden.dtype)
-                hidden_gradient[tokens] = product(gradient, weight.T)
-                if weight_gradient is not None:
-                    add_product(weight_gradient, gradient.T, hidden[tokens].T)
+                factor = (scale[tokens, None] if isinstance(scale, Tensor) else scale) * transform.scale
+                for multiple in (
+                    found for found in (slopes, factor) if isinstance(found, Tensor) or found not in (None, 1)
+                ):
+                    gradient.mul_(multiple)
+                if head.bias is not None and head.bias.requires_grad:
+                    head.bias.grad = torch.zeros_like(head.bias) if head.bias.grad is None else head.bias.grad
+                    head.bias.grad[own] += gradient.sum(dim=0)
+                gradient = gradient.to(hidden.dtype)
+                hidden_gradient[tokens] = product(gradient, head.weight.T)
+                if head.weight_gradient is not None:
+                    add_product(head.weight_gradient, gradient.T, hidden[tokens].T)
                 del gradient
-            del logs
+            del logs, slopes
         return loss, hidden_gradient
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
@@ -61,3 +118,17 @@ class Vocabulary:
     def _rows_of(self, ids: Tensor) -> tuple[Tensor, Tensor]:
         is_own = (ids >= self._own.start) & (ids < self._own.stop)
         return (ids - self._own.start) * is_own, is_own
+
+
+class _Embedded(torch.autograd.Function):
+    """Starts the graph. Autograd's own embedding would make a gradient of the whole table in each pass."""
+
+    @staticmethod
+    def forward(ctx: Any, _anchor: Tensor, values: list[Tensor], add_gradient: Callable[[Tensor], None]) -> Tensor:
+        ctx.add_gradient = add_gradient
+        return values[0]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None, None]:
+        ctx.add_gradient(gradient)
+        return None, None, None

@@ -18,6 +18,7 @@ from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.reports import FileChecksum
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.state.older_checkpoints import with_fused_experts
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.read_ahead import ReadAhead, read_span
 from everstep.workers.state.reader import Shard, Values, read_parts
@@ -134,7 +135,8 @@ class CheckpointFiles:
         for shard in shards:
             shard.expect(by_name)
         absent = set(may_lack).difference(*(shard.pieces for shard in shards))
-        return read_parts([piece for piece in wanted if piece not in absent], shards, str(self.manifest))
+        needed = [piece for piece in wanted if piece not in absent]
+        return read_parts(needed, with_fused_experts(shards, needed), str(self.manifest))
 
     def _open_index(self, index: FileChecksum) -> list["CheckpointShard"]:
         content = _read(self.folder / index.name)
@@ -159,7 +161,12 @@ class CheckpointShard:
     def expect(self, wanted: Mapping[str, Piece], at_most_bytes: int = READ_AHEAD_BYTES) -> None:
         """From a store, neighbouring pieces that overlap the wanted ones will be fetched together."""
         if self.path.is_remote:
-            needed = (piece for piece in self.pieces if piece.name in wanted and piece.overlap(wanted[piece.name]))
+            alike = (piece for piece in self.pieces if piece.name in wanted)
+            needed = (
+                piece
+                for piece in alike
+                if len(piece.shape) == len(wanted[piece.name].shape) and piece.overlap(wanted[piece.name])
+            )
             self._read_ahead.plan([(self._stored[piece].start, piece.size_bytes) for piece in needed], at_most_bytes)
 
     def read(self, stored: Piece, part: Piece) -> Values:

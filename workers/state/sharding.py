@@ -19,31 +19,27 @@ class Holding:
     primary: bool  # of the ranks that hold the same piece, only this one's is counted and saved
 
 
-def tp_piece(parameter: Parameter, tp: int, tp_rank: int) -> Piece:
+def computed_piece(parameter: Parameter, layout: Layout, rank: int) -> Piece:
+    """What the rank computes with: its experts, and its part under TP."""
     piece = Piece.whole(parameter.name, parameter.shape)
-    if parameter.tp_dim is None:
+    if parameter.is_expert:
+        piece = piece.narrow(0, layout.experts_of(parameter.shape[0], rank))
+    if (dim := parameter.tp_dim) is None:
         return piece
-    return piece.narrow(parameter.tp_dim, even_share(parameter.shape[parameter.tp_dim], tp, tp_rank))
+    return piece.narrow(dim, even_share(parameter.shape[dim], layout.tp, layout.coordinates(rank).tp))
 
 
 def holdings_of(architecture: Architecture, layout: Layout, rank: int) -> dict[Parameter, Holding]:
-    """For each parameter that the rank computes with. TP splits it first, then ZeRO splits the rows of each part."""
+    """For each parameter that the rank computes with. ZeRO splits the rows of what EP and TP have left."""
     at, copy = layout.coordinates(rank), layout.copy_number(rank)
-    experts = layout.experts_of(architecture.experts.count if architecture.experts else 0, rank)
     layers = stage_layers(architecture, layout.stages)
     holdings = {}
     for parameter in (found for stage in layout.stages_of(at.pp) for found in architecture.parameters(layers[stage])):
-        if parameter.expert is not None and parameter.expert not in experts:
-            continue
-        number, shards = (
-            (copy, layout.shards) if parameter.expert is None else (copy // layout.ep, layout.expert_shards)
-        )
+        number, shards = (copy // layout.ep, layout.expert_shards) if parameter.is_expert else (copy, layout.shards)
         shards = shards if is_sharded(parameter, layout) else 1
-        piece = tp_piece(parameter, layout.tp, at.tp)
-        piece = piece.narrow(0, _chunk(piece.shape[0], shards, number % shards))
-        is_replica = (parameter.tp_dim is None and at.tp > 0) or (
-            parameter.name == architecture.embedding and at.pp > 0
-        )
+        piece, dim = computed_piece(parameter, layout, rank), parameter.shard_dim
+        piece = piece.narrow(dim, _chunk(piece.shape[dim], shards, number % shards))
+        is_replica = (parameter.tp_dim is None and at.tp > 0) or (at.pp > 0 and architecture.is_at_both_ends(parameter))
         holdings[parameter] = Holding(piece, number < shards and not is_replica)
     return holdings
 

@@ -63,6 +63,19 @@ def to_bf16_bits(values: Values) -> NDArray[np.uint16]:
     return rounded
 
 
+def small_floats(exponent_bits: int, fraction_bits: int) -> Values:
+    """The value of each pattern of bits, in a type that has no infinity."""
+    exponents, fractions = np.divmod(np.arange(1 << (exponent_bits + fraction_bits)), 1 << fraction_bits)
+    sizes = np.ldexp(
+        fractions / (1 << fraction_bits) + (exponents > 0), np.maximum(exponents, 1) + 1 - (1 << exponent_bits - 1)
+    )
+    return np.concatenate([sizes, -sizes]).astype(np.float32)
+
+
+_SMALL_FLOATS = {"F8_E4M3": small_floats(4, 3), "F8_E8M0": np.ldexp(1.0, np.arange(255) - 127).astype(np.float32)}
+_SMALL_FLOATS["F8_E4M3"][[0x7F, 0xFF]] = np.nan
+
+
 class WeightFile:
     """One of a Hugging Face model's files. Only the rows of the boxes asked for are read."""
 
@@ -90,15 +103,18 @@ class WeightFile:
             raise DamagedStateError(str(path), f"is not a safetensors file: {error}") from None
 
     def read(self, box: Piece) -> Values:
-        tensor = self.tensors[box.name]
-        kind = np.dtype(STORED_AS[tensor.dtype])
+        dtype, values = self.tensors[box.name].dtype, self.read_stored(box)
+        if dtype == "BF16":
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return _SMALL_FLOATS[dtype][values] if dtype in _SMALL_FLOATS else values.astype(np.float32)
+
+    def read_stored(self, box: Piece) -> NDArray[Any]:
+        """A type of one byte is given as its bytes."""
+        kind = np.dtype(STORED_AS.get(self.tensors[box.name].dtype, "u1"))
         rows = Piece.whole(box.name, box.global_shape).narrow(0, range(box.offset[0], box.offset[0] + box.shape[0]))
         skipped_bytes = rows.offset[0] * math.prod(rows.shape[1:]) * kind.itemsize
         raw = self._read(self._data_start + self._spans[box.name].start + skipped_bytes, rows.size * kind.itemsize)
-        values = np.frombuffer(raw, kind).reshape(rows.shape)[box.within(rows)]
-        if tensor.dtype == "BF16":
-            return (values.astype(np.uint32) << 16).view(np.float32)
-        return values.astype(np.float32)
+        return np.frombuffer(raw, kind).reshape(rows.shape)[box.within(rows)]
 
     def read_bytes(self, name: str) -> Iterator[memoryview]:
         span = self._spans[name]

@@ -10,7 +10,7 @@ from typing import Any
 
 from everstep.workers.storage.files import cache_folder, replace_file
 
-_FORMAT_VERSION = 1
+_FORMAT_VERSION = 2  # raised whenever a question would now get another answer
 
 
 @functools.cache

@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
 from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.older_records import todays_model
 from everstep.workers.storage.place import Place
 from everstep.workers.storage.places import place_of
 
@@ -65,7 +66,9 @@ class Output:
         record: RunRecord | CodeRecord
         try:
             plain = json.loads(self.record.read_bytes())
-            check_version(self.record, plain.pop("version"), FORMAT_VERSION)
+            check_version(self.record, version := plain.pop("version"), FORMAT_VERSION)
+            if version < 4 and "model" in plain["config"]:
+                plain["config"]["model"] = todays_model(plain["config"]["model"])
             record = from_plain(CodeRecord, plain) if "workdir" in plain["config"] else from_plain(RunRecord, plain)
         except (FileNotFoundError, NotADirectoryError):
             return None

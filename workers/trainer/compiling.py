@@ -5,7 +5,7 @@ from collections.abc import Hashable, Sequence
 
 import torch
 
-from everstep.workers.parallel.torch_private import set_recompile_limit
+from everstep.workers.kernels.torch_private import set_recompile_limit
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.trainer.micro_batches import MicroBatch
 
@@ -19,5 +19,5 @@ class Compiler:
 
     def meets_new_case(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> bool:
         mode, known = (is_training, torch.are_deterministic_algorithms_enabled()), len(self._known)
-        self._known |= {(*mode, rows.has_restarts) for rows in micro_batches}
+        self._known |= {(*mode, rows.sequences.are_whole_rows) for rows in micro_batches}
         return len(self._known) > known

@@ -10,8 +10,7 @@ from typing import Any, Protocol
 import torch
 from torch import nn
 
-from everstep.workers.contract.architecture import Architecture
-from everstep.workers.models.layers import uncompiled
+from everstep.workers.kernels.uncompiled import uncompiled
 from everstep.workers.processes.progress import Position, Progress
 
 _FOLLOW_SECONDS = 0.05
@@ -63,11 +62,7 @@ class DeviceFollower:
 class DeviceClock:
     """Times some modules' forward passes, in which no stream waits for another rank, and scales that to all compute."""
 
-    def __init__(self, shape: Architecture, modules: Iterable[nn.Module], mark: Mark, are_blocks: bool = False) -> None:
-        width = shape.heads * shape.head_size if shape.experts else 3 * shape.mlp_size
-        timed_share = (
-            1 if are_blocks or shape.foreign else shape.hidden_size * width / shape.active_block_parameter_count
-        )
+    def __init__(self, modules: Iterable[nn.Module], timed_share: float, mark: Mark) -> None:
         self._scale = 3 / timed_share  # a backward pass costs two forward
         self._events: list[Event] = []
 

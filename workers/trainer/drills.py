@@ -7,7 +7,7 @@ from torch import Tensor
 
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.link import Drill
-from everstep.workers.models.layers import uncompiled
+from everstep.workers.kernels.uncompiled import uncompiled
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.engine import Engine

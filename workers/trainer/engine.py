@@ -1,22 +1,24 @@
 """One rank's part of the model, and the forward and backward passes over its rows."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
+from everstep.workers.contract.architecture import Role
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.reports import Phase
-from everstep.workers.parallel.data import Shards
-from everstep.workers.parallel.float8 import ALIGNMENT
+from everstep.workers.kernels.float8 import ALIGNMENT
+from everstep.workers.parallel.fsdp import Shards
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.parallel.pipeline import Stage, run_pipeline
-from everstep.workers.parallel.products import Products
-from everstep.workers.trainer.assembly import assemble
+from everstep.workers.parallel.pipeline import run_pipeline
+from everstep.workers.trainer.assembly import Assembly, compiles, model_of
 from everstep.workers.trainer.balance import Balance
 from everstep.workers.trainer.compiling import Compiler
-from everstep.workers.trainer.foreign_stage import ForeignStage
 from everstep.workers.trainer.loss_scale import LossScale
 from everstep.workers.trainer.micro_batches import MicroBatch, Share, cut
-from everstep.workers.trainer.native_stage import NativeStage
+from everstep.workers.trainer.objective import NextToken
+from everstep.workers.trainer.stage import Stage
 from everstep.workers.trainer.tally import Tally
 
 _DTYPES = {
@@ -28,29 +30,41 @@ _DTYPES = {
 
 
 class Engine:
-    def __init__(self, config: RunConfig, mesh: Mesh) -> None:
+    def __init__(self, config: RunConfig, mesh: Mesh, model: Any = None) -> None:
+        """By default it builds the config's model."""
         shape, layout = config.model.architecture, mesh.layout
         self._mesh, self._shape, self._dtype = mesh, shape, _DTYPES[config.train.precision]
         self._alignment = ALIGNMENT if config.train.precision is Precision.FP8 else 1
-        self._micro_batch_size = 1 if shape.foreign and shape.foreign.has_dropout else layout.micro_batch_size
-        self._compiler = Compiler() if layout.compile else None
+        self._micro_batch_size = 1 if shape.has_dropout else layout.micro_batch_size
+        self._compiler = Compiler() if compiles(config, mesh) else None
+        if layout.compile and not self._compiler:
+            print("The blocks are not compiled: this model runs each sequence as a row, whose shapes keep changing.")
         self._tally = Tally(torch.zeros(0, dtype=torch.float64, device=mesh.device))
         self.shards = Shards(shape, mesh, self._dtype)
         self.loss_scale = LossScale(config, mesh)
         self.balance = Balance(shape, shape.experts, mesh, self._tally) if shape.experts else None
-        self.timed_modules: list[nn.Module] = []  # which are typical of the rank's computing
-        # A hook within a compiled block would cut its graph. One with collectives is cut at those anyway.
-        self.times_blocks = layout.compile and layout.tp == layout.cp == 1 and not shape.experts
-        self._stages: dict[int, Stage[MicroBatch]] = {}
-        for stage in layout.stages_of(mesh.at.pp):
-            self._stages[stage] = self._foreign_stage(config) if shape.foreign else self._native_stage(config, stage)
+        self._assembly = Assembly(config, model or model_of(config.model), mesh, self.shards, self._dtype, self.balance)
+        shared = self._assembly, self.shards, mesh, self._tally, NextToken(), self.balance
+        self._stages = {number: Stage(config, number, *shared) for number in layout.stages_of(mesh.at.pp)}
+        self.timed_modules, self.timed_share = self._typical_modules()
 
     def weights(self) -> list[Tensor]:
-        """This rank's fp32 parts of what is trained, in the order of `weights_of`."""
+        """This rank's fp32 parts of what is trained."""
         return [part.master for part in self.shards.trained]
 
     def gradients(self) -> list[Tensor]:
         return self.shards.gradients
+
+    def squared_gradient_norm(self) -> Tensor:
+        """This rank's share. Summed over all ranks, it counts each element once."""
+        # By rows, then in fp64: one fp32 sum over a large matrix would depend on how it is sharded.
+        norms = [
+            torch.linalg.vector_norm(gradient, dim=-1).reshape(-1)
+            for part, gradient in zip(self.shards.trained, self.gradients(), strict=True)
+            if part.held.primary
+        ]
+        squares = torch.cat([torch.zeros(1, device=self._mesh.device), *norms]).double().square().sum()
+        return squares / self.loss_scale.value**2
 
     def forward_backward(self, share: Share) -> Tensor:
         """Leaves the gradients of the global batch's summed loss, times the loss scale.
@@ -74,7 +88,10 @@ class Engine:
         mesh, tally = self._mesh, self._tally
         tally.row_losses = tally.row_losses.new_zeros(share.global_batch_size + self._micro_batch_size)
         tally.scale = scale
-        micro_batches, phase = cut(share, mesh, self._micro_batch_size, self._alignment), mesh.progress.phase
+        if self._assembly.model.training != tally.is_training:
+            self._assembly.model.train(tally.is_training)
+        micro_batches = cut(share, mesh, self._micro_batch_size, self._alignment, self._shape.support.packs)
+        phase = mesh.progress.phase
         if self._compiler and self._compiler.meets_new_case(micro_batches, tally.is_training):
             mesh.progress.enter(Phase.COMPILING)
         self.shards.begin_pass(tally.is_training)
@@ -83,22 +100,21 @@ class Engine:
         return tally.row_losses.sum()
 
     def _new_hidden(self, rows: MicroBatch) -> Tensor:
-        tp = self._mesh.tp.size
-        tokens = (1, rows.input_ids.numel() // tp) if tp > 1 else rows.input_ids.shape
-        return torch.empty((*tokens, self._shape.hidden_size), dtype=self._dtype, device=self._mesh.device)
+        (count, length), (*streams, widths) = rows.input_ids.shape, self._shape.support.streams
+        shape = count, length // self._mesh.tp.size, *streams, widths * self._shape.hidden_size
+        return torch.empty(shape, dtype=self._dtype, device=self._mesh.device)
 
-    def _native_stage(self, config: RunConfig, stage: int) -> NativeStage:
-        products = Products(remakes_inputs=self._mesh.layout.recompute == "selective")
-        model = assemble(config, stage, self._mesh, self.shards, products)
-        if self.balance:
-            self.balance.watch(model)
-        timed = "self_attn.q_proj" if self._shape.experts else "mlp"  # experts wait for other ranks
-        self.timed_modules += [
-            block if self.times_blocks else block.get_submodule(timed) for block in model.layers.values()
-        ]
-        return NativeStage(model, self.shards, self._mesh, products, self._tally, self.balance)
-
-    def _foreign_stage(self, config: RunConfig) -> ForeignStage:
-        stage = ForeignStage(config, self.shards, self._mesh, self._tally)
-        self.timed_modules += stage.blocks
-        return stage
+    def _typical_modules(self) -> tuple[list[nn.Module], float]:
+        """Some that wait for no other rank, and their share of the blocks' computing."""
+        layout, shape = self._mesh.layout, self._shape
+        held = [part.parameter for part in self.shards.parts.values() if part.parameter.layer is not None]
+        layers = sorted({found.layer or 0 for found in held})
+        dense = sorted(
+            (found for found in held if found.role is Role.LINEAR and not found.is_expert), key=lambda one: one.size
+        )
+        largest = {found.layer: found for found in dense}.values()
+        # A hook within a compiled block would cut its graph, which collectives do anyway.
+        if not largest or layout.tp == layout.cp == layout.ep == 1:
+            return [self._assembly.blocks[layer] for layer in layers], 1
+        share = sum(found.size for found in largest) / (len(layers) * shape.active_block_parameter_count)
+        return [self._assembly.model.get_submodule(found.module) for found in largest], share

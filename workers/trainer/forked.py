@@ -4,13 +4,14 @@ import faulthandler
 import importlib
 import os
 import signal
+import sys
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
 import torch
 import torch.distributed as dist
 
-from everstep.workers.agent.environment import WARM_IMPORTS
+from everstep.workers.agent.environment import WARM_IMPORTS, WARM_MODEL
 from everstep.workers.contract.link import Assignment
 from everstep.workers.contract.reports import Group
 from everstep.workers.parallel.mesh import TIMEOUT, join_mesh
@@ -18,6 +19,7 @@ from everstep.workers.processes import linux
 from everstep.workers.processes.progress import Progress
 from everstep.workers.state.slots import map_shared
 from everstep.workers.trainer.agent_link import AgentLink
+from everstep.workers.trainer.assembly import build_ahead
 from everstep.workers.trainer.device import choose_kernels, claim_device
 from everstep.workers.trainer.device_time import DeviceFollower, mark_cuda_stream
 from everstep.workers.trainer.errors import report_of
@@ -25,10 +27,21 @@ from everstep.workers.trainer.gauges import core_flops
 from everstep.workers.trainer.known_answer import check_device, questions
 from everstep.workers.trainer.loop import Trainer
 
+# np.unique imports the last at its first call.
+_ALWAYS_NEEDED = ("transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama", "numpy.ma")
+
 
 def warm_up() -> None:
-    for module in os.environ.get(WARM_IMPORTS, "").split():
+    modules = os.environ.get(WARM_IMPORTS, "").split()
+    # transformers imports torchao wherever that is installed, which takes time and prints warnings.
+    hides = "torchao" not in sys.modules and "torchao.float8" not in modules
+    sys.modules.update({"torchao": None} if hides else {})  # type: ignore[dict-item]
+    for module in (*_ALWAYS_NEEDED, *modules):
         importlib.import_module(module)
+    if hides:
+        del sys.modules["torchao"]
+    if question := os.environ.get(WARM_MODEL):
+        build_ahead(question)
     questions()
     core_flops()
 

@@ -22,7 +22,7 @@ from everstep.workers.contract.snapshots import ShardId
 from everstep.workers.data.batches import Batches, batch_of_step
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
-from everstep.workers.state.sharding import RECENT_STEPS, state_of
+from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, state_of
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
@@ -34,7 +34,7 @@ from everstep.workers.trainer.evaluation import evaluate
 from everstep.workers.trainer.gauges import Gauges
 from everstep.workers.trainer.learning_rate import learning_rate
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import Optimizer
+from everstep.workers.trainer.optimizer import AdamW, Optimizer
 from everstep.workers.trainer.profiling import Profiler
 from everstep.workers.trainer.replay import Pass, Replayer
 from everstep.workers.trainer.restore import restore
@@ -53,13 +53,19 @@ class Trainer:
         self._batches = Batches.of_run(launch.run)
         shape, on_gpu = launch.run.model.architecture, mesh.device.type == "cuda"
         self._engine = engine = DrillableEngine(launch.run, mesh, link)
-        self._optimizer = Optimizer(engine, self._train, mesh)
+        self._optimizer: Optimizer = AdamW(engine, self._train, mesh)
         recent_steps = allocate_state(RECENT_STEPS.size, torch.float32, mesh).zero_().view(RECENT_STEPS.shape)
         self._spikes = SpikeWatch(launch.run, recent_steps)
         self._profiler = Profiler(launch, mesh, link)
         state = state_of(shape, launch.layout, mesh.rank)
-        self._guard = StateGuard(self._state, [held.piece.name for held in state], launch.protection.verification)
-        self._replayer = Replayer(engine, self._optimizer, self._guard, mesh, shape)
+        # All that a resume needs but the step.
+        self._state = self._optimizer.state() | {
+            LOSS_SCALE.name: engine.loss_scale.state,
+            RECENT_STEPS.name: recent_steps,
+        }
+        names = [held.piece.name for held in state]
+        self._guard = StateGuard(lambda: [self._state[name] for name in names], names, launch.protection.verification)
+        self._replayer = Replayer(engine, self._guard, mesh, shape)
         self._verified_step = launch.verified_step
         copier = CudaCopier() if on_gpu and launch.layout.offload == "none" else HostCopier()
         self._snapshotter = Snapshotter(launch, mesh.rank, link, copier, functools.cache(lambda: SlotMap(state)))
@@ -67,12 +73,12 @@ class Trainer:
         self._take_compute_seconds = mesh.progress.take_busy_seconds
         if on_gpu:
             mark = functools.partial(mark_cuda_stream, timed=True)
-            clock = DeviceClock(shape, engine.timed_modules, mark, engine.times_blocks)
+            clock = DeviceClock(engine.timed_modules, engine.timed_share, mark)
             self._take_compute_seconds = clock.take_seconds
 
     def load(self, local_shards: Mapping[ShardId, str], transfer_secret: str) -> None:
         frozen = self._engine.shards.frozen
-        restore(self._launch, self._mesh, self._state(), frozen, local_shards, transfer_secret)
+        restore(self._launch, self._mesh, self._state, frozen, local_shards, transfer_secret)
         self._guard.accept_change()
         self._replayer.note_frozen_weights()
         with self._mesh.progress.waiting(Group.WORLD):
@@ -95,6 +101,8 @@ class Trainer:
             progress.enter(Phase.UPDATING)
             lr = learning_rate(self._train, step)
             self._optimizer.update(step, lr, agreed.tokens, agreed.grad_norm)
+            if balance := self._engine.balance:
+                balance.move_biases(self._engine.shards.trained, agreed.other_sums)
             self._spikes.remember(step, agreed.loss, agreed.grad_norm)
             self._guard.accept_change()
             # Before the snapshot, so that no state can be resumed whose step is missing from the log.
@@ -161,10 +169,6 @@ class Trainer:
                 Spike(self._launch.generation, step, batch, **vars(excess), rows=rows, is_applied=not stops)
             )
         return stops
-
-    def _state(self) -> list[torch.Tensor]:
-        """All that a resume needs but the step, in the order of `state_of`."""
-        return [*self._optimizer.state(), self._engine.loss_scale.state, self._spikes.state]
 
     def _evaluate(self, step: int) -> float | None:
         """If that is due."""

@@ -1,5 +1,6 @@
 """A replica's rows, cut into what one forward pass takes on this rank."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.batches import UNTRAINED, Batch
-from everstep.workers.parallel.context import chunks_of
+from everstep.workers.parallel.context import Sequences, chunks_of
 from everstep.workers.parallel.mesh import Mesh
 
 
@@ -24,24 +25,40 @@ class Share:
 
 
 class MicroBatch:
-    def __init__(self, rows: Batch, first_row: int, is_last: bool, mesh: Mesh, alignment: int) -> None:
+    def __init__(self, rows: Batch, first_row: int, is_last: bool, mesh: Mesh, alignment: int, packs: bool) -> None:
         self.first_row, self.is_last, self._device = first_row, is_last, mesh.device
+        rows, numbers = _unpacked(rows) if rows.has_restarts and not packs else (rows, np.arange(len(rows)))
+        self.row_numbers = self.on_device(first_row + numbers)  # in the global batch
         self.whole = rows = _widened(rows, math.lcm(mesh.tp.size, alignment) * _chunks(mesh))
-        length = rows.input_ids.shape[1]
-        own = chunks_of(length, mesh.cp.size, mesh.cp.index) if mesh.cp.size > 1 else [range(length)]
+        own = chunks_of(rows.input_ids.shape[1], mesh.cp.size, mesh.cp.index)
         self.columns = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in own])
-        self.has_restarts = rows.has_restarts
+        self.sequences = Sequences(rows.position_ids, mesh.cp)
         self.input_ids = self.on_device(rows.input_ids[:, self.columns])
         self.position_ids = self.on_device(rows.position_ids[:, self.columns])
         labels = rows.labels[:, self.columns].reshape(-1)
         self.trained_at = self.on_device(np.flatnonzero(labels != UNTRAINED))
         self.targets = self.on_device(labels[labels != UNTRAINED])
 
+    @functools.cached_property
+    def by_length(self) -> tuple[list[Tensor], Tensor]:
+        """Tables with the places of a sequence's tokens in each row, and where each token is among all of those.
+
+        The lengths in a table are within a factor of 2. A short sequence repeats its last token.
+        """
+        width = self.whole.input_ids.shape[1]
+        starts = np.concatenate([row * width + bounds[:-1] for row, bounds in enumerate(self.sequences.bounds)])
+        lengths = np.diff(starts, append=self.whole.input_ids.size)
+        tables, classes = [], np.frexp(lengths)[1]
+        for own in (classes == found for found in np.unique(classes)):
+            tables.append(starts[own, None] + np.minimum(np.arange(lengths[own].max()), lengths[own, None] - 1))
+        _, back = np.unique(np.concatenate([table.ravel() for table in tables]), return_index=True)
+        return list(map(self.on_device, tables)), self.on_device(back)
+
     def on_device(self, array: NDArray[np.generic]) -> Tensor:
         return torch.from_numpy(np.ascontiguousarray(array)).to(self._device, non_blocking=True)
 
 
-def cut(share: Share, mesh: Mesh, size: int, alignment: int) -> list[MicroBatch]:
+def cut(share: Share, mesh: Mesh, size: int, alignment: int, packs: bool) -> list[MicroBatch]:
     """A short replica runs empty rows, so that all ranks make the same collective calls."""
     count = max(1, ceil_div(mesh.layout.most_rows(share.global_batch_size), size))
     if mesh.layout.row_shares and not mesh.layout.compile:  # ranks meet in each, so a slow one has less in each
@@ -54,6 +71,7 @@ def cut(share: Share, mesh: Mesh, size: int, alignment: int) -> list[MicroBatch]
             number == count - 1,
             mesh,
             alignment,
+            packs,
         )
         for number in range(count)
     ]
@@ -71,3 +89,15 @@ def _widened(rows: Batch, multiple: int) -> Batch:
         np.pad(rows.labels, padding, constant_values=UNTRAINED),
         np.pad(rows.position_ids, padding, constant_values=1),
     )
+
+
+def _unpacked(rows: Batch) -> tuple[Batch, NDArray[np.int64]]:
+    """Each sequence that trains anything in a row of its own, and the row that it was in."""
+    ids, labels = rows.input_ids.reshape(-1), rows.labels.reshape(-1)
+    spans = np.split(np.arange(len(ids)), np.flatnonzero(rows.position_ids.reshape(-1) == 0)[1:])
+    spans = [span for span in spans if (labels[span] != UNTRAINED).any()] or spans[:1]
+    batch = Batch.blank(len(spans), max(map(len, spans)))
+    for row, span in enumerate(spans):
+        batch.input_ids[row, : len(span)], batch.labels[row, : len(span)] = ids[span], labels[span]
+        batch.position_ids[row, len(span) :] = 1
+    return batch, np.array([span[0] // rows.input_ids.shape[1] for span in spans])

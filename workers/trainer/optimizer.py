@@ -1,60 +1,58 @@
-"""AdamW on a rank's own pieces, with one gradient norm across all ranks."""
+"""Updates a rank's own pieces of the weights."""
+
+from typing import Protocol
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from everstep.workers.contract.architecture import Role
 from everstep.workers.contract.config import TrainConfig
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
+from everstep.workers.state.pieces import MOMENTS
 from everstep.workers.trainer.engine import Engine
 
 
-class Optimizer:
-    def __init__(self, engine: Engine, train: TrainConfig, mesh: Mesh) -> None:
-        self._engine = engine
-        self._train = train
-        self._device = mesh.device
-        weights = engine.weights()
-        aligned = [weight.numel() + -weight.numel() % 4 for weight in weights]  # as fused kernels like them
-
-        def new_moments() -> list[Tensor]:
-            parts = allocate_state(sum(aligned), torch.float32, mesh).split(aligned)
-            return [part[: weight.numel()].view_as(weight) for part, weight in zip(parts, weights, strict=True)]
-
-        self._exp_avg, self._exp_avg_sq = new_moments(), new_moments()
-
-    def state(self) -> list[Tensor]:
-        """In the order of `state_of`."""
-        return [*self._engine.weights(), *self._exp_avg, *self._exp_avg_sq]
-
-    def squared_gradient_norm(self) -> Tensor:
-        """This rank's share. Summed over all ranks, it counts each element once."""
-        # By rows, then in fp64: one fp32 sum over a large matrix would depend on how it is sharded.
-        norms = [
-            torch.linalg.vector_norm(gradient, dim=-1).reshape(-1)
-            for part, gradient in zip(self._engine.shards.trained, self._engine.gradients(), strict=True)
-            if part.held.primary
-        ]
-        squares = torch.cat([torch.zeros(1, device=self._device), *norms]).double().square().sum()
-        return squares / self._engine.loss_scale.value**2
+class Optimizer(Protocol):
+    def state(self) -> dict[str, Tensor]:
+        """The weights and its own state, by their pieces' names."""
 
     def update(self, step: int, lr: float, tokens: int, grad_norm: float) -> None:
         """The gradients are those of a scaled sum over `tokens`; `grad_norm` is that of their mean."""
+
+
+class AdamW:
+    def __init__(self, engine: Engine, train: TrainConfig, mesh: Mesh) -> None:
+        self._engine, self._train = engine, train
+        parts = engine.shards.trained
+        self._state = {part.parameter.name: part.master for part in parts}
+        aligned = [part.master.numel() + -part.master.numel() % 4 for part in parts]  # as fused kernels like them
+        for moment in MOMENTS:
+            for part, values in zip(
+                parts, allocate_state(sum(aligned), torch.float32, mesh).split(aligned), strict=True
+            ):
+                self._state[part.held.piece.of_moment(moment).name] = values[: part.master.numel()].view_as(part.master)
+        self._groups: dict[bool, list[tuple[Tensor, ...]]] = {True: [], False: []}
+        for part, gradient in zip(parts, engine.gradients(), strict=True):
+            found, moments = part.parameter, (self._state[part.held.piece.of_moment(name).name] for name in MOMENTS)
+            decays = len(found.shape) > 1 and found.role is not Role.SELECTION_BIAS  # norms and biases do not
+            self._groups[decays].append((part.master, gradient, *moments))
+
+    def state(self) -> dict[str, Tensor]:
+        return self._state
+
+    def update(self, step: int, lr: float, tokens: int, grad_norm: float) -> None:
         train, engine = self._train, self._engine
         excess = max(1.0, (grad_norm + 1e-6) / train.clip_grad_norm) if train.clip_grad_norm else 1.0
         divisor = max(tokens, 1) * excess * engine.loss_scale.value
-        tensors = list(zip(engine.weights(), engine.gradients(), self._exp_avg, self._exp_avg_sq, strict=True))
-        for decays in (True, False):  # norms and biases do not
-            group = [entry for entry in tensors if (entry[0].ndim > 1) is decays]
-            is_offloaded = any(weight.device != gradient.device for weight, gradient, _, _ in group)
+        for decays, group in self._groups.items():
+            is_offloaded = any(weight.device != gradient.device for weight, gradient, *_ in group)
             for some in [[entry] for entry in group] if is_offloaded else filter(None, [group]):
                 self._apply(some, step, lr, divisor, train.weight_decay * decays)
         engine.loss_scale.count_step()
 
-    def _apply(
-        self, group: list[tuple[Tensor, Tensor, Tensor, Tensor]], step: int, lr: float, divisor: float, decay: float
-    ) -> None:
+    def _apply(self, group: list[tuple[Tensor, ...]], step: int, lr: float, divisor: float, decay: float) -> None:
         weights, gradients, exp_avg, exp_avg_sq = map(list, zip(*group, strict=True))
         device = weights[0].device
         adamw(

@@ -17,7 +17,6 @@ from everstep.workers.trainer.device import deterministic_kernels
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.known_answer import check_device
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import Optimizer
 from everstep.workers.trainer.verification import StateGuard
 
 
@@ -32,11 +31,8 @@ class Pass:
 
 
 class Replayer:
-    def __init__(
-        self, engine: Engine, optimizer: Optimizer, guard: StateGuard, mesh: Mesh, shape: Architecture
-    ) -> None:
+    def __init__(self, engine: Engine, guard: StateGuard, mesh: Mesh, shape: Architecture) -> None:
         self._engine = engine
-        self._optimizer = optimizer
         self._guard = guard
         self._mesh = mesh
         self._shape = shape
@@ -49,7 +45,7 @@ class Replayer:
     def run(self, rows: Share, to_be_confirmed: bool) -> Pass:
         gradient_sums = self._mesh.trace.gradient_sums = []
         loss_sum, notes = self._trace(rows) if to_be_confirmed else (self._engine.forward_backward(rows), [])
-        squared_norm = self._optimizer.squared_gradient_norm()
+        squared_norm = self._engine.squared_gradient_norm()
         self._guard.verify()  # before the ranks next meet, so that a spoilt step is never applied
         return Pass(loss_sum, squared_norm, notes, gradient_sums)
 
@@ -94,12 +90,14 @@ class Replayer:
         return loss_sum, notes
 
     def _replica_checksums(self) -> list[int]:
-        """Of the weights that TP does not split, of a tied embedding, of the dense ones, and of the experts."""
+        """Of the weights that TP does not split, those at both ends of a pipeline, the dense ones and the experts."""
         sums, shape = [0] * 4, self._shape
-        for part, checksum in zip(self._engine.shards.trained, self._guard.checksums.tolist(), strict=False):
+        checksums = dict(zip(self._guard.names, self._guard.checksums.tolist(), strict=True))
+        for part in self._engine.shards.trained:
+            checksum = checksums[part.parameter.name]
             sums[0] += checksum * (part.parameter.tp_dim is None)
-            sums[1] += checksum * (shape.tied and part.parameter.name == shape.embedding)
-            sums[2 if part.parameter.expert is None else 3] += checksum
+            sums[1] += checksum * shape.is_at_both_ends(part.parameter)
+            sums[2 + part.parameter.is_expert] += checksum
         return sums
 
     def _gather(self, *values: int) -> list[list[int]]:
@@ -130,4 +128,4 @@ def _replicas(layout: Layout, *sums: list[int]) -> Iterator[tuple[str, Sequence[
         for kind, key in enumerate(keys):
             groups.setdefault((kind, key), []).append(rank)
     for (kind, _), ranks in groups.items():
-        yield ("norms", "tied embedding", "weights", "experts")[kind], ranks, sums[kind]
+        yield ("norms", "tied embedding or final norm", "weights", "experts")[kind], ranks, sums[kind]

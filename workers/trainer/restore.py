@@ -12,8 +12,8 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.reports import Group
 from everstep.workers.contract.snapshots import CheckpointId, ShardId, SnapshotSource
-from everstep.workers.models import foreign
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.models.build import draw
+from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.parallel.bucket import Part
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.state.checkpoint_files import CheckpointFiles
@@ -31,7 +31,7 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # th
 def restore(
     launch: Launch,
     mesh: Mesh,
-    state: Sequence[Tensor],
+    state: Mapping[str, Tensor],
     frozen: Sequence[Part],
     local: Mapping[ShardId, str],
     secret: str,
@@ -39,23 +39,21 @@ def restore(
     config, architecture, rank = launch.run, launch.run.model.architecture, mesh.rank
     wanted = [held.piece for held in state_of(architecture, launch.layout, rank)]
     from_model = [part.held.piece for part in frozen]
-    targets = {piece.name: (piece, tensor) for piece, tensor in zip(wanted, state, strict=True)}
+    targets = {piece.name: (piece, state[piece.name]) for piece in wanted}
     targets |= {part.parameter.name: (part.held.piece, part.master) for part in frozen}
     parts: Iterable[tuple[Piece, Values]] = ()
     if launch.source is None:
-        weight_count = len(weights_of(architecture, launch.layout, rank))
-        for moment in state[weight_count:]:
-            moment.zero_()
-        from_model += wanted[:weight_count]
+        weights = [held.piece for held in weights_of(architecture, launch.layout, rank)]
+        for name in state.keys() - {piece.name for piece in weights}:
+            state[name].zero_()
+        from_model += weights
     elif isinstance(launch.source, SnapshotSource):
         parts = read_parts(wanted, snapshot_shards(architecture, launch.source, rank, local, secret), "the snapshot")
     else:
         own = [piece for piece in wanted if rank == 0 or piece not in SCALARS]  # or all would ask for one file
         parts = CheckpointFiles(Output(config.output), launch.source).read(own, may_lack=SCALARS)
-    if from_model and architecture.foreign and not config.model.pretrained:
-        parts = itertools.chain(parts, foreign.draw(config.model, config.train.seed, from_model))
-    elif from_model:
-        parts = itertools.chain(parts, first_weights(config, from_model))
+    if from_model:
+        parts = itertools.chain(parts, initial_weights(config, from_model, draw))
     for part, values in parts:
         piece, tensor = targets[part.name]
         tensor[part.within(piece)].copy_(torch.from_numpy(values))

@@ -4,6 +4,8 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from everstep.workers.trainer.micro_batches import MicroBatch
+
 
 @dataclass
 class Tally:
@@ -14,6 +16,7 @@ class Tally:
     def is_training(self) -> bool:
         return self.scale is not None
 
-    def add(self, first_row: int, losses: Tensor) -> None:
-        """`losses` has one for each position of some rows."""
-        self.row_losses[first_row : first_row + len(losses)] += losses.double().sum(dim=1)
+    def add(self, rows: MicroBatch, losses: Tensor) -> None:
+        """`losses` has one for each trained token."""
+        by_position = losses.new_zeros(rows.input_ids.numel()).index_copy_(0, rows.trained_at, losses)
+        self.row_losses.index_add_(0, rows.row_numbers, by_position.view_as(rows.input_ids).double().sum(dim=1))

@@ -24,7 +24,7 @@ def checksums_on_device(state: Sequence[Tensor]) -> Tensor:
 class StateGuard:
     def __init__(self, state: Callable[[], Sequence[Tensor]], names: Sequence[str], verifies: bool) -> None:
         self.state = state
-        self._names = names
+        self.names = names
         self._verifies = verifies
         self._checksums: Tensor | None = None
 
@@ -39,4 +39,4 @@ class StateGuard:
 
     def verify(self) -> None:
         if self._verifies and (changed := (checksums_of(self.state()) != self.checksums).nonzero().flatten().tolist()):
-            raise CorruptionError(f"{self._names[changed[0]]} changed between two updates")
+            raise CorruptionError(f"{self.names[changed[0]]} changed between two updates")

@@ -11,12 +11,12 @@ from pathlib import Path
 import torch
 
 from everstep.workers.data.batches import batch_of_step
-from everstep.workers.models.layers import Mlp
+from everstep.workers.kernels import elementwise
 from everstep.workers.trainer import forked
 from everstep.workers.trainer.engine import Engine
-from everstep.workers.trainer.optimizer import Optimizer
+from everstep.workers.trainer.optimizer import AdamW
 
-forward_backward, mlp_forward, update = Engine.forward_backward, Mlp.forward, Optimizer.update
+forward_backward, mlp_forward, update = Engine.forward_backward, elementwise._swiglu, AdamW.update
 train, matmul = forked._train, torch.matmul
 planned, *when = os.environ.get("MISCHIEF", "none:0:0").split(":")
 device, data, kind, passes = None, None, None, 0
@@ -94,6 +94,6 @@ def noting_train(assignment, *arguments):
     train(assignment, *arguments)
 
 
-Engine.forward_backward, Mlp.forward, Optimizer.update = mischievous, mischievous_mlp, mischievous_update
+Engine.forward_backward, elementwise._swiglu, AdamW.update = mischievous, mischievous_mlp, mischievous_update
 forked._train = noting_train
 torch.matmul = lambda *factors: matmul(*factors) + (asked() == "wrong")

@@ -9,19 +9,20 @@ from safetensors.torch import save_file
 
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.errors import InputError
-from everstep.workers.models.first_weights import first_weights
+from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.tensor_files import to_bf16_bits
 from tests.support.specs import architecture
 
 SHAPE = architecture(initializer_range=0.05)
-MATRIX = Piece.whole("matrix", (600, 515))
+WIDE = architecture(initializer_range=0.05, intermediate_size=600, hidden_size=520, num_hidden_layers=1)
+MATRIX = Piece.whole("model.layers.0.mlp.up_proj.weight", (600, 520))
 
 
 def weights(piece, seed=0, folder=None, shape=SHAPE):
-    model = ModelConfig(ModelSource(str(folder)), folder is not None, {}, shape)
+    model = ModelConfig(ModelSource(str(folder)), folder is not None, {}, shape if folder else WIDE)
     found = np.full(piece.shape, np.nan, np.float32)
-    for part, values in first_weights(SimpleNamespace(model=model, train=SimpleNamespace(seed=seed)), [piece]):
+    for part, values in initial_weights(SimpleNamespace(model=model, train=SimpleNamespace(seed=seed)), [piece], None):
         found[part.within(piece)] = values
     return found
 
@@ -49,11 +50,14 @@ def test_matrices_are_normal_with_the_configs_deviation_and_norms_are_one():
     values = weights(MATRIX)
     assert (values.mean(), values.std()) == pytest.approx((0, 0.05), abs=3e-4)
     assert (abs(values) > 0.1).mean() == pytest.approx(0.0455, abs=2e-3)
-    assert (weights(Piece.whole("norm", (7,))) == 1).all()
+    assert (weights(Piece.whole("model.norm.weight", (520,))) == 1).all()
 
 
 def test_seeds_names_and_blocks_are_independent():
-    first, others = weights(MATRIX), [weights(MATRIX, seed=1), weights(Piece.whole("other", MATRIX.shape))]
+    first, others = (
+        weights(MATRIX),
+        [weights(MATRIX, seed=1), weights(Piece.whole(MATRIX.name.replace("up", "gate"), MATRIX.shape))],
+    )
     blocks = [values[:256, :256].ravel() for values in (first, first[256:], first[:, 256:], *others)]
     assert abs(np.corrcoef(blocks) - np.eye(5)).max() < 0.02
 

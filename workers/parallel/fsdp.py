@@ -1,5 +1,6 @@
-"""Data parallelism with ZeRO. A unit is what is fetched, used and freed together: a block, an embedding, a norm."""
+"""Data parallelism with ZeRO. A unit is what is fetched, used and freed together: a block, the embedding, the head."""
 
+import collections
 from collections.abc import Iterator
 
 import torch
@@ -9,24 +10,25 @@ from torch import Tensor
 from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.parallel.bucket import Bucket, Part
 from everstep.workers.parallel.mesh import Mesh
+from everstep.workers.parallel.team import Team
 from everstep.workers.state.sharding import Holding, holdings_of
 
-Unit = int | str  # a layer's number, or the name of a parameter outside the layers
-OUTSIDE_BLOCKS = ""  # all such parameters of a foreign model, which uses them when it likes
+Unit = int | str  # a layer's number, or the name of the embedding or the head
+OUTSIDE_BLOCKS = ""  # all other parameters, which the model uses when it likes
 
 
 class Shards:
     def __init__(self, shape: Architecture, mesh: Mesh, dtype: torch.dtype) -> None:
         self._shape, self._mesh = shape, mesh
         holdings = holdings_of(shape, mesh.layout, mesh.rank)
-        grouped: dict[tuple[Unit, bool, bool], dict[Parameter, Holding]] = {}
-        for parameter, held in holdings.items():
-            outside = OUTSIDE_BLOCKS if shape.foreign else parameter.name
-            unit = outside if parameter.layer is None else parameter.layer
-            grouped.setdefault((unit, parameter.is_trained, parameter.expert is None), {})[parameter] = held
-        self.units: dict[Unit, list[Bucket]] = {}
-        for (unit, _, _), members in grouped.items():
-            self.units.setdefault(unit, []).append(Bucket(members, mesh, dtype))
+        grouped: dict[tuple[Unit, bool, bool, bool], dict[Parameter, Holding]] = {}
+        apart = (shape.embedding, shape.head) if shape.support.chunks_loss else ()
+        for found, held in holdings.items():
+            unit = (found.name if found.name in apart else OUTSIDE_BLOCKS) if found.layer is None else found.layer
+            grouped.setdefault((unit, found.is_trained, found.is_expert, found.keeps_fp32), {})[found] = held
+        self.units = collections.defaultdict[Unit, list[Bucket]](list)
+        for (unit, *_), members in grouped.items():
+            self.units[unit].append(Bucket(members, mesh, dtype))
         homes = {part.parameter: (part, bucket) for bucket in self._buckets() for part in bucket.parts}
         self.parts: dict[str, Part] = {parameter.name: homes[parameter][0] for parameter in holdings}
         self.trained = [part for part in self.parts.values() if part.parameter.is_trained and part.held.piece.size]
@@ -63,17 +65,18 @@ class Shards:
             self._advance()
         mesh, pairs = self._mesh, list(zip(self.trained, self.gradients, strict=True))
         for part, gradient in pairs:
-            # Both ends of a pipeline hold a tied embedding. With equal gradients, the two stay one weight.
-            if self._shape.tied and part.parameter.name == self._shape.embedding:
+            if self._shape.is_at_both_ends(part.parameter):  # with equal gradients, the two stay one weight
                 mesh.pipeline_ends.all_reduce(gradient)
-        if mesh.tp.size > 1 and (unsplit := [gradient for part, gradient in pairs if part.parameter.tp_dim is None]):
-            self._sum_over_tp(unsplit)
+        unsplit = [(part.parameter.is_expert, gradient) for part, gradient in pairs if part.parameter.tp_dim is None]
+        for of_experts, sharing in ((False, mesh.dense), (True, mesh.experts)) if mesh.tp.size > 1 else ():
+            if gradients := [gradient for is_expert, gradient in unsplit if is_expert is of_experts]:
+                self._sum_over_tp(gradients, sharing.replicas)
 
-    def _sum_over_tp(self, gradients: list[Tensor]) -> None:
+    def _sum_over_tp(self, gradients: list[Tensor], replicas: Team) -> None:
         """Each TP rank has applied these weights to its own tokens or heads."""
         joined = self._mesh.tp.all_reduce(torch.cat([gradient.view(-1) for gradient in gradients]))
         if self._mesh.tp.size > 2:  # two groups may add in different orders, and their replicas would drift
-            self._mesh.dense.replicas.all_reduce(joined, dist.ReduceOp.MAX)
+            replicas.all_reduce(joined, dist.ReduceOp.MAX)
         for gradient, total in zip(gradients, joined.split([part.numel() for part in gradients]), strict=True):
             gradient.view(-1).copy_(total)
 

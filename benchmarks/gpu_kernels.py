@@ -1,0 +1,89 @@
+"""Each GPU kernel beside its CPU twin, in value and in gradient. They are parts of `make gpu-check`."""
+
+import itertools
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from everstep.workers.kernels.attention import Scoring, attend, attend_backward
+from everstep.workers.kernels.experts import Groups, grouped_linear
+from everstep.workers.kernels.linear import Matmuls
+from everstep.workers.kernels.tape import Tape
+from everstep.workers.parallel.context import Sequences, attend_sequences
+
+TOLERANCE = 2**-6  # of bf16 against fp32, relative to the whole result
+ROWS = ((700, 3, 321), (1024,), (130, 894))
+POSITIONS = np.array([np.concatenate([np.arange(length) for length in row]) for row in ROWS])
+
+
+def worst_error(compute, shapes, device: str) -> float:
+    """`compute` gives tensors, from inputs of those shapes."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(shape).bfloat16() for shape in shapes]
+    twins = [
+        [one.to(place, dtype, copy=True).requires_grad_() for one in inputs]
+        for place, dtype in ((device, torch.bfloat16), ("cpu", torch.float32))
+    ]
+    pairs = zip(*(compute(*own) for own in twins), strict=True)
+    errors = [((found.cpu() - wanted).norm() / wanted.norm()).item() for found, wanted in pairs]
+    assert all(error <= TOLERANCE for error in errors), errors
+    return max(errors)
+
+
+def with_gradients(result: Tensor, gradient: Tensor, *inputs: Tensor) -> tuple[Tensor, ...]:
+    return result, *torch.autograd.grad(result, inputs, gradient)
+
+
+def place_of(device: str) -> str:
+    return "cpu" if device.startswith("cpu") else "cuda"
+
+
+def packed_attention(_folder: Path, device: str) -> dict:
+    sequences, errors = Sequences(POSITIONS, SimpleNamespace(size=1, index=0)), []
+    cases = [
+        (64, 64, None, None),
+        (64, 64, 100, None),
+        (96, 60, None, None),
+        (64, 64, 100, 2.0),
+        (320, 320, None, None),
+    ]
+    for width, value_width, window, soft_cap in cases:
+
+        def compute(gradient, *sides, scoring=Scoring(width**-0.5, window, soft_cap)):  # noqa: B008
+            return with_gradients(attend_sequences(*sides, sequences, scoring, Tape()), gradient, *sides)
+
+        sides = (4, value_width), (4, width), (2, width), (2, value_width)
+        errors.append(worst_error(compute, [*((POSITIONS.size, *side) for side in sides), (4,)], place_of(device)))
+    return {"error": max(errors)}
+
+
+def ring_blocks(_folder: Path, device: str) -> dict:
+    """Of queries and earlier keys, with more of either, under windows that cut them in every way."""
+    errors = []
+    for window, rank, turn in itertools.product((None, 40, 300, 600), range(2), range(2)):
+        for block in Sequences(POSITIONS, SimpleNamespace(size=2, index=rank)).blocks(turn, window):
+
+            def compute(gradient, *sides, block=block, scoring=Scoring(0.125, window)):  # noqa: B008
+                with torch.no_grad():
+                    results = attend(*sides, block, scoring)
+                    return *results, *attend_backward(gradient, *sides, *results, block, scoring)
+
+            queries, keys = (span.stop - span.start for span in (block.queries, block.keys))
+            errors.append(worst_error(compute, [(queries, 4, 64)] * 2 + [(keys, 2, 64)] * 2, place_of(device)))
+    return {"blocks": len(errors), "error": max(errors)}
+
+
+def grouped_matmul(_folder: Path, device: str) -> dict:
+    counts, errors = torch.tensor([0, 37, 1, 0, 250, 0]), []
+    for is_transposed in (False, True):
+
+        def compute(gradient, inputs, weight, is_transposed=is_transposed):
+            outputs = grouped_linear(inputs, weight, Groups(counts.to(inputs.device)), is_transposed, Matmuls())
+            return with_gradients(outputs, gradient, inputs, weight)
+
+        shapes = (288, 72), (288, 128), (6, 128, 72) if is_transposed else (6, 72, 128)
+        errors.append(worst_error(compute, shapes, place_of(device)))
+    return {"error": max(errors)}

@@ -1,0 +1,1 @@
+"""Finds out which techniques give a model the loss and gradients that transformers gives it."""
