@@ -6,16 +6,12 @@ TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_fam
 # Modules are compiled at their first import, which is minutes quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install links run test test-training test-rest test-fast test-long lint fmt docs families bench bench-gpu gpu-check tools
+.PHONY: install run test test-training test-rest test-fast test-long lint fmt docs families bench bench-gpu gpu-check tools
 
 install: $(INSTALLED)
 
-# The links make api/, service/ and workers/ importable as everstep.api and so on.
-links:
-	mkdir -p .venv/src/everstep
-	for package in api service workers; do ln -sfn ../../../$$package .venv/src/everstep/$$package; done
 
-$(INSTALLED): pyproject.toml constraints.txt | links
+$(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[dev]'
 	touch $@
@@ -75,11 +71,11 @@ bench: install tools
 	$(BIN)/python -u -m benchmarks.controller
 
 # These two run with any Python that has torch and transformers. Nothing is installed.
-bench-gpu: links
-	PYTHONPATH=$(CURDIR)/.venv/src $(PYTHON) -u -m benchmarks.gpu $(OPTIONS)
+bench-gpu:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -u -m benchmarks.gpu $(OPTIONS)
 
-gpu-check: links
-	PYTHONPATH=$(CURDIR)/.venv/src $(PYTHON) -u -m benchmarks.gpu_check $(OPTIONS)
+gpu-check:
+	PYTHONPATH=$(CURDIR)/src $(PYTHON) -u -m benchmarks.gpu_check $(OPTIONS)
 
 docs: install
 	$(BIN)/python -m docs.spec_tables

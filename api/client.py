@@ -24,7 +24,7 @@ from everstep.api.answers import (
     Worker,
 )
 from everstep.api.transport import DEFAULT_URL, OnProgress, Transport, UnreachableError, segment
-from everstep.service.job_state import JobState
+from everstep.service.domain.job_state import JobState
 from everstep.workers.contract.errors import InputError
 
 __all__ = ["DEFAULT_URL", "Client", "Feed", "Json", "OnProgress", "UnreachableError"]

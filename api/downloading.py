@@ -4,7 +4,7 @@ from pathlib import Path
 
 from everstep.api.transport import OnProgress, Transport, UnreachableError, segment
 from everstep.workers.contract.errors import EverstepError, InputError
-from everstep.workers.storage.local_place import LocalPlace
+from everstep.workers.storage.local_path import LocalPath
 
 
 def download_model(
@@ -13,7 +13,7 @@ def download_model(
     """The folder appears only once it is whole."""
     model = service.request("GET", route, params={} if step is None else {"step": step})
     done_bytes, total_bytes = 0, sum(model["files"].values())
-    target = LocalPlace(destination.expanduser().resolve())
+    target = LocalPath(destination.expanduser().resolve())
     try:
         if target.names():
             raise InputError(f"DEST {target} is not empty. Give a new or empty folder.")

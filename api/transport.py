@@ -10,7 +10,7 @@ from urllib.parse import quote, urlsplit
 
 import httpx
 
-from everstep.service.access.token import find_token
+from everstep.service.domain.home import find_token
 from everstep.workers.contract.errors import EverstepError, InputError
 
 OnProgress = Callable[[str, int, int], object]  # what is being done, the bytes done, and the bytes in all

@@ -10,16 +10,16 @@ from pathlib import Path
 from typing import Any
 
 from everstep.api.transport import OnProgress, Transport
+from everstep.service.runs.model_inputs import model_files, tokenizer_files
 from everstep.service.spec.changes import checked_settings, with_mixtures
-from everstep.service.spec.data_schema import DataSpec
 from everstep.service.spec.data_sources import TRAIN, Entry, read_template, template_file, with_paths
 from everstep.service.spec.loading import load_document, parse_spec
-from everstep.service.spec.model_inputs import model_files, tokenizer_files
 from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.sections import DataSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.sources import LEFT_OUT_OF_UPLOAD
-from everstep.workers.storage.local_place import LocalPlace
+from everstep.workers.storage.local_path import LocalPath
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.output import Output
 
@@ -135,7 +135,7 @@ def _printable(name: str) -> str:
 
 def _sees(service: Transport, files: Sequence[Path], output: str | None = None) -> bool:
     sample = files[:: ceil_div(len(files), _FILES_TO_COMPARE)]
-    versions = {str(file): status.version if (status := LocalPlace(file).status()) else "" for file in sample}
+    versions = {str(file): status.version if (status := LocalPath(file).status()) else "" for file in sample}
     answer = service.request("POST", "/v1/uploads/lookup", content=json.dumps({"files": versions, "output": output}))
     return bool(answer["shared"])
 

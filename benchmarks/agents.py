@@ -8,7 +8,7 @@ from unittest import mock
 
 from everstep.service.recovery.sources import choose_source
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.launch import Launch, Protection, Seat
+from everstep.workers.contract.launch import Launch, Protection, RankAssignment
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import TrainerError, TrainerExit
 
@@ -50,7 +50,7 @@ class Job:
         source = choose_source(held, None, lambda _: True).state if resumes else None
         launch = Launch(self._config, self._generation, layout, held["0"].rendezvous, source, protection)
         for rank, agent in enumerate(self._agents[: layout.devices]):
-            pids |= agent.launch(_EPOCH, launch, [Seat(rank, device)], None, _SNAPSHOT_BYTES)
+            pids |= agent.launch(_EPOCH, launch, [RankAssignment(rank, device)], None, _SNAPSHOT_BYTES)
         return pids
 
     def wait_for(self, kind: type, count: int) -> list:

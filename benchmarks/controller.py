@@ -23,12 +23,12 @@ from benchmarks import plain_runs
 from benchmarks.simulation import LLAMA_405B
 from everstep.service.controller import fleet
 from everstep.service.controller.controller import Controller
-from everstep.service.controller.orders import ControllerSettings, Orders
-from everstep.service.job_state import Wish
+from everstep.service.controller.messages import ControllerSettings, Directives
+from everstep.service.domain.job_state import DesiredState
 from everstep.service.planner.demand import Demand
+from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.simulation.job import like_nodes
 from everstep.service.spec.loading import parse_spec
-from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.reports import (
     PROTOCOL,
@@ -93,8 +93,8 @@ class Agent:
         now = self._cluster.polled_at
         return Answer(now + 1 - (now - self._offset) % 1, lambda: self._report(cursor))
 
-    def _begin(self, launch, seats, peer, budget):
-        self._launch, self._ranks = launch, [seat.rank for seat in seats]
+    def _begin(self, launch, assignments, peer, budget):
+        self._launch, self._ranks = launch, [assignment.rank for assignment in assignments]
         self._cluster.launched_at = self._cluster.launched_at or self._cluster.polled_at
         return {rank: rank for rank in self._ranks}
 
@@ -140,7 +140,7 @@ class Cluster:
         self.waits_at_step.setdefault(self.step, self._waits)
         if now - self._briefed_at >= 1:
             self._briefed_at = now
-            self._brief(Wish.RUN if self.step < FIRST_STEP + STEPS else Wish.CANCEL)
+            self._brief(DesiredState.RUN if self.step < FIRST_STEP + STEPS else DesiredState.CANCEL)
         return [answer for answer in answers if answer.ready_at <= now][:num_returns], None
 
     def get(self, answer):
@@ -171,18 +171,20 @@ def measure(agents):
     """Processor seconds for each step."""
     nodes, clock = tuple(like_nodes(f"{agents}x8:h100-80gb", 256e9)), Clock()
     demand = Demand(plain_runs.shape_of(LLAMA_405B), 8192, 2000, Precision.BF16, tp=8, pp=20)
-    orders = Orders(Wish.RUN, demand, nodes)
+    directives = Directives(DesiredState.RUN, demand, nodes)
     with tempfile.TemporaryDirectory() as folder:
-        controller = Controller(ControllerSettings("job", 1, run_config(Path(folder)), ""), orders)
+        controller = Controller(ControllerSettings("job", 1, run_config(Path(folder)), ""), directives)
         statuses = collections.deque(maxlen=2)
-        cluster = Cluster(clock, lambda wish: statuses.append(controller.brief(Orders(wish, demand, nodes), 0).status))
+        cluster = Cluster(
+            clock, lambda wish: statuses.append(controller.brief(Directives(wish, demand, nodes), 0).status)
+        )
         with (
             mock.patch.multiple(time, monotonic=clock.now, sleep=clock.sleep),
             mock.patch.multiple(fleet, ray=cluster, _AgentActor=cluster, NodeAffinitySchedulingStrategy=mock.Mock),
         ):
             controller.run()
     status = statuses[0]
-    assert (status.generation, len(status.workers)) == (1, 8 * agents), controller.brief(orders, 0).status.reason
+    assert (status.generation, len(status.workers)) == (1, 8 * agents), controller.brief(directives, 0).status.reason
     assert status.step >= FIRST_STEP + STEPS - 1
     (work_before, began), (work, ended) = (cluster.work_at_step[step] for step in (FIRST_STEP, FIRST_STEP + STEPS))
     share = (work - work_before) / (ended - began)

@@ -21,8 +21,8 @@ from typing import Any
 
 import tokenizers
 
+from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.spec.loading import parse_spec
-from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.data.batches import Batches
 from everstep.workers.data.encoders import TextEncoder

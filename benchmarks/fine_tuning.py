@@ -80,8 +80,8 @@ def train_with_trl(folder: Path, name: str) -> None:
 def train_with_everstep(folder: Path) -> None:
     from everstep.service.planner.hardware import cpu_node
     from everstep.service.planner.search import plan
+    from everstep.service.runs.validation import validate
     from everstep.service.spec.loading import parse_spec
-    from everstep.service.spec.validation import validate
     from everstep.workers.contract.reports import StepRecord
     from tests.support.local_training import LocalJob, start_warm_parent
     from tests.support.specs import start_run

@@ -10,8 +10,7 @@ from torch import Tensor
 
 from everstep.workers.kernels.attention import Scoring, attend, attend_backward
 from everstep.workers.kernels.experts import Groups, grouped_linear
-from everstep.workers.kernels.linear import Matmuls
-from everstep.workers.kernels.tape import Tape
+from everstep.workers.kernels.linear import Matmuls, Tape
 from everstep.workers.parallel.context import Sequences, attend_sequences
 
 TOLERANCE = 2**-6  # of bf16 against fp32, relative to the whole result
@@ -24,8 +23,8 @@ def worst_error(compute, shapes, device: str) -> float:
     torch.manual_seed(0)
     inputs = [torch.randn(shape).bfloat16() for shape in shapes]
     twins = [
-        [one.to(place, dtype, copy=True).requires_grad_() for one in inputs]
-        for place, dtype in ((device, torch.bfloat16), ("cpu", torch.float32))
+        [one.to(path, dtype, copy=True).requires_grad_() for one in inputs]
+        for path, dtype in ((device, torch.bfloat16), ("cpu", torch.float32))
     ]
     pairs = zip(*(compute(*own) for own in twins), strict=True)
     errors = [((found.cpu() - wanted).norm() / wanted.norm()).item() for found, wanted in pairs]
@@ -37,7 +36,7 @@ def with_gradients(result: Tensor, gradient: Tensor, *inputs: Tensor) -> tuple[T
     return result, *torch.autograd.grad(result, inputs, gradient)
 
 
-def place_of(device: str) -> str:
+def storage_path(device: str) -> str:
     return "cpu" if device.startswith("cpu") else "cuda"
 
 
@@ -56,7 +55,7 @@ def packed_attention(_folder: Path, device: str) -> dict:
             return with_gradients(attend_sequences(*sides, sequences, scoring, Tape()), gradient, *sides)
 
         sides = (4, value_width), (4, width), (2, width), (2, value_width)
-        errors.append(worst_error(compute, [*((POSITIONS.size, *side) for side in sides), (4,)], place_of(device)))
+        errors.append(worst_error(compute, [*((POSITIONS.size, *side) for side in sides), (4,)], storage_path(device)))
     return {"error": max(errors)}
 
 
@@ -72,7 +71,7 @@ def ring_blocks(_folder: Path, device: str) -> dict:
                     return *results, *attend_backward(gradient, *sides, *results, block, scoring)
 
             queries, keys = (span.stop - span.start for span in (block.queries, block.keys))
-            errors.append(worst_error(compute, [(queries, 4, 64)] * 2 + [(keys, 2, 64)] * 2, place_of(device)))
+            errors.append(worst_error(compute, [(queries, 4, 64)] * 2 + [(keys, 2, 64)] * 2, storage_path(device)))
     return {"blocks": len(errors), "error": max(errors)}
 
 
@@ -85,5 +84,5 @@ def grouped_matmul(_folder: Path, device: str) -> dict:
             return with_gradients(outputs, gradient, inputs, weight)
 
         shapes = (288, 72), (288, 128), (6, 128, 72) if is_transposed else (6, 72, 128)
-        errors.append(worst_error(compute, shapes, place_of(device)))
+        errors.append(worst_error(compute, shapes, storage_path(device)))
     return {"error": max(errors)}

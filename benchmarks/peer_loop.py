@@ -20,12 +20,13 @@ def prepare(folder: Path, rank: int) -> tuple:
     from transformers import LlamaConfig, LlamaForCausalLM
 
     from everstep.workers.data.batches import Batches
+    from everstep.workers.records.run_record import require_record
     from everstep.workers.storage.output import Output
 
     torch.set_num_threads(1)
     torch.manual_seed(0)
     (folder / f"pid-{rank}").write_text(str(os.getpid()))
-    config = Output(folder / "run").require_record().config
+    config = require_record(Output(folder / "run")).config
     return config, Batches.of_run(config), LlamaForCausalLM(LlamaConfig(**config.model.settings))
 
 

@@ -12,7 +12,8 @@ from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.asking import describe, with_saved_names
-from everstep.workers.storage.output import Output, RunRecord
+from everstep.workers.records.run_record import RunRecord, write_record
+from everstep.workers.storage.output import Output
 
 _TEXT_BYTES = 1 << 20
 
@@ -57,5 +58,5 @@ def new_run(
     )
     output.root.make_folder()
     Tokenizer.of_bytes().save(output.tokenizer)
-    output.write_record(RunRecord({}, config))
+    write_record(output, RunRecord({}, config))
     return config

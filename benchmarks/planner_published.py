@@ -121,7 +121,7 @@ def errors_on_grid(row: Row, report: Report) -> Iterator[float]:
     sizes = int(row["seq_len"]), int(row["global_batch_size"])
     work = Workload(shape_of(row), *sizes, Precision.BF16, on_gpus=True, is_tuned=not best.runs_in_everstep)
     for efficiency, scale in GRID:
-        device = dataclasses.replace(machine.device, product_share=machine.device.product_share * scale)
+        device = dataclasses.replace(machine.device, matmul_share=machine.device.matmul_share * scale)
         seconds = step_time(work, dataclasses.replace(machine, device=device, efficiency=efficiency), layout).total
         yield (1 + error_of(row, report)) * best.step_seconds / seconds - 1
 

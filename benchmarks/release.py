@@ -13,7 +13,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from everstep.workers.agent.environment import warm_imports
+from everstep.workers.agent.agent import warm_imports  # where the release has it too
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import StepRecord, TrainerExit
 from tests.support.local_training import LocalJob, ending_at, start_warm_parent

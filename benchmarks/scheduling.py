@@ -13,8 +13,8 @@ from everstep.service.planner import layouts
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node, gpu_node
 from everstep.service.scheduler.allocation import Claim, Devices, allocate, devices_of
+from everstep.service.scheduler.claims import Shares
 from everstep.service.scheduler.restrictions import Bar, Restriction, usable
-from everstep.service.scheduler.shares import Shares
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.config import Precision
 

@@ -18,8 +18,8 @@ import httpx
 from benchmarks import systems
 from benchmarks.recovery import job_of
 from benchmarks.systems import wait_for
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import JobState, JobStatus, Wish
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus
 from everstep.service.spec.loading import parse_spec
 from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
@@ -48,7 +48,7 @@ def fill(url: str, folder: Path, jobs: int, steps: int) -> str:
     ended = JobStatus(JobState.SUCCEEDED, step=steps, layout=Layout(dp=2), loss=2.5, step_seconds=1, elapsed_seconds=1)
     for number in range(jobs):
         job = store.add_job(spec.model_copy(update={"output": f"{folder}/{number}"}), None)
-        store.update(job, ended, wish=Wish.RUN)
+        store.update(job, ended, wish=DesiredState.RUN)
     for first in range(1, steps + 1, 5000):
         entries = []
         for step in range(first, min(first + 5000, steps + 1)):

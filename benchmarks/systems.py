@@ -18,8 +18,8 @@ import psutil
 from everstep.api.client import Client
 from everstep.service.cluster.embedded import EmbeddedRay
 from everstep.service.cluster.machine import divide_machine
+from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.spec.loading import parse_spec
-from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.storage.json_lines import read_lines
 
 ROOT = Path(__file__).parents[1]

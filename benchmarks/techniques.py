@@ -33,7 +33,7 @@ from everstep.workers.trainer.device import claim_core
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.forked import warm_up
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import AdamW
+from everstep.workers.trainer.optim.optimizer import AdamW
 from everstep.workers.trainer.stage import Stage
 
 RANKS = 4

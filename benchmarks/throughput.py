@@ -21,7 +21,7 @@ import torch
 from benchmarks import systems
 from benchmarks.systems import Training
 from benchmarks.throughput_peers import DEVICES, MODEL, ROWS_A_DEVICE, SEQ_LEN, WITH_ONEDNN
-from everstep.service.spec.model_inputs import open_model
+from everstep.service.runs.model_inputs import open_model
 from everstep.service.spec.schema import ModelSpec
 from everstep.workers.kernels.linear import USES_ONEDNN
 from everstep.workers.kernels.torch_private import onednn_linear

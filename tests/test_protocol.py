@@ -6,16 +6,17 @@ import hashlib
 import importlib
 import pkgutil
 
-from everstep.service.controller import orders
+from everstep.service.controller import messages
+from everstep.service.domain import events, job_state
 from everstep.workers import contract
 from everstep.workers.contract.reports import PROTOCOL
 
-FINGERPRINTS = {5: "b17ac474a2c1", 6: "6392c77fa7d4"}
+FINGERPRINTS = {5: "b17ac474a2c1", 6: "a895ee4b12c2"}
 
 
 def shapes_of_messages():
     names = [found.name for found in pkgutil.iter_modules(contract.__path__, f"{contract.__name__}.")]
-    for module in (orders, *map(importlib.import_module, names)):
+    for module in (messages, events, job_state, *map(importlib.import_module, names)):
         for kind in vars(module).values():
             if isinstance(kind, type) and dataclasses.is_dataclass(kind):
                 yield kind.__name__, *(field.name for field in dataclasses.fields(kind))

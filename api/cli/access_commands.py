@@ -8,11 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from everstep.api.cli.clients import connect, print_listing
-from everstep.api.cli.options import AsJson
-from everstep.service.access.users import Role
+from everstep.api.cli.options import AsJson, connect, print_listing
+from everstep.service.domain.users import Role
 from everstep.workers.contract.errors import InputError
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 
 if TYPE_CHECKING:
     from everstep.api.answers import User

@@ -6,7 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Sequence
 
-from everstep.service.spec.resolving import Resolved
+from everstep.service.runs.resolving import Resolved
 from everstep.workers.data.batches import UNTRAINED, Batch, Origin, describe_data
 from everstep.workers.data.parts import Progress
 from everstep.workers.data.summary import data_notes

@@ -6,10 +6,11 @@ from typing import Any
 
 from everstep.api.cli.display import print_table
 from everstep.workers.contract.errors import DamagedStateError, InputError
+from everstep.workers.records.run_record import require_config
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, list_uncommitted
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.places import absolute_location
+from everstep.workers.storage.paths import absolute_location
 from everstep.workers.storage.store_errors import StoreError
 
 
@@ -23,7 +24,7 @@ def report(location: str, step: int | None, read_everything: bool, as_json: bool
 
 
 def _report(output: Output, step: int | None, read_everything: bool, as_json: bool) -> bool:
-    output.require_config()
+    require_config(output)
     checkpoints = list_checkpoints(output) if step is None else [find_checkpoint(output, step)]
     examined = (_examine(CheckpointFiles(output, checkpoint), read_everything) for checkpoint in checkpoints)
     items = [item for item in examined if item]

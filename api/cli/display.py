@@ -15,10 +15,10 @@ from rich.text import Text
 
 from everstep.api.answers import Event, Job
 from everstep.api.client import Client, OnProgress
-from everstep.service.job_state import JobState
-from everstep.service.terminal import escape_standard_streams, escaped, unescaped
+from everstep.service.domain.job_state import JobState
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.layout import Layout
+from everstep.workers.processes.terminal import escape_standard_streams, escaped, unescaped
 
 JOB_COLUMNS = ("id", "name", "state", "step", "loss", "owner", "priority", "layout")
 _PLAIN_PROGRESS_SECONDS = 10

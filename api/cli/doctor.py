@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from everstep.service.cluster.connection import embedded, joined
-from everstep.service.cluster.doctor.findings import Finding, Status
-from everstep.service.cluster.doctor.scratch import nearest_folder
 from everstep.service.cluster.machine import divide_machine
-from everstep.service.stop_signals import StopSignals
+from everstep.service.doctor.findings import Finding, Status
+from everstep.service.doctor.storage_checks import nearest_folder
 from everstep.workers.contract.errors import InputError
+from everstep.workers.processes.stop_signals import StopSignals
 
 
 def check_cluster(
@@ -28,7 +28,7 @@ def check_cluster(
     with joined(ray_address) if ray_address else embedded(local_nodes, record=None):
         StopSignals()  # joining Ray puts its own handler in
 
-        from everstep.service.cluster.doctor.examination import examine
+        from everstep.service.doctor.examination import examine
 
         findings = examine(folder, lambda stage: print(f"Checking {stage}", file=sys.stderr))
     return print_findings(findings, as_json)

@@ -5,7 +5,7 @@ import sys
 import time
 
 from everstep.api.client import Client, Feed, Json
-from everstep.service.job_state import JobState
+from everstep.service.domain.job_state import JobState
 
 _MOVE_SECONDS = 30  # a job that gains by leaving a slow device has done so by then, or is warming a node up
 

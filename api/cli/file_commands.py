@@ -2,12 +2,14 @@
 
 import dataclasses
 import json
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from everstep.api.cli.options import AsJson, CheckpointStep, DevicesPerNode, Nodes, OutputFolder, Settings, SpecFile
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import require_record
 
 app = typer.Typer()
 data = typer.Typer(help="Look at a job's data.", no_args_is_help=True)
@@ -30,7 +32,7 @@ def validate(
     """
     from everstep.service.cluster.machine import divide_machine
     from everstep.service.planner.search import plan
-    from everstep.service.spec import validation
+    from everstep.service.runs import validation
     from everstep.service.spec.loading import load_spec
     from everstep.workers.storage.output import Output
     from everstep.workers.storage.output_lock import check_not_in_use
@@ -73,8 +75,8 @@ def show_data(
 ) -> None:
     """Show the exact global batches of some steps."""
     from everstep.api.cli.batch_display import print_batches, progress_printer
+    from everstep.service.runs.resolving import resolve
     from everstep.service.spec.loading import load_spec
-    from everstep.service.spec.resolving import resolve
     from everstep.workers.data.parts import Tokenising
 
     if (spec := load_spec(job, settings or ())).brings_code:
@@ -115,13 +117,13 @@ def export(
     from everstep.workers.state.pins import holding
     from everstep.workers.storage.locations import canonical
     from everstep.workers.storage.output import Output
-    from everstep.workers.storage.places import absolute_location, lasting_location, place_of
+    from everstep.workers.storage.paths import absolute_location, lasting_location, storage_path
     from everstep.workers.storage.store_errors import StoreError
 
     run = Output(absolute_location("OUTPUT", output))
-    folder = place_of(canonical(lasting_location("DEST", destination)))
+    folder = storage_path(canonical(lasting_location("DEST", destination)))
     try:
-        config, found = run.require_record().config, find_checkpoint(run, step)
+        config, found = require_record(run).config, find_checkpoint(run, step)
     except OSError as error:
         raise InputError(f"OUTPUT {run.root} cannot be read: {error.strerror}.") from None
     try:
@@ -135,3 +137,24 @@ def export(
         raise InputError(f"DEST {folder} cannot be written: {error.strerror}. Choose another.") from None
     done = {"step": found.step, "path": str(folder)}
     print(json.dumps(done) if as_json else f"Step {found.step} is in {folder}.")
+
+
+@app.command("import")
+def import_(
+    config: Annotated[Path, typer.Argument(metavar="CONFIG", help="The other tool's file.", readable=False)],
+    processes: Annotated[
+        int | None, typer.Option(min=1, help="How many processes it ran on, which its batch size depends on.")
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Turn a DeepSpeed, Accelerate or Axolotl file into a spec.
+
+    The spec, or the part of one that the file holds, is printed with each setting that could not be carried over.
+    """
+    from everstep.service.importers.importing import import_config
+
+    imported = import_config(config, processes)
+    if as_json:
+        print(json.dumps(dataclasses.asdict(imported)))
+    else:
+        print(imported.as_yaml(), end="")

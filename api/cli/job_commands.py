@@ -7,8 +7,7 @@ from typing import Annotated, Any
 
 import typer
 
-from everstep.api.cli.clients import connect, print_listing
-from everstep.api.cli.options import AsJson, CheckpointStep, JobId, NodeId, Settings, SpecFile
+from everstep.api.cli.options import AsJson, CheckpointStep, JobId, NodeId, Settings, SpecFile, connect, print_listing
 
 app = typer.Typer()
 
@@ -72,7 +71,7 @@ def logs(
 ) -> None:
     """Print a job's log."""
     from everstep.api.cli.display import clock
-    from everstep.service.job_state import JobState
+    from everstep.service.domain.job_state import JobState
 
     client, lines = connect(), []
     feed, is_last = client.feed(job_id, "logs", rank=rank), False

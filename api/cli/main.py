@@ -9,14 +9,13 @@ from everstep.api.cli import (
     access_commands,
     cluster_commands,
     file_commands,
-    import_command,
     job_commands,
     plan_command,
     simulate_command,
     steering_commands,
 )
-from everstep.service.terminal import escape_standard_streams
 from everstep.workers.contract.errors import EverstepError, InputError
+from everstep.workers.processes.terminal import escape_standard_streams
 
 app = typer.Typer(
     help="Elastic, fault-tolerant training of language models.\n\n"
@@ -32,7 +31,6 @@ for commands in (
     job_commands.app,
     steering_commands.app,
     file_commands.app,
-    import_command.app,
     access_commands.app,
     plan_command.app,
     simulate_command.app,

@@ -1,7 +1,9 @@
-"""Arguments that several commands take."""
+"""What several commands share. Slow imports wait until a command runs."""
 
+import json
+from collections.abc import Iterable, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
@@ -17,3 +19,21 @@ DevicesPerNode = Annotated[
 ]
 RayAddress = Annotated[str | None, Option(help="Use this Ray cluster, and start none.")]
 CheckpointStep = Annotated[int | None, Option("--step", help="The checkpoint's step.")]
+
+
+if TYPE_CHECKING:
+    from everstep.api.client import Client
+
+
+def connect() -> "Client":
+    from everstep.api.client import Client
+
+    return Client()
+
+
+def print_listing(
+    items: Sequence[object], as_json: bool, headers: Sequence[str] = (), rows: Iterable[Sequence[object]] = ()
+) -> None:
+    from everstep.api.cli.display import print_table
+
+    print(json.dumps({"items": items, "next": None})) if as_json else print_table(headers, rows)

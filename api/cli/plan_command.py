@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 from typer import Option
 
-from everstep.api.cli.clients import connect
-from everstep.api.cli.options import AsJson, Settings, SpecFile
+from everstep.api.cli.options import AsJson, Settings, SpecFile, connect
 from everstep.api.cli.plain_text import print_columns, print_paragraphs
 
 if TYPE_CHECKING:
@@ -47,8 +46,8 @@ def plan(
     Exit 1 if no layout fits.
     """
     from everstep.service.planner.terms import read_terms, terms_of_doctor
+    from everstep.service.runs.planning import for_a_plan, plan_report
     from everstep.service.spec.loading import load_document, parse_spec
-    from everstep.service.spec.planning import for_a_plan, plan_report
 
     given = {"cluster": cluster, "tokens": tokens, "price": price, "bytes_per_parameter": bytes_per_parameter}
     given |= {"network_gbps": network_gbps, "link_gbps": link_gbps, "tflops": tflops, "top": top}

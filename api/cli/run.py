@@ -15,15 +15,15 @@ from everstep.service.cluster.machine import LOOPBACK, divide_machine
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.search import NoLayoutError, plan
+from everstep.service.runs.forking import holding_parent
+from everstep.service.runs.own_code import check_may_restart, history_of
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.service.scheduler.restrictions import usable
-from everstep.service.spec.forking import holding_parent
-from everstep.service.spec.own_code import check_may_restart, history_of
-from everstep.service.spec.resolving import resolve
 from everstep.service.spec.schema import JobSpec
-from everstep.service.spec.validation import validate
-from everstep.service.stop_signals import StopSignals
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.parts import Tokenising
+from everstep.workers.processes.stop_signals import StopSignals
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import check_not_in_use
 
@@ -60,10 +60,10 @@ def run_job(
     from everstep.api.client import Client
     from everstep.api.rest.app import create_app
     from everstep.api.rest.server import bind, serving
-    from everstep.service.access.token import ensure_token, where_token_is
-    from everstep.service.access.users import ADMIN
-    from everstep.service.jobs import Jobs
-    from everstep.service.refusals import WrongStateError
+    from everstep.service.domain.errors import WrongStateError
+    from everstep.service.domain.home import ensure_token, where_token_is
+    from everstep.service.domain.users import ADMIN
+    from everstep.service.operations.jobs import Jobs
     from everstep.service.store.cluster_records import ClusterView
     from everstep.service.store.database import open_database
     from everstep.service.store.store import Store
@@ -82,7 +82,7 @@ def run_job(
             print(f"Starting {len(local_nodes)} Ray node{'s' * (len(local_nodes) > 1)}", file=sys.stderr)
             node_list = stack.enter_context(embedded(local_nodes, record=None))
 
-        from everstep.service.reconciler import Reconciler
+        from everstep.service.leader.reconciler import Reconciler
 
         whole = node_list.refresh()
         jobs.store.cluster.publish(ClusterView(tuple(whole)))

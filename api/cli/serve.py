@@ -2,27 +2,22 @@
 
 import contextlib
 import dataclasses
-import fcntl
 import hashlib
 import logging
 import os
 import time
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 from everstep.api.rest.server import Tls, bind, serving
-from everstep.service.access.token import ensure_secret_key, ensure_token, make_home_folder, where_token_is
 from everstep.service.cluster.machine import divide_machine
 from everstep.service.cluster.own_node import split_address
-from everstep.service.leader.charge import LOG_FORMAT, Charge
-from everstep.service.leader.process import LeaderProcess
+from everstep.service.domain.home import ensure_secret_key, ensure_token, make_home_folder, where_token_is
+from everstep.service.domain.settings import Settings, default_roots, parse_groups
+from everstep.service.leader.process import LOG_FORMAT, LeaderProcess, LeaderSetup
 from everstep.service.reporting.webhooks import check_address
-from everstep.service.scheduler.worker_groups import parse_groups
-from everstep.service.settings import Settings, default_roots
-from everstep.service.stop_signals import StopSignals
 from everstep.service.store.database import connect_to_database, open_database
-from everstep.workers.contract.errors import InputError
-from everstep.workers.storage.places import lasting_location
+from everstep.workers.processes.stop_signals import StopSignals
+from everstep.workers.storage.paths import lasting_location
 
 _log = logging.getLogger("everstep")
 
@@ -83,15 +78,13 @@ def serve_jobs(
         listener = stack.enter_context(bind(host, port))
         identity, own_files = _identify(url)
         settings = _closing_to_users(settings, [*own_files, *([tls.key] if tls else [])])
-        stem = home / f"service-{hashlib.sha256(identity.encode()).hexdigest()[:12]}"
-        stack.enter_context(_without_first_release(stem.with_suffix(".lock"), identity))
         engine = open_database(url)
-        ray_record = stem.with_suffix(".ray.json")
-        leader = LeaderProcess(Charge(url, settings, ray_address, tuple(local_nodes), ray_record, joins_as_node))
+        ray_record = home / f"service-{hashlib.sha256(identity.encode()).hexdigest()[:12]}.ray.json"
+        leader = LeaderProcess(LeaderSetup(url, settings, ray_address, tuple(local_nodes), ray_record, joins_as_node))
         try:
             # Slow to import, so while Ray starts.
             from everstep.api.rest.app import create_app
-            from everstep.service.jobs import Jobs
+            from everstep.service.operations.jobs import Jobs
             from everstep.service.store.store import Store
 
             jobs = Jobs(Store(engine, settings.webhooks), settings=settings)
@@ -119,14 +112,3 @@ def _identify(url: str) -> tuple[str, list[str]]:
 def _closing_to_users(settings: Settings, files: Sequence[str]) -> Settings:
     roots = dataclasses.replace(settings.roots, private=(*settings.roots.private, *files))
     return dataclasses.replace(settings, roots=roots)
-
-
-@contextlib.contextmanager
-def _without_first_release(lock: Path, identity: str) -> Iterator[None]:
-    """That release takes no part in elections. It holds this file alone instead."""
-    with open(lock, "a") as file:
-        try:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise InputError(f"--db {identity} is in use by an earlier release of Everstep. Stop that first.") from None
-        yield

@@ -41,12 +41,12 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay faults on a simulated clock, and give goodput. It needs only config.json."""
+    from everstep.service.runs.demand import pinned
+    from everstep.service.runs.planning import for_a_plan
     from everstep.service.simulation import report as reporting
     from everstep.service.simulation.costs import Costs, read_costs
     from everstep.service.simulation.job import job_of, like_nodes
-    from everstep.service.spec.demand import pinned
     from everstep.service.spec.loading import load_document, parse_spec
-    from everstep.service.spec.planning import for_a_plan
 
     _check_range("--worse", worse, 0.001, 1000)
     _check_range("--host-gb-per-gpu", host_gb_per_gpu, 0.001, 1e6)

@@ -8,9 +8,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from everstep.api.cli.clients import connect
 from everstep.api.cli.file_commands import checkpoint
-from everstep.api.cli.options import AsJson, CheckpointStep, JobId
+from everstep.api.cli.options import AsJson, CheckpointStep, JobId, connect
 from everstep.workers.contract.errors import EverstepError, InputError
 
 if TYPE_CHECKING:

@@ -9,10 +9,10 @@ from everstep.api.rest.callers import COOKIE, Caller, Credentials, unknown_calle
 from everstep.api.rest.requests import Body, Cursor, Limit, read_json, takes
 from everstep.api.rest.views import Listing, listing_of_all
 from everstep.service.access.gate import LOGIN_SECONDS, Gate
-from everstep.service.access.users import Role, User
-from everstep.service.jobs import Jobs
+from everstep.service.domain.users import Role, User
+from everstep.service.operations.jobs import Jobs
 from everstep.service.store.accounts import Token
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 
 
 class Rights(BaseModel, extra="forbid", strict=True):

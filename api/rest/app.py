@@ -19,8 +19,8 @@ from everstep.api.rest.problems import answer_with_problems
 from everstep.api.rest.steering_routes import steering_routes
 from everstep.api.rest.views import Problem
 from everstep.service.access.gate import Gate
-from everstep.service.jobs import Jobs
-from everstep.service.node_controls import NodeControls
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.nodes import NodeControls
 from everstep.service.reporting.metrics import JobMetrics
 from everstep.service.spec.schema import JobSpec
 

@@ -6,7 +6,7 @@ from fastapi import Depends, HTTPException, Request
 from fastapi.security import HTTPAuthorizationCredentials, HTTPBearer
 
 from everstep.service.access.gate import Gate
-from everstep.service.access.users import User
+from everstep.service.domain.users import User
 
 COOKIE = "everstep_login"
 # Another site's page can send this header only by the service's leave, which it never gives.

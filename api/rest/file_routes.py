@@ -11,9 +11,9 @@ from pydantic import BaseModel, Field
 
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Body, Step, chunks_of, read_json, takes
-from everstep.service.jobs import Jobs
-from everstep.service.trained_models import open_model
-from everstep.service.uploads import SHA256, Digest, Uploads
+from everstep.service.operations.downloads import open_model
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.uploads import SHA256, Digest, Uploads
 
 NamedDigest = Annotated[str, Path(pattern=SHA256)]
 _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}

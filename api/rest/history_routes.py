@@ -8,11 +8,11 @@ from fastapi import APIRouter, Query
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Cursor, Limit, Step
 from everstep.api.rest.views import Chart, Listing, listing, listing_of_all
-from everstep.service.access.privacy import public_event, without_commands
-from everstep.service.access.users import ForbiddenError, User
-from everstep.service.controller.orders import EntryKind
-from everstep.service.job_state import Worker
-from everstep.service.jobs import Jobs
+from everstep.service.domain.events import EntryKind
+from everstep.service.domain.job_state import Worker
+from everstep.service.domain.privacy import public_event, without_commands
+from everstep.service.domain.users import ForbiddenError, User
+from everstep.service.operations.jobs import Jobs
 from everstep.service.store.store import Job
 
 Records = Listing[dict[str, Any]]

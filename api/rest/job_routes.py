@@ -7,11 +7,11 @@ from fastapi import APIRouter, Header, Query, Response
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
 from everstep.api.rest.views import JobView, Listing, Resize, Verdict, listing
-from everstep.service.access.privacy import public_spec
-from everstep.service.access.users import Role
-from everstep.service.drills import Injection, parse_drill, start_drill
-from everstep.service.job_state import JobState
-from everstep.service.jobs import Jobs
+from everstep.service.domain.job_state import JobState
+from everstep.service.domain.privacy import public_spec
+from everstep.service.domain.users import Role
+from everstep.service.operations.drills import Injection, parse_drill, start_drill
+from everstep.service.operations.jobs import Jobs
 from everstep.service.spec.documents import parse_document
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.link import Drill

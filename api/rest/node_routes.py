@@ -5,8 +5,8 @@ from fastapi import APIRouter
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Cursor, Limit
 from everstep.api.rest.views import Listing, NodeView, listing_of_all
-from everstep.service.access.users import Role
-from everstep.service.node_controls import NodeControls
+from everstep.service.domain.users import Role
+from everstep.service.operations.nodes import NodeControls
 from everstep.service.scheduler.restrictions import Bar
 
 

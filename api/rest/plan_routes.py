@@ -7,12 +7,12 @@ from fastapi import APIRouter, Query
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import TAKES_SPEC, Body
 from everstep.service.access.permits import check_reach
-from everstep.service.access.users import Role
-from everstep.service.jobs import Jobs
+from everstep.service.domain.users import Role
+from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.report import Report
 from everstep.service.planner.terms import Terms
+from everstep.service.runs.planning import for_a_plan, plan_report
 from everstep.service.spec.documents import parse_document
-from everstep.service.spec.planning import for_a_plan, plan_report
 
 
 def plan_routes(jobs: Jobs) -> APIRouter:

@@ -10,8 +10,8 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from everstep.api.rest.views import Problem
-from everstep.service.access.users import ForbiddenError
-from everstep.service.refusals import NotFoundError, UnavailableError, WrongStateError
+from everstep.service.domain.errors import NotFoundError, UnavailableError, WrongStateError
+from everstep.service.domain.users import ForbiddenError
 from everstep.service.store.database import OUTAGES
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.storage.store_errors import is_outage

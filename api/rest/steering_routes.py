@@ -9,9 +9,9 @@ from pydantic import BaseModel, Field
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Body, Cursor, Limit, read_json_or_yaml, takes
 from everstep.api.rest.views import JobView, Listing, listing_of_all
-from everstep.service import steering
-from everstep.service.jobs import Jobs
-from everstep.service.profiles import open_profile
+from everstep.service.operations import steering
+from everstep.service.operations.downloads import open_profile
+from everstep.service.operations.jobs import Jobs
 from everstep.service.spec.fields import Count, CountOrZero
 
 StepInPath = Annotated[int, Path(ge=1, lt=2**53)]

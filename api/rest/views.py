@@ -4,15 +4,15 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from everstep.service.access.privacy import before_details, public_reason, without_commands
-from everstep.service.access.users import User
-from everstep.service.job_state import Act, JobState, Wish
-from everstep.service.node_controls import NodeStanding
-from everstep.service.reporting.thinning import Point
+from everstep.service.domain.events import SavedStep
+from everstep.service.domain.job_state import DesiredState, JobState, Operation
+from everstep.service.domain.privacy import before_details, public_reason, without_commands
+from everstep.service.domain.users import User
+from everstep.service.operations.nodes import NodeStanding
 from everstep.service.scheduler.restrictions import Bar
-from everstep.service.store.pages import Page
+from everstep.service.store.charts import Point
 from everstep.service.store.store import Job
-from everstep.service.tally import SavedStep
+from everstep.service.store.transactions import Page
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.usage import TimeParts
 
@@ -39,7 +39,7 @@ class JobView(BaseModel, use_attribute_docstrings=True):
     created_at: float
     owner: str
     priority: int
-    wish: Wish
+    wish: DesiredState
     """What was last asked of it. It may take until the end of a step to follow."""
     ended_at: float | None
     step_seconds: float | None
@@ -55,7 +55,7 @@ class JobView(BaseModel, use_attribute_docstrings=True):
     """By cause."""
     checkpoint: SavedStep | None
     """The last that this job made."""
-    acts: list[Act]
+    acts: list[Operation]
     """Those that were asked for, and are not done yet."""
     run_id: str | None
     """The run that the job trains, as run.json and an export's everstep.json name it."""

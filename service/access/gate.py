@@ -7,10 +7,10 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from everstep.service.access.users import ADMIN, Role, User
-from everstep.service.refusals import NotFoundError
+from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.users import ADMIN, Role, User
 from everstep.service.store.accounts import Accounts, Token
-from everstep.service.store.digests import digest
+from everstep.service.store.tables import digest
 from everstep.workers.contract.errors import InputError
 
 LOGIN_SECONDS = 7 * 86400

@@ -3,13 +3,12 @@
 import os
 import re
 
-from everstep.service.access.roots import Roots
-from everstep.service.access.users import ForbiddenError, Role, User
-from everstep.service.reporting.trackers import needs_code_right
-from everstep.service.spec.demand import device_range
-from everstep.service.spec.inputs import data_locations, read_locations
+from everstep.service.domain.users import ForbiddenError, Role, Roots, User
+from everstep.service.runs.demand import device_range
+from everstep.service.runs.inputs import data_locations, read_locations
 from everstep.service.spec.schema import JobSpec
-from everstep.workers.contract.logins import Login
+from everstep.service.trackers.settings import needs_code_right
+from everstep.workers.contract.launch import Login
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 

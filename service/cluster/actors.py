@@ -7,15 +7,21 @@ from typing import Any
 import ray
 from ray.exceptions import RayError
 
-from everstep.service.job_state import Worker
+from everstep.service.domain.job_state import Worker
 from everstep.workers.contract.link import Drill
+from everstep.workers.contract.reports import PROTOCOL
 
 NAMESPACE = "everstep"
 _DRILL_SECONDS = 10
 
 
 def controller_name(job_id: str, epoch: int) -> str:
-    return f"{job_id}/controller/{epoch}"
+    """It has the protocol, so that a service never calls a controller that could not read its messages."""
+    return f"{job_id}/controller/{epoch}/{PROTOCOL}"
+
+
+def controller_names(job_id: str) -> list[str]:
+    return [name for name in all_names() if name.startswith(f"{job_id}/controller/")]
 
 
 def agent_name(job_id: str, node_id: str) -> str:

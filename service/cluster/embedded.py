@@ -17,8 +17,8 @@ import psutil
 
 from everstep.service.cluster.machine import LOOPBACK, unused_port
 from everstep.service.planner.hardware import Node
-from everstep.workers.agent.environment import without_credentials
 from everstep.workers.contract.errors import EverstepError
+from everstep.workers.processes.environment import without_credentials
 from everstep.workers.storage.files import create_file
 
 HEAD_READY = "head-ready"

@@ -1,19 +1,47 @@
 """The cluster's nodes, as the planner sees them."""
 
+import json
 import logging
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import ray
 from ray.exceptions import RayError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from everstep.service.cluster import ray_private
 from everstep.service.cluster.actors import NAMESPACE
-from everstep.service.cluster.measurements import with_measurements
+from everstep.service.planner.calibration import measured_by_doctor
 from everstep.service.planner.hardware import Node, cpu_node, gpu_node
 from everstep.workers.agent.gpus import Gpu, visible_gpus
 from everstep.workers.contract.errors import InputError
+
+_KEY = "everstep/measurements/1"
+
+
+def keep_measurements(checks: Sequence[Mapping[str, Any]]) -> None:
+    """A figure that these checks lack stays as it was."""
+    kept, whole, by_node = _kept(), measured_by_doctor(checks), dict[str, list[Mapping[str, Any]]]()
+    for check in checks:
+        by_node.setdefault(check["node_id"], []).append(check)
+    for node_id, own in by_node.items():
+        if flops := measured_by_doctor(own).matmul_flops:
+            figures = {"product_flops": flops, "link_rate": whole.link_rate, "network_rate": whole.network_rate}
+            kept[node_id] = kept.get(node_id, {}) | {name: value for name, value in figures.items() if value}
+    ray_private.store_value(_KEY, json.dumps(kept).encode())
+
+
+def with_measurements(nodes: Sequence[Node]) -> list[Node]:
+    kept: dict[str, dict[str, Any]] = _kept()
+    return [replace(node, **kept[node.id]) if node.id in kept else node for node in nodes]
+
+
+def _kept() -> dict[str, dict[str, float]]:
+    kept: dict[str, dict[str, float]] = json.loads(ray_private.stored_value(_KEY) or "{}")
+    return kept
+
 
 _log = logging.getLogger(__name__)
 _list_gpus = ray.remote(num_cpus=0)(visible_gpus)

@@ -10,8 +10,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
-from everstep.workers.agent.environment import without_credentials
 from everstep.workers.contract.errors import InputError
+from everstep.workers.processes.environment import without_credentials
 
 OWN_NODE_LABEL = "everstep.io/service"
 

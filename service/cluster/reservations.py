@@ -5,18 +5,22 @@ kills its actors, so nothing runs inside one. On a node with GPUs, a fence holds
 which are the job's.
 """
 
+import collections
 import time
 import uuid
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import ray
+from ray.autoscaler.sdk import request_resources
 from ray.util.placement_group import PlacementGroup
 
 from everstep.service.cluster.gpu_fences import GpuFences
+from everstep.service.cluster.ray_private import available_resources
 from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.allocation import Devices
+from everstep.service.scheduler.autoscaling import Bundle
 
 _PREFIX = "everstep"
 _PATIENCE_SECONDS = 1
@@ -106,3 +110,50 @@ class Reservations:
 def _created_in_time(groups: Mapping[str, PlacementGroup]) -> set[str]:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     return {key for key, group in groups.items() if group.wait(_PATIENCE_SECONDS if time.monotonic() < deadline else 0)}
+
+
+_REPEAT_SECONDS = 30  # a cluster has one such request, and anyone may replace it
+
+
+class Autoscaler:
+    def __init__(self, inherits_request: bool) -> None:
+        """With `inherits_request`, an earlier leader's may still stand."""
+        self._asked: Sequence[Bundle] | None = None if inherits_request else []
+        self._asked_at = 0.0
+
+    def ask_for(self, bundles: Sequence[Bundle]) -> None:
+        if bundles != self._asked or (bundles and time.monotonic() - self._asked_at > _REPEAT_SECONDS):
+            request_resources(
+                bundles=[{bundle.resource: bundle.count} for bundle in bundles],
+                bundle_label_selectors=[dict(bundle.labels) for bundle in bundles],
+            )
+            self._asked, self._asked_at = bundles, time.monotonic()
+
+
+# Ray's figures lag, so a device that Everstep has just freed looks busy for a moment.
+_SETTLING_SECONDS = 2.0
+
+
+class OtherWork:
+    def __init__(self) -> None:
+        self._sightings: collections.deque[tuple[float, dict[str, int]]] = collections.deque()
+
+    def devices(self, nodes: Sequence[Node], reservations: Reservations) -> Devices:
+        """Ray tells only how many they are. Any CPUs will do for those, but one busy GPU could be any of its node's."""
+        available, ours, now = available_resources(), reservations.granted_by_ray, time.monotonic()
+        fences, not_ours, counts = reservations.fences, {}, {}
+        for node in (node for node in nodes if node.id in available):
+            free = available[node.id].get(node.resource, 0)
+            if node.gpu_memory_bytes:
+                is_shared = node.id not in fences.standing and free < fences.gpu_counts.get(node.id, 0)
+                not_ours[node.id], counts[node.id] = list(node.devices), len(node.devices) * is_shared
+            else:
+                not_ours[node.id] = [name for name in node.devices if (node.id, name) not in ours]
+                counts[node.id] = len(not_ours[node.id]) - int(free)
+        self._sightings.append((now, counts))
+        while self._sightings[0][0] < now - _SETTLING_SECONDS:
+            self._sightings.popleft()
+        busy = {node_id: min(seen.get(node_id, 0) for _, seen in self._sightings) for node_id in counts}
+        return frozenset(
+            (node_id, name) for node_id, count in busy.items() if count > 0 for name in not_ours[node_id][-count:]
+        )

@@ -14,7 +14,7 @@ from everstep.service.cluster import actors
 from everstep.service.cluster.nodes import head_among
 from everstep.service.cluster.own_node import OWN_NODE_LABEL
 from everstep.service.controller.controller import Controller
-from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
+from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
 from everstep.service.scheduler.allocation import Devices, devices_of
 from everstep.workers.storage.hub_access import token_of, use_in_process
 
@@ -29,14 +29,14 @@ class ControllerLostError(Exception):
 
 @ray.remote
 class ControllerActor:
-    def __init__(self, settings: ControllerSettings, orders: Orders) -> None:
+    def __init__(self, settings: ControllerSettings, directives: Directives) -> None:
         # The export reads a LoRA's base from the hub.
         use_in_process(token_of(settings.environment | settings.secrets, settings.withheld_logins))
-        self._controller = Controller(settings, orders)
+        self._controller = Controller(settings, directives)
         threading.Thread(target=self._controller.run, name="controller", daemon=True).start()
 
-    def brief(self, orders: Orders, cursor: int) -> Briefing:
-        return self._controller.brief(orders, cursor)
+    def brief(self, directives: Directives, cursor: int) -> StatusReport:
+        return self._controller.brief(directives, cursor)
 
     def await_event(self) -> None:
         self._controller.await_event()
@@ -48,12 +48,12 @@ class ControllerHandle:
         self._answer: Any = None
         self._event: Future[None] | None = None
         self._asked_at = 0.0
-        self._asked: Orders | None = None
-        self.last: Briefing | None = None
-        self._obeys: Orders | None = None
+        self._asked: Directives | None = None
+        self.last: StatusReport | None = None
+        self._obeys: Directives | None = None
 
     @classmethod
-    def start(cls, settings: ControllerSettings, orders: Orders) -> "ControllerHandle":
+    def start(cls, settings: ControllerSettings, directives: Directives) -> "ControllerHandle":
         options = ControllerActor.options(  # type: ignore[attr-defined]
             name=actors.controller_name(settings.job_id, settings.epoch),
             namespace=actors.NAMESPACE,
@@ -63,14 +63,15 @@ class ControllerHandle:
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(_lasting_node(), soft=False),  # or it goes anywhere
         )
-        return cls(options.remote(settings, orders))
+        return cls(options.remote(settings, directives))
 
     @classmethod
     def adopt(cls, job_id: str, epoch: int) -> "ControllerHandle":
         try:
             return cls(ray.get_actor(actors.controller_name(job_id, epoch), actors.NAMESPACE))
         except ValueError:
-            raise ControllerLostError("it was gone when the service came back") from None
+            how = UPGRADED if actors.controller_names(job_id) else "it was gone when the service came back"
+            raise ControllerLostError(how) from None
 
     def on_next_event(self, wake: Callable[[], None]) -> None:
         """Its death counts as one."""
@@ -78,26 +79,28 @@ class ControllerHandle:
             self._event = self._actor.await_event.remote().future()
             self._event.add_done_callback(lambda _: wake())
 
-    def exchange(self, orders: Orders, cursor: int) -> Briefing | None:
+    def exchange(self, directives: Directives, cursor: int) -> StatusReport | None:
         """None while the answer is still on its way, so that one slow controller holds up no other job."""
         if self._answer is None:
-            self._answer = self._actor.brief.remote(orders, cursor)
-            self._asked, self._asked_at = orders, time.monotonic()
+            self._answer = self._actor.brief.remote(directives, cursor)
+            self._asked, self._asked_at = directives, time.monotonic()
         if not ray.wait([self._answer], timeout=_PATIENCE_SECONDS)[0]:
             if time.monotonic() - self._asked_at > (_SILENCE_SECONDS if self.last else _START_SECONDS):
                 raise ControllerLostError("it stopped answering")
             return None
         answer, self._answer = self._answer, None
         try:
-            briefing: Briefing = ray.get(answer)
+            report: StatusReport = ray.get(answer)
         except RayError as error:
             raise ControllerLostError(str(error).strip().splitlines()[-1]) from None
-        self.last, self._obeys = briefing, self._asked
-        return briefing
+        self.last, self._obeys = report, self._asked
+        return report
 
     def devices_it_may_use(self) -> Devices:
         """Those in use, and those in any orders that it may still act on."""
-        granted = (devices_of(orders.nodes + orders.spares) for orders in (self._obeys, self._asked) if orders)
+        granted = (
+            devices_of(directives.nodes + directives.spares) for directives in (self._obeys, self._asked) if directives
+        )
         return (self.last.in_use if self.last else frozenset()).union(*granted)
 
 

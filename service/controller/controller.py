@@ -6,29 +6,34 @@ import gc
 import time
 import traceback
 
-from everstep.service.controller.archive import Archive
-from everstep.service.controller.chronicle import Chronicle
+from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.culprits import Culprits
-from everstep.service.controller.errands import Errands
+from everstep.service.controller.final_save import FinalSave
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.job_log import JobLog
 from everstep.service.controller.journal import Journal, journal_path
+from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
 from everstep.service.controller.monitor import Monitor
-from everstep.service.controller.orders import Briefing, ControllerSettings, Orders
 from everstep.service.controller.output_watch import WatchedGenerations
 from everstep.service.controller.placing import Placing
+from everstep.service.controller.requests import Requests
 from everstep.service.controller.response import Response
 from everstep.service.controller.resumption import Resumption
-from everstep.service.controller.safekeeping import Safekeeping
 from everstep.service.controller.script import Script
 from everstep.service.controller.spike_answers import SpikeAnswers
-from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose_gpu
-from everstep.service.job_state import JobState, Wish
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.domain.events import Cause
+from everstep.service.domain.job_state import DesiredState, JobState
+from everstep.service.health.diagnosis import Diagnosis, diagnose_gpu
 from everstep.service.planner.search import NoLayoutError, Plan
-from everstep.service.recovery.cadence import PROBATION_STEPS, afford_protection, checkpoint_interval_seconds
+from everstep.service.recovery.cadence import (
+    PROBATION_STEPS,
+    RetentionPolicy,
+    afford_protection,
+    checkpoint_interval_seconds,
+)
 from everstep.service.recovery.restarts import RESUME_STARTS_OVER, why_state_cannot_follow
-from everstep.service.recovery.retention import Keeping
 from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
 from everstep.workers.contract.config import RunConfig
@@ -55,38 +60,42 @@ from everstep.workers.contract.reports import (
     WorkerFailed,
     WorkerStarted,
 )
+from everstep.workers.records.run_record import require_config
 from everstep.workers.storage.generations import SupersededError
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 
-_MAX_ENTRIES_A_BRIEFING = 5000
+_MAX_ENTRIES_A_REPORT = 5000
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's 700 has it scan each report of thousands of agents, for no garbage
 
 
 class Controller:
-    def __init__(self, settings: ControllerSettings, orders: Orders) -> None:
+    def __init__(self, settings: ControllerSettings, directives: Directives) -> None:
         self._settings = settings
         self._output = output = Output(settings.config.output)
-        config = output.require_config()  # an earlier controller may have skipped a batch
+        config = require_config(output)  # an earlier controller may have skipped a batch
         self._output_lock = OutputLock(output, first=False)
         self._generations = WatchedGenerations(output, config.run_id)
         self._journal = Journal(output, journal_path(output, settings.job_id, settings.epoch), self._generations)
-        self._archive = Archive(
-            config, Keeping(settings.checkpoints_kept, settings.milestone_every_steps), self._generations, self._journal
+        self._committer = CheckpointCommitter(
+            config,
+            RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps),
+            self._generations,
+            self._journal,
         )
-        self._chronicle = Chronicle(config, settings, self._journal, self._generations, self._archive.newest_step)
+        self._recorder = StatusRecorder(config, settings, self._journal, self._generations, self._committer.newest_step)
         self._fleet = Fleet(settings)
         self._monitor = Monitor(self._fleet, settings.hang_timeout_seconds)
-        self._safekeeping = Safekeeping(self._fleet, self._archive)
-        self._resumption = Resumption(config, self._archive, self._generations, self._chronicle)
-        self._log = JobLog(self._journal, self._chronicle)
-        self._script = Script(settings, self._chronicle)
-        self._placing = Placing(orders, self._script.sized)
-        self._culprits = Culprits(self._placing, self._chronicle, self._journal)
+        self._final_save = FinalSave(self._fleet, self._committer)
+        self._resumption = Resumption(config, self._committer, self._generations, self._recorder)
+        self._log = JobLog(self._journal, self._recorder)
+        self._script = Script(settings, self._recorder)
+        self._placing = Placing(directives, self._script.sized)
+        self._culprits = Culprits(self._placing, self._recorder, self._journal)
         self._response = Response(
-            self._resumption, self._placing, self._culprits, self._chronicle, settings.skips_non_finite
+            self._resumption, self._placing, self._culprits, self._recorder, settings.skips_non_finite
         )
-        self._errands = Errands(self._fleet, self._archive, self._journal)
+        self._requests = Requests(self._fleet, self._committer, self._journal)
         self._spikes = SpikeAnswers(settings.on_spike, output, self._resumption, self._journal)
         self._generation: Generation | None = None
         self._inventories: dict[str, Inventory] = {}
@@ -100,18 +109,18 @@ class Controller:
         self._suspends_itself = False
         self._crash: str | None = None
 
-    def brief(self, orders: Orders, cursor: int) -> Briefing:
+    def brief(self, directives: Directives, cursor: int) -> StatusReport:
         """Called by the service, on another thread."""
-        in_use = self._placing.obey(orders, journal_read=cursor)
-        crash, status, entries = self._crash, self._chronicle.status, self._journal.entries_after(cursor)
-        if len(entries) > _MAX_ENTRIES_A_BRIEFING:
+        in_use = self._placing.obey(directives, journal_read=cursor)
+        crash, status, entries = self._crash, self._recorder.status, self._journal.entries_after(cursor)
+        if len(entries) > _MAX_ENTRIES_A_REPORT:
             self._journal.has_new_event.set()  # so that the service comes for the rest at once
             crash = None
             status = status if status.state.is_active else dataclasses.replace(status, state=JobState.RUNNING)
-        told = tuple(entries[:_MAX_ENTRIES_A_BRIEFING])
+        told = tuple(entries[:_MAX_ENTRIES_A_REPORT])
         slowdowns = tuple(self._placing.slowdowns.items())
         suspends_itself = self._suspends_itself or bool(self._spikes.suspension)
-        return Briefing(status, told, in_use, self._unreachable, slowdowns, PROTOCOL, suspends_itself, crash)
+        return StatusReport(status, told, in_use, self._unreachable, slowdowns, suspends_itself, crash)
 
     def await_event(self) -> None:
         """Called by the service, which then need not ask often."""
@@ -124,7 +133,7 @@ class Controller:
             try:
                 if self._settings.replaces_lost_controller:
                     self._take_over()
-                while self._chronicle.status.state.is_active:
+                while self._recorder.status.state.is_active:
                     self._take_turn()
             except SupersededError:
                 self._end(JobState.FAILED, f"Another controller has taken over {self._settings.config.output}.")
@@ -135,15 +144,15 @@ class Controller:
         if self._journal.is_superseded:  # by a controller on another cluster, of which no agent here knows
             self._fleet.halt()
             raise SupersededError
-        if self._archive.error:
-            raise self._archive.error
+        if self._committer.error:
+            raise self._committer.error
         if self._settings.failure:
             self._listen(0.05)
             self._go_on(self._wish())
             return
         self._tend_nodes()
         self._listen(0.5 if self._generation else 0.05)
-        self._errands.run(self._placing.orders.acts, self._generation, self._chronicle.status.step)
+        self._requests.run(self._placing.directives.acts, self._generation, self._recorder.status.step)
         if self._generation:
             self._supervise(self._generation, self._wish())
         if not self._generation:
@@ -163,33 +172,39 @@ class Controller:
         self._awaited = set(self._inherited) if self._settings.failure else self._awaited | self._inherited
         self._response.trained_on = devices_of(self._placing.held)
         self._response.failure = self._settings.failure
-        evidence = {"epoch": self._settings.epoch - 1, "how": self._settings.how_lost}
-        self._chronicle.fault(Diagnosis(Cause.CRASH, "the job's controller was lost", evidence=evidence), time.time())
+        if self._settings.how_lost != UPGRADED:
+            evidence = {"epoch": self._settings.epoch - 1, "how": self._settings.how_lost}
+            diagnosis = Diagnosis(Cause.CRASH, "the job's controller was lost", evidence=evidence)
+            self._recorder.fault(diagnosis, time.time())
 
-    def _wish(self) -> Wish:
+    def _wish(self) -> DesiredState:
         """With an earlier release's agents, the job is saved and stopped. The service then starts it afresh."""
-        wish = self._placing.orders.wish
-        if wish is Wish.RUN and self._spikes.suspension:
-            return Wish.SUSPEND
+        wish = self._placing.directives.wish
+        if wish is DesiredState.RUN and self._spikes.suspension:
+            return DesiredState.SUSPEND
         is_mixed = any(report.protocol != PROTOCOL for report in self._fleet.reports.values())
-        return Wish.PAUSE if is_mixed and wish is Wish.RUN and self._settings.replaces_lost_controller else wish
+        return (
+            DesiredState.PAUSE
+            if is_mixed and wish is DesiredState.RUN and self._settings.replaces_lost_controller
+            else wish
+        )
 
     def _tend_nodes(self) -> None:
         in_use = self._placing.nodes_in_use
         self._fleet.keep(self._placing.held, also=in_use | self._inherited)
         self._monitor.links.readmit()
-        warm = {node.id for node in self._placing.orders.spares} & self._fleet.ready
-        self._chronicle.update(spares=tuple(sorted(warm - in_use)))
+        warm = {node.id for node in self._placing.directives.spares} & self._fleet.ready
+        self._recorder.update(spares=tuple(sorted(warm - in_use)))
 
-    def _supervise(self, generation: Generation, wish: Wish) -> None:
+    def _supervise(self, generation: Generation, wish: DesiredState) -> None:
         if generation.needs_no_other_node:
             self._placing.keep_only(generation.plan)
             self._inherited = set()
         if self._monitor.note_pace(generation):
             self._culprits.judge_pace(generation)
-        must_stop = wish is not Wish.RUN or self._response.failure
+        must_stop = wish is not DesiredState.RUN or self._response.failure
         has_lost_output = self._generations.is_deleted and self._script.needs_output
-        if generation.has_finished or wish is Wish.CANCEL or has_lost_output:
+        if generation.has_finished or wish is DesiredState.CANCEL or has_lost_output:
             self._has_code_succeeded = generation.has_succeeded
             self._halt()
         elif self._script.history.rank_state_devices not in (0, generation.plan.layout.devices):
@@ -205,7 +220,7 @@ class Controller:
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
 
     def _heed_notices(self, generation: Generation) -> bool:
-        for notice in self._monitor.notices(generation, self._placing.orders.preempted):
+        for notice in self._monitor.notices(generation, self._placing.directives.preempted):
             self._culprits.heed(notice, generation)
         return bool(generation.under_notice)
 
@@ -219,11 +234,11 @@ class Controller:
         if not self._placing.should_leave(generation.plan, self._fleet.ready, self._unreachable, may_grow):
             return False
         if self._placing.is_leaving_avoided(generation.plan):
-            self._chronicle.interrupted("It leaves a device that is slow, or whose node has given notice.", time.time())
+            self._recorder.interrupted("It leaves a device that is slow, or whose node has given notice.", time.time())
         return True
 
-    def _go_on(self, wish: Wish) -> None:
-        if wish is Wish.CANCEL:
+    def _go_on(self, wish: DesiredState) -> None:
+        if wish is DesiredState.CANCEL:
             self._end(JobState.CANCELLED)
         elif self._generations.is_deleted and self._has_code_succeeded and not self._script.needs_output:
             self._end(JobState.SUCCEEDED)
@@ -232,26 +247,26 @@ class Controller:
             self._end(JobState.FAILED, f"Its output {self._output.root} was deleted, so no step is saved. {advice}")
         elif (source := self._choose_source()) is None:
             return
-        elif self._script.is_spent and wish is not Wish.SUSPEND and not self._has_code_succeeded:
-            self._end(JobState.FAILED, self._response.failure or self._script.refusal(self._placing.orders))
-        elif self._archive.damage and source.state is None:
+        elif self._script.is_spent and wish is not DesiredState.SUSPEND and not self._has_code_succeeded:
+            self._end(JobState.FAILED, self._response.failure or self._script.refusal(self._placing.directives))
+        elif self._committer.damage and source.state is None:
             advice = f"Restore the file, or remove {self._output.checkpoints} to train again from the first step."
-            self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._archive.damage[-1]}. {advice}")
-        elif self._response.failure or wish is not Wish.RUN or self._is_complete(source):
+            self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._committer.damage[-1]}. {advice}")
+        elif self._response.failure or wish is not DesiredState.RUN or self._is_complete(source):
             self._wind_up(source)
         elif reason := why_state_cannot_follow(self._placing.demand, self._script.history):
-            if self._safekeeping.save(source) and self._safekeeping.confirm():
+            if self._final_save.save(source) and self._final_save.confirm():
                 self._suspends_itself = True
                 self._end(JobState.SUSPENDED, reason)
         elif self._owes_milestone(source):
-            if self._safekeeping.problem:
-                self._chronicle.waiting(f"It waits for its output folder: {self._safekeeping.problem}.")
+            if self._final_save.problem:
+                self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
         elif self._awaited <= self._fleet.ready and time.monotonic() >= self._response.restart_at:
             self._start_or_wait(source)
 
     def _owes_milestone(self, source: Source) -> bool:
         every = self._settings.milestone_every_steps
-        return bool(every and source.step % every == 0 and not self._safekeeping.save(source))
+        return bool(every and source.step % every == 0 and not self._final_save.save(source))
 
     def _is_complete(self, source: Source) -> bool:
         config = self._resumption.config
@@ -260,7 +275,7 @@ class Controller:
     def _listen(self, timeout_seconds: float) -> None:
         news = self._fleet.listen(timeout_seconds)
         if self._generation and self._generation.meter.is_due(time.monotonic()):
-            self._chronicle.measure(self._generation, self._fleet.progress(self._generation.number))
+            self._recorder.measure(self._generation, self._fleet.progress(self._generation.number))
         for message in news.messages:
             (self._hear_at_any_cost if self._settings.failure else self._hear)(message)
         self._culprits.remove_idle_gpus(self._generation)
@@ -271,8 +286,8 @@ class Controller:
         if self._generation:
             self._generation.lose(news.lost, news.silent_seconds)
         for node_id, problem in news.problems.items():
-            if self._chronicle.has_trained:
-                self._chronicle.unfit_node(node_id, problem)
+            if self._recorder.has_trained:
+                self._recorder.unfit_node(node_id, problem)
             else:  # most likely the job's own trouble, which every node has
                 self._response.fail(f"On node {node_id[:8]}: {problem}")
 
@@ -281,14 +296,14 @@ class Controller:
         with contextlib.suppress(Exception):
             self._hear(message)
         if isinstance(message, StepRecord):  # a gap in the log is better than a snapshot that may not be used
-            self._chronicle.furthest_step = max(self._chronicle.furthest_step, message.step)
+            self._recorder.furthest_step = max(self._recorder.furthest_step, message.step)
 
     def _hear(self, message: Message) -> None:
         if isinstance(message, CheckpointPart):
-            self._archive.verified_step = self._chronicle.verified_step
-            self._archive.add_part(message)
+            self._committer.verified_step = self._recorder.verified_step
+            self._committer.add_part(message)
         elif isinstance(message, CheckpointFailure):
-            self._archive.add_failure(message)
+            self._committer.add_failure(message)
             if message.damaged and self._resumption.distrust_snapshot(message.damaged) and message.corrupt_on:
                 self._culprits.blame_host_memory(message.corrupt_on, message.reason)
         elif not isinstance(message, LogLine | GpuReport):
@@ -304,7 +319,7 @@ class Controller:
     def _hear_trainer(self, message: TrainerMessage) -> None:
         generation = self._generation if self._generation and self._generation.number == message.generation else None
         if generation and isinstance(message, TrainersReady) and not generation.is_ready:
-            self._chronicle.training(generation, time.time())
+            self._recorder.training(generation, time.time())
             self._checkpoint_asked_at = self._checkpoint_asked_at or time.monotonic()
             self._response.trained_on |= devices_of(generation.plan.nodes)
         if generation:
@@ -312,16 +327,16 @@ class Controller:
         elif isinstance(message, TrainerError) and message.kind is ErrorKind.MISMATCH:
             self._resumption.hear_of_mismatch(message.generation)
         if isinstance(message, Evaluation):
-            self._chronicle.evaluation(message)
+            self._recorder.evaluation(message)
         elif generation and isinstance(message, Spike):
             self._spikes.answer(message)
         elif isinstance(message, Profiled):
-            self._errands.hear(message)
+            self._requests.hear(message)
         elif isinstance(message, LoopStarted | RankState) and message.generation == self._generations.newest:
             self._script.hear(message)
         elif generation and isinstance(message, WorkerStarted | WorkerFailed):
-            self._chronicle.worker_news(message)
-        elif isinstance(message, StepRecord) and self._chronicle.step(message, generation):
+            self._recorder.worker_news(message)
+        elif isinstance(message, StepRecord) and self._recorder.step(message, generation):
             self._response.note_progress()
 
     def _recover(self, generation: Generation, diagnosis: Diagnosis) -> None:
@@ -342,7 +357,7 @@ class Controller:
         self._listen(0)
         self._log.flush()
         self._generation = None
-        self._chronicle.update(workers=())
+        self._recorder.update(workers=())
 
     def _choose_source(self) -> Source | None:
         """None while a later step may still turn up: a claim would set it aside for good."""
@@ -357,7 +372,9 @@ class Controller:
         if self._settings.checkpoint_every_steps or not generation.is_ready:
             return False
         devices, seconds_run = generation.plan.layout.devices, time.time() - self._began_at
-        interval = checkpoint_interval_seconds(self._archive.save_seconds, devices, seconds_run, self._chronicle.faults)
+        interval = checkpoint_interval_seconds(
+            self._committer.save_seconds, devices, seconds_run, self._recorder.faults
+        )
         return time.monotonic() - self._checkpoint_asked_at >= interval
 
     def _start_or_wait(self, source: Source) -> None:
@@ -365,25 +382,25 @@ class Controller:
             chosen = self._placing.take(self._fleet.ready & self._inventories.keys())
             # On nodes that have given notice, neither a snapshot nor its copy is safe.
             is_exposed = any(node.id in self._placing.under_notice for node in chosen.nodes)
-            if not is_exposed or self._safekeeping.save(source) or self._safekeeping.problem:
+            if not is_exposed or self._final_save.save(source) or self._final_save.problem:
                 self._launch(chosen, source)
         except NoLayoutError as error:
-            if self._safekeeping.save(source) and self._safekeeping.confirm():
+            if self._final_save.save(source) and self._final_save.confirm():
                 self._placing.keep_only(None)
                 self._inherited = set()
-                self._chronicle.waiting(f"It waits, with step {source.step} saved: {error}")
+                self._recorder.waiting(f"It waits, with step {source.step} saved: {error}")
         except OSError as error:
             self._response.restart_at = time.monotonic() + 1
-            self._chronicle.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
+            self._recorder.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
 
     def _launch(self, chosen: Plan, source: Source) -> None:
         every = self._settings.checkpoint_every_steps
         self._generations.check_current()
         with self._script.starting(self._resumption.config, chosen.layout.devices) as config:
             number = self._generations.claim(source.step)
-        generation = Generation(number, chosen, source, config, self._chronicle.faults)
+        generation = Generation(number, chosen, source, config, self._recorder.faults)
         if every and source.step % every == 0:
-            self._safekeeping.save(source)
+            self._final_save.save(source)
         protection = Protection(True, len(chosen.nodes) > 1, every)  # of a size that only the code knows
         if isinstance(config, RunConfig):
             protection = afford_protection(config.model.architecture, chosen, every, self._settings.replay_every_steps)
@@ -396,27 +413,27 @@ class Controller:
             replays_until_step=source.step + PROBATION_STEPS if self._response.suspects_a_device else 0,
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
-        self._chronicle.launched(generation, protection)
-        launches = generation.launches(protection, self._inventories, self._chronicle.verified_step)
-        self._chronicle.update(workers=generation.workers(self._fleet.call("launch", launches)))
+        self._recorder.launched(generation, protection)
+        launches = generation.launches(protection, self._inventories, self._recorder.verified_step)
+        self._recorder.update(workers=generation.workers(self._fleet.call("launch", launches)))
 
     def _wind_up(self, source: Source) -> None:
-        is_saved = self._safekeeping.save(source) and self._safekeeping.confirm()
-        if self._response.failure and (is_saved or self._safekeeping.problem):
+        is_saved = self._final_save.save(source) and self._final_save.confirm()
+        if self._response.failure and (is_saved or self._final_save.problem):
             self._end(JobState.FAILED, self._response.failure)
         elif is_saved and not self._is_complete(source):
             self._end(JobState.SUSPENDED, RESUME_STARTS_OVER if self._script.is_spent else self._spikes.suspension)
         elif (is_saved and self._has_code_succeeded) or (
-            is_saved and (newest := self._archive.newest) and self._safekeeping.export(newest)
+            is_saved and (newest := self._committer.newest) and self._final_save.export(newest)
         ):
             self._end(JobState.SUCCEEDED)
-        elif self._safekeeping.export_failure:
-            self._end(JobState.FAILED, self._safekeeping.export_failure)
-        elif self._safekeeping.problem:
-            self._chronicle.waiting(f"It waits for its output folder: {self._safekeeping.problem}.")
+        elif self._final_save.export_failure:
+            self._end(JobState.FAILED, self._final_save.export_failure)
+        elif self._final_save.problem:
+            self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
 
     def _end(self, state: JobState, reason: str | None = None) -> None:
-        self._archive.close()
-        saved_step = self._archive.saved_step()
+        self._committer.close()
+        saved_step = self._committer.saved_step()
         self._output_lock.release()
-        self._chronicle.ended(state, reason, saved_step)
+        self._recorder.ended(state, reason, saved_step)

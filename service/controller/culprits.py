@@ -2,27 +2,28 @@
 
 import time
 
-from everstep.service.controller.chronicle import Chronicle
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.placing import Placing
-from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust, diagnose_gpu
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Diagnosis, Distrust, diagnose_gpu
 from everstep.service.health.quarantine import Strike, deserves_quarantine, strike_for
 from everstep.service.health.xids import is_hardware
 from everstep.workers.contract.gpu_reports import GpuReport
 
 
 class Culprits:
-    def __init__(self, placing: Placing, chronicle: Chronicle, journal: Journal) -> None:
+    def __init__(self, placing: Placing, recorder: StatusRecorder, journal: Journal) -> None:
         self._journal = journal
         self._placing = placing
-        self._chronicle = chronicle
+        self._recorder = recorder
         self._strikes: list[Strike] = []
         self._condemned: dict[tuple[str, str], GpuReport] = {}
 
     def blame(self, fault: Diagnosis, device: str | None) -> Strike | None:
         """Gives what is now quarantined, if anything."""
-        if strike := strike_for(fault, device, self._chronicle.status.step, self._chronicle.has_trained):
+        if strike := strike_for(fault, device, self._recorder.status.step, self._recorder.has_trained):
             self._strikes.append(strike)
             if deserves_quarantine(self._strikes):
                 self._strikes.clear()
@@ -33,7 +34,7 @@ class Culprits:
     def blame_host_memory(self, node_id: str, problem: str) -> None:
         """For a snapshot that was found damaged while the trainers, whose state is sound, go on."""
         fault = Diagnosis(Cause.CORRUPTION, problem, None, node_id, None, {"error": problem}, distrust=Distrust.SOURCE)
-        self._chronicle.finding(fault)
+        self._recorder.finding(fault)
         self.blame(fault, None)
 
     def hear(self, report: GpuReport, generation: Generation | None) -> None:
@@ -44,38 +45,38 @@ class Culprits:
 
     def remove_idle_gpus(self, generation: Generation | None) -> None:
         """Those that NVML has condemned, and that no diagnosis of a generation will name."""
-        for place, report in list(self._condemned.items()):
-            if generation is None or generation.rank_on(*place) is None:
-                del self._condemned[place]
-                if self._placing.may_use(*place):
+        for path, report in list(self._condemned.items()):
+            if generation is None or generation.rank_on(*path) is None:
+                del self._condemned[path]
+                if self._placing.may_use(*path):
                     fault = diagnose_gpu(report, None)
-                    self._chronicle.finding(fault, report.device)
-                    self._quarantine(Strike(*place, self._chronicle.status.step, Cause.DEVICE), fault)
+                    self._recorder.finding(fault, report.device)
+                    self._quarantine(Strike(*path, self._recorder.status.step, Cause.DEVICE), fault)
 
     def judge_pace(self, generation: Generation) -> None:
         assert generation.pace
         known = self._placing.slowdowns
         for rank, lag in generation.pace.stragglers().items():
-            node_id, device = generation.place_of(rank)
+            node_id, device = generation.storage_path(rank)
             if (node_id, device) not in known:
                 summary = (
                     f"rank {rank} computes for {lag.compute_seconds:.3g} s a step, where others like it take "
                     f"{lag.expected_seconds:.3g} s. The job leaves it, or gives it fewer rows, if it gains by that"
                 )
                 evidence = {**vars(lag), "slowdown": lag.slowdown}
-                self._chronicle.finding(Diagnosis(Cause.STRAGGLER, summary, rank, node_id, evidence=evidence), device)
+                self._recorder.finding(Diagnosis(Cause.STRAGGLER, summary, rank, node_id, evidence=evidence), device)
             self._placing.note_slowdown(node_id, device, lag.slowdown)
             self._placing.note_speed(node_id, device, lag.expected_seconds / lag.compute_seconds)
-        for place in known:
-            if (rank_there := generation.rank_on(*place)) is not None and generation.pace.keeps_up(rank_there):
-                self._placing.note_slowdown(*place, 1)
-                self._placing.note_speed(*place, 1)
+        for path in known:
+            if (rank_there := generation.rank_on(*path)) is not None and generation.pace.keeps_up(rank_there):
+                self._placing.note_slowdown(*path, 1)
+                self._placing.note_speed(*path, 1)
 
     def heed(self, notice: Diagnosis, generation: Generation) -> None:
         assert notice.node_id
         self._placing.avoid_node(notice.node_id)
-        self._chronicle.fault(notice, time.time(), generation.device_of(notice.rank))
+        self._recorder.fault(notice, time.time(), generation.device_of(notice.rank))
 
     def _quarantine(self, culprit: Strike, fault: Diagnosis) -> None:
         self._placing.shun(culprit.node_id, culprit.device, self._journal.last_number + 1)
-        self._chronicle.quarantined(culprit, fault)
+        self._recorder.quarantined(culprit, fault)

@@ -12,7 +12,7 @@ from ray.exceptions import RayActorError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from everstep.service.cluster import actors
-from everstep.service.controller.orders import ControllerSettings
+from everstep.service.controller.messages import ControllerSettings
 from everstep.service.health.absences import Absences, find_silent
 from everstep.service.planner.hardware import Node
 from everstep.workers.agent.agent import AgentActor, AgentSettings

@@ -5,14 +5,14 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from everstep.service.controller.meter import Meter
+from everstep.service.domain.job_state import Worker
 from everstep.service.health.diagnosis import Signals
 from everstep.service.health.limits import RECENT_STEPS
 from everstep.service.health.pace import PaceLog
-from everstep.service.job_state import Worker
 from everstep.service.planner.search import Plan
 from everstep.service.recovery.cadence import peer_of
 from everstep.service.recovery.sources import Source
-from everstep.service.reporting.meter import Meter
 from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
 from everstep.workers.contract.gpu_reports import GpuReport
 from everstep.workers.contract.launch import Launch, Protection
@@ -56,7 +56,7 @@ class Generation:
         self._restarts = restarts
         self._config = config
         self._places = [(node.id, device) for node in plan.nodes for device in node.devices]
-        self._ranks = {place: rank for rank, place in enumerate(self._places)}
+        self._ranks = {path: rank for rank, path in enumerate(self._places)}
         self._rank_nodes = [node_id for node_id, _ in self._places]
         self._snapshot_holders: dict[Address, str] = {}
         self._gpu_reports: list[tuple[int, GpuReport]] = []
@@ -130,7 +130,7 @@ class Generation:
         """The arguments of each agent's `launch`."""
         if isinstance(self.source.state, SnapshotSource):
             self._snapshot_holders = {inventory.transfer: node_id for node_id, inventory in inventories.items()}
-        seats = self.plan.seats()
+        assignments = self.plan.assignments()
         launch = Launch(
             config=self._config,
             generation=self.number,
@@ -140,7 +140,7 @@ class Generation:
             protection=protection,
             last_copied=self.source.last_copied if protection.peer_copies else None,
             # Whichever of these two nodes has rank 0's snapshot has also reported its step.
-            reporting_ranks=tuple(seats[node_id][0].rank for node_id in self.node_ids[:2]),
+            reporting_ranks=tuple(assignments[node_id][0].rank for node_id in self.node_ids[:2]),
             verified_step=min(verified_step, self.source.step),
             last_verified=self.source.last_verified if protection.keeps_verified else None,
             fallback=self.source.fallback,
@@ -149,14 +149,14 @@ class Generation:
         )
         peers = {node_id: inventories[peer].transfer for node_id, peer in peer_of(self.plan).items()}
         return {
-            node.id: [launch, seats[node.id], peers.get(node.id), node.snapshot_memory_bytes]
+            node.id: [launch, assignments[node.id], peers.get(node.id), node.snapshot_memory_bytes]
             for node in self.plan.nodes
         }
 
     def device_of(self, rank: int | None) -> str | None:
         return None if rank is None else self._places[rank][1]
 
-    def place_of(self, rank: int) -> tuple[str, str]:
+    def storage_path(self, rank: int) -> tuple[str, str]:
         """Its node and device."""
         return self._places[rank]
 
@@ -166,8 +166,12 @@ class Generation:
     def workers(self, pids_by_node: Mapping[str, Mapping[int, int]]) -> tuple[Worker, ...]:
         pids = {rank: pid for by_rank in pids_by_node.values() for rank, pid in by_rank.items()}
         workers = []
-        for node_id, seats in self.plan.seats().items():
-            for seat in (seat for seat in seats if seat.rank in pids):
-                at = self.plan.layout.coordinates(seat.rank)
-                workers.append(Worker(seat.rank, node_id, seat.device, pids[seat.rank], at.dp, at.tp, at.pp, at.cp))
+        for node_id, assignments in self.plan.assignments().items():
+            for assignment in (assignment for assignment in assignments if assignment.rank in pids):
+                at = self.plan.layout.coordinates(assignment.rank)
+                workers.append(
+                    Worker(
+                        assignment.rank, node_id, assignment.device, pids[assignment.rank], at.dp, at.tp, at.pp, at.cp
+                    )
+                )
         return tuple(workers)

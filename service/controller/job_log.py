@@ -1,8 +1,8 @@
 """Bounds how much of its trainers' output a job stores. The agents bound how fast it comes."""
 
-from everstep.service.controller.chronicle import Chronicle
 from everstep.service.controller.journal import Journal
-from everstep.workers.agent.log_limit import Overflow, size_bytes
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.workers.agent.logs import Overflow, size_bytes
 from everstep.workers.contract.reports import LogLine
 
 MAX_LOG_BYTES = 50_000_000
@@ -12,9 +12,9 @@ _BEHIND = "the service was down, or could not store them as fast as they came"
 
 
 class JobLog:
-    def __init__(self, journal: Journal, chronicle: Chronicle) -> None:
-        self._journal, self._chronicle = journal, chronicle
-        self._stored_bytes = chronicle.status.log_bytes
+    def __init__(self, journal: Journal, recorder: StatusRecorder) -> None:
+        self._journal, self._recorder = journal, recorder
+        self._stored_bytes = recorder.status.log_bytes
         self._overflow = Overflow()
 
     def add(self, line: LogLine) -> None:
@@ -41,4 +41,4 @@ class JobLog:
     def _store(self, line: LogLine) -> None:
         self._journal.log(line)
         self._stored_bytes += size_bytes(line)
-        self._chronicle.update(log_bytes=self._stored_bytes)
+        self._recorder.update(log_bytes=self._stored_bytes)

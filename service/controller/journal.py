@@ -9,12 +9,12 @@ import threading
 import time
 from typing import Any
 
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind
 from everstep.workers.contract.reports import LogLine, StepRecord
 from everstep.workers.storage.generations import Generations, SupersededError
 from everstep.workers.storage.json_lines import LineWriter, read_lines
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _SELDOM = ("eval_loss", "balance_loss", "expert_load", "loss_scale", "metrics")  # left out of a step that has none
 _FLUSH_SECONDS = 0.2
@@ -22,11 +22,11 @@ _STORE_FLUSH_SECONDS = 30.0  # each flush makes objects there, so only an event 
 _STORE_FLUSH_ENTRIES = 500  # well below what agents tell again to the controller that replaces this one
 
 
-def journal_path(output: Output, job_id: str, epoch: int) -> Place:
+def journal_path(output: Output, job_id: str, epoch: int) -> StoragePath:
     return output.journals / f"{job_id}-{epoch}.jsonl"
 
 
-def read_journal(path: Place, after: int) -> list[Entry]:
+def read_journal(path: StoragePath, after: int) -> list[Entry]:
     """For what a controller had not handed over when it died."""
     lines = (line for line in read_lines(path) if line["number"] > after)
     return [Entry(line["number"], EntryKind(line["kind"]), line["record"]) for line in lines]
@@ -42,13 +42,13 @@ def remove_journal(output: Output, job_id: str, epoch: int) -> None:
 
 
 class Journal:
-    def __init__(self, output: Output, path: Place, generations: Generations) -> None:
+    def __init__(self, output: Output, path: StoragePath, generations: Generations) -> None:
         self._path = path
         self._generations = generations
         self._logs = {EntryKind.STEP: output.steps, EntryKind.EVENT: output.events, EntryKind.LOG: output.logs}
-        self._unwritten: dict[Place, list[dict[str, Any]]] = {file: [] for file in (path, *self._logs.values())}
+        self._unwritten: dict[StoragePath, list[dict[str, Any]]] = {file: [] for file in (path, *self._logs.values())}
         self._writers = {file: LineWriter(file) for file in self._unwritten}
-        self._segments: list[tuple[int, Place]] = []  # the journal's own in a store, each after its last number
+        self._segments: list[tuple[int, StoragePath]] = []  # the journal's own in a store, each after its last number
         self._unread: list[Entry] = []
         self._handed_over = 0
         self._count = 0
@@ -109,7 +109,7 @@ class Journal:
             self._unwritten[self._path].append({"number": self._count, "kind": kind, "record": record})
             self._unwritten[self._logs[kind]].append(record)
 
-    def _append(self, path: Place, records: list[dict[str, Any]]) -> None:
+    def _append(self, path: StoragePath, records: list[dict[str, Any]]) -> None:
         if path == self._path:
             path.parent.make_folder()
         file = self._writers[path].append(records)

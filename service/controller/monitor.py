@@ -6,7 +6,8 @@ from collections.abc import Collection
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.link_survey import LinkSurvey
-from everstep.service.health.diagnosis import Cause, Diagnosis, diagnose
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Diagnosis, diagnose
 from everstep.service.health.limits import for_own_code, learn_limits
 from everstep.service.health.links import judge_links
 from everstep.service.planner.search import Plan
@@ -72,7 +73,7 @@ class Monitor:
         """One for each node that Ray is draining or whose trainers have got SIGTERM, the first time."""
         told: dict[str, list[int]] = {node_id: [] for node_id in generation.node_ids if node_id in preempted}
         for rank in (progress.rank for progress in self._fleet.progress(generation.number) if progress.told_to_end):
-            told.setdefault(generation.place_of(rank)[0], []).append(rank)
+            told.setdefault(generation.storage_path(rank)[0], []).append(rank)
         new = {node_id: ranks for node_id, ranks in told.items() if node_id not in generation.under_notice}
         generation.under_notice.update(new)
         return [

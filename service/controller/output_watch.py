@@ -4,9 +4,10 @@ import errno
 import os
 
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import read_any_record
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import FileStatus
+from everstep.workers.storage.path import FileStatus
 
 
 class WatchedGenerations(Generations):
@@ -32,7 +33,7 @@ class WatchedGenerations(Generations):
         status = self._watched.record.status()
         if status and status != self._known_record:
             try:
-                record = self._watched.read_any_record()
+                record = read_any_record(self._watched)
             except InputError as error:
                 raise OSError(errno.EIO, str(error)) from None
             if record is None or record.config.run_id != self._watched_run_id:

@@ -8,16 +8,15 @@ import threading
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
-from everstep.service.controller.orders import Orders
+from everstep.service.controller.messages import Directives
 from everstep.service.health.quarantine import WHOLE_NODE
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
-from everstep.service.planner.moving import is_worth_moving
 from everstep.service.planner.row_shares import with_row_shares
-from everstep.service.planner.search import NoLayoutError, Plan, peak_bytes, plan
+from everstep.service.planner.search import NoLayoutError, Plan, is_worth_moving, peak_bytes, plan
 from everstep.service.scheduler.allocation import Devices, devices_of
-from everstep.service.scheduler.devices import count_of
+from everstep.service.scheduler.claims import count_of
 from everstep.service.scheduler.restrictions import without
 from everstep.workers.contract.layout import Layout
 
@@ -41,10 +40,10 @@ class _DevicesOf:
 
 
 class Placing:
-    def __init__(self, orders: Orders, sized: Callable[[Demand], Demand] = lambda demand: demand) -> None:
+    def __init__(self, directives: Directives, sized: Callable[[Demand], Demand] = lambda demand: demand) -> None:
         """`sized` applies what the service may not have heard yet: the size that a script must keep."""
-        self.orders, self._sized = orders, sized
-        self.in_use: Devices = devices_of(orders.nodes)
+        self.directives, self._sized = directives, sized
+        self.in_use: Devices = devices_of(directives.nodes)
         self._nodes_in_use: tuple[Devices, set[str]] = frozenset(), set()
         self._memory_share = 1.0
         self._shunned: Devices = frozenset()
@@ -64,11 +63,11 @@ class Placing:
 
     @property
     def demand(self) -> Demand:
-        return self._sized(self.orders.demand)
+        return self._sized(self.directives.demand)
 
     @property
     def granted_nodes(self) -> set[str]:
-        return {node.id for node in self.orders.nodes}
+        return {node.id for node in self.directives.nodes}
 
     @property
     def nodes_in_use(self) -> set[str]:
@@ -78,8 +77,8 @@ class Placing:
 
     @property
     def held(self) -> tuple[Node, ...]:
-        orders = self.orders
-        return orders.nodes + orders.spares
+        directives = self.directives
+        return directives.nodes + directives.spares
 
     @property
     def slowdowns(self) -> dict[tuple[str, str], float]:
@@ -89,12 +88,12 @@ class Placing:
     def under_notice(self) -> set[str]:
         return {node_id for (node_id, _), slowdown in self.slowdowns.items() if slowdown == math.inf}
 
-    def obey(self, orders: Orders, journal_read: int = 0) -> Devices:
+    def obey(self, directives: Directives, journal_read: int = 0) -> Devices:
         """From now on, no device is used but those of `orders` and those returned."""
         with self._lock:
-            if orders.term < self.orders.term:  # from a deposed leader
+            if directives.term < self.directives.term:  # from a deposed leader
                 return self.in_use
-            self.orders = orders
+            self.directives = directives
             # Orders that follow the news of a quarantine have the last word: it may have been lifted.
             self._shunned &= devices_of(self.held if self._shunned and journal_read < self._shunned_at_entry else ())
             return self.in_use
@@ -161,12 +160,12 @@ class Placing:
     def should_leave(
         self, current: Plan, ready_nodes: Collection[str], unreachable: Collection[str], may_grow: bool = True
     ) -> bool:
-        devices, granted = self._current_devices(current.nodes), self._granted_devices(self.orders.nodes)
+        devices, granted = self._current_devices(current.nodes), self._granted_devices(self.directives.nodes)
         if self._is_whole(devices, granted) and len(devices) >= self.demand.min_devices:
             return False
         if self.granted_nodes - {*ready_nodes, *unreachable}:
             return False  # newcomers warm up while the job trains
-        if not devices - granted <= devices_of(self.orders.spares) or len(devices) > len(granted):
+        if not devices - granted <= devices_of(self.directives.spares) or len(devices) > len(granted):
             return True
         if not (possible := self._possible(ready_nodes)):
             return True
@@ -205,7 +204,7 @@ class Placing:
 
     def _possible(self, ready_nodes: Collection[str]) -> Plan | None:
         """Asked in each turn of the controller, and on many nodes a plan takes long."""
-        question = self.orders, self.demand, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
+        question = self.directives, self.demand, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
         if question != self._last_weighed[0]:
             try:
                 self._last_weighed = question, self._plan(ready_nodes, self._memory_share)
@@ -226,10 +225,10 @@ class Placing:
         def usable(nodes: Sequence[Node]) -> list[Node]:
             return [node for node in without(nodes, self._shunned) if node.id in allowed]
 
-        orders, allowed = self.orders, set(node_ids)
-        demand, nodes = dataclasses.replace(self.demand, memory_share=memory_share), usable(orders.nodes)
-        granted = count_of(orders.nodes)
-        if count_of(nodes) < granted and (spares := usable(orders.spares)):  # to stand in, and not to grow on
+        directives, allowed = self.directives, set(node_ids)
+        demand, nodes = dataclasses.replace(self.demand, memory_share=memory_share), usable(directives.nodes)
+        granted = count_of(directives.nodes)
+        if count_of(nodes) < granted and (spares := usable(directives.spares)):  # to stand in, and not to grow on
             most = max(demand.min_devices, min(granted, demand.max_devices or granted))
             demand, nodes = dataclasses.replace(demand, max_devices=most), nodes + spares
         # Each size keeps the step time that it was first planned with. Otherwise noise would move the job to and fro,

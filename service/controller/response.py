@@ -2,13 +2,14 @@
 
 import time
 
-from everstep.service.controller.chronicle import Chronicle
 from everstep.service.controller.culprits import Culprits
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.placing import Placing
 from everstep.service.controller.resumption import Resumption
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.domain.events import Cause
 from everstep.service.health.absences import Absences
-from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust
+from everstep.service.health.diagnosis import Diagnosis, Distrust
 from everstep.service.recovery.policy import Fail, decide, may_be_same_bug
 from everstep.service.scheduler.allocation import Devices
 from everstep.workers.contract.snapshots import CheckpointId
@@ -20,12 +21,17 @@ _ANY_NODE = ""  # a machine that comes and goes may have a new id each time
 
 class Response:
     def __init__(
-        self, resumption: Resumption, placing: Placing, culprits: Culprits, chronicle: Chronicle, skips_non_finite: bool
+        self,
+        resumption: Resumption,
+        placing: Placing,
+        culprits: Culprits,
+        recorder: StatusRecorder,
+        skips_non_finite: bool,
     ) -> None:
         self._resumption = resumption
         self._placing = placing
         self._culprits = culprits
-        self._chronicle = chronicle
+        self._recorder = recorder
         self._skips_non_finite = skips_non_finite
         self._streak: list[Diagnosis] = []
         self._node_losses = Absences()
@@ -57,7 +63,7 @@ class Response:
             self._resumption.distrust_unverified()
         if fault.cause in (Cause.NODE_LOST, Cause.NETWORK):
             self._node_losses.note(_ANY_NODE, time.monotonic())
-        self._chronicle.fault(fault, noticed_at, device)
+        self._recorder.fault(fault, noticed_at, device)
         culprit = self._culprits.blame(fault, device)
         if culprit and culprit.device and fault.distrust is Distrust.NONE and fault.cause in _SILENT_CAUSES:
             self._resumption.distrust_unverified()  # not all that it did wrong need have been seen

@@ -4,31 +4,34 @@ import contextlib
 import dataclasses
 from collections.abc import Mapping
 
-from everstep.service.controller.archive import Archive
-from everstep.service.controller.chronicle import Chronicle
+from everstep.service.controller.committer import CheckpointCommitter
+from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.recovery.sources import Source, choose_source
-from everstep.service.spec.records import write_run
+from everstep.service.runs.records import write_run
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.reports import Inventory
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId, SnapshotSource
 from everstep.workers.data.batches import batch_of_step, without_batch_of
+from everstep.workers.records.run_record import RunRecord, require_record
 from everstep.workers.storage.generations import Generations
-from everstep.workers.storage.output import Output, RunRecord
+from everstep.workers.storage.output import Output
 
 
 class Resumption:
-    def __init__(self, config: AnyConfig, archive: Archive, generations: Generations, chronicle: Chronicle) -> None:
+    def __init__(
+        self, config: AnyConfig, committer: CheckpointCommitter, generations: Generations, recorder: StatusRecorder
+    ) -> None:
         self.config = config
-        self._archive = archive
+        self._committer = committer
         self._generations = generations
-        self._chronicle = chronicle
+        self._recorder = recorder
         self._damaged_snapshots: set[SnapshotId] = set()
         self._last_trusted_step: int | None = None
 
     def distrust(self, state: SnapshotSource | CheckpointId, problem: str) -> None:
         if isinstance(state, CheckpointId):
-            self._archive.mark_damaged(state, problem)
+            self._committer.mark_damaged(state, problem)
         else:
             self.distrust_snapshot(state.snapshot)
 
@@ -39,7 +42,7 @@ class Resumption:
         return is_new
 
     def distrust_unverified(self) -> None:
-        self._last_trusted_step = self._chronicle.verified_step
+        self._last_trusted_step = self._recorder.verified_step
         self._set_aside()
 
     def hear_of_mismatch(self, generation: int) -> None:
@@ -54,29 +57,29 @@ class Resumption:
         config = dataclasses.replace(self.config, data=without_batch_of(data, step))
         with contextlib.suppress(OSError, InputError):
             self._generations.check_current()
-            spec = output.require_record().spec
+            spec = require_record(output).spec
             spec["data"]["skip"] = [list(span) for span in config.data.skip]
             write_run(output, RunRecord(spec, config))
             self.config = config
-            self._chronicle.skipped(step, batch_of_step(data, step), why)
+            self._recorder.skipped(step, batch_of_step(data, step), why)
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
         """None while it is too soon to say."""
         if not self._set_aside():
             return None
-        committing_step = self._archive.committing_step
-        source = choose_source(inventories, self._archive.newest, self._is_usable, self._chronicle.verified_step)
+        committing_step = self._committer.committing_step
+        source = choose_source(inventories, self._committer.newest, self._is_usable, self._recorder.verified_step)
         try:
-            is_damaged = isinstance(source.state, CheckpointId) and not self._archive.looks_whole(source.state)
+            is_damaged = isinstance(source.state, CheckpointId) and not self._committer.looks_whole(source.state)
         except OSError as error:
-            self._chronicle.waiting(f"It waits for its output folder, which cannot be read: {error.strerror}.")
+            self._recorder.waiting(f"It waits for its output folder, which cannot be read: {error.strerror}.")
             return None
         return None if is_damaged or committing_step > source.step else source
 
     def _is_usable(self, snapshot: SnapshotId) -> bool:
         return (
             snapshot not in self._damaged_snapshots
-            and snapshot.step <= self._chronicle.furthest_step  # or the log would have a gap
+            and snapshot.step <= self._recorder.furthest_step  # or the log would have a gap
             and self._generations.counts(snapshot.generation, snapshot.step)
         )
 
@@ -87,7 +90,7 @@ class Resumption:
                 self._generations.check_current()
                 self._generations.claim(self._last_trusted_step)
             except OSError as error:
-                self._chronicle.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
+                self._recorder.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
                 return False
             self._last_trusted_step = None
         return True

@@ -4,12 +4,12 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
-from everstep.service.controller.chronicle import Chronicle
-from everstep.service.controller.orders import ControllerSettings, Orders
-from everstep.service.job_state import Wish
+from everstep.service.controller.messages import ControllerSettings, Directives
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.domain.job_state import DesiredState, ScriptHistory
 from everstep.service.planner.demand import Demand
-from everstep.service.recovery.restarts import ScriptHistory, at_kept_size, why_not_restarted
-from everstep.service.spec.script_history import read_history, write_history
+from everstep.service.recovery.restarts import at_kept_size, why_not_restarted
+from everstep.service.runs.records import read_history, write_history
 from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.reports import LoopStarted, RankState
 from everstep.workers.storage.output import Output
@@ -18,8 +18,8 @@ from everstep.workers.storage.output import Output
 class Script:
     """For a job that has no `command`, it changes and forbids nothing."""
 
-    def __init__(self, settings: ControllerSettings, chronicle: Chronicle) -> None:
-        self._settings, self._chronicle, self._output = settings, chronicle, Output(settings.config.output)
+    def __init__(self, settings: ControllerSettings, recorder: StatusRecorder) -> None:
+        self._settings, self._recorder, self._output = settings, recorder, Output(settings.config.output)
         self._is_command = isinstance(settings.config, CodeConfig) and bool(settings.config.command)
         self.history = ScriptHistory()
         if self._is_command:
@@ -44,11 +44,11 @@ class Script:
     def sized(self, demand: Demand) -> Demand:
         return at_kept_size(demand, self.history)
 
-    def refusal(self, orders: Orders) -> str:
-        if fault := self._chronicle.last_fault:
-            return why_not_restarted(str(self._chronicle.status.reason), fault.evidence.get("traceback", ""))
-        if orders.wish is Wish.PAUSE:
-            return why_not_restarted(orders.pause_reason)
+    def refusal(self, directives: Directives) -> str:
+        if fault := self._recorder.last_fault:
+            return why_not_restarted(str(self._recorder.status.reason), fault.evidence.get("traceback", ""))
+        if directives.wish is DesiredState.PAUSE:
+            return why_not_restarted(directives.pause_reason)
         return why_not_restarted("It had to leave its devices, as for a drain or a restart of the service.")
 
     @contextlib.contextmanager
@@ -74,4 +74,4 @@ class Script:
 
     def _note(self, history: ScriptHistory) -> None:
         self.history = history
-        self._chronicle.update(script=history)
+        self._recorder.update(script=history)

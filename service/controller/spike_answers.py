@@ -5,8 +5,8 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everstep.service.controller.journal import Journal
-from everstep.service.controller.orders import ROLLED_BACK
 from everstep.service.controller.resumption import Resumption
+from everstep.service.domain.events import ROLLED_BACK
 from everstep.workers.contract.reports import Spike
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output

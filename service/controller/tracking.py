@@ -4,8 +4,8 @@ import time
 from collections.abc import Mapping
 
 from everstep.service.controller.journal import Journal
-from everstep.service.controller.orders import ControllerSettings
-from everstep.service.reporting.trackers import Trackers
+from everstep.service.controller.messages import ControllerSettings
+from everstep.service.trackers.trackers import Trackers
 from everstep.workers.contract.reports import StepRecord
 from everstep.workers.storage.output import Output
 

@@ -4,28 +4,15 @@ import dataclasses
 import signal
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import IntEnum, StrEnum, auto
+from enum import IntEnum, auto
 from typing import Any
 
+from everstep.service.domain.events import Cause
 from everstep.service.health.limits import HangLimits
 from everstep.service.health.xids import describe, is_hardware
 from everstep.workers.contract.gpu_reports import GpuReport
 from everstep.workers.contract.reports import ErrorKind, Phase, RankProgress, TrainerError, TrainerExit
 from everstep.workers.contract.snapshots import Address
-
-
-class Cause(StrEnum):
-    CRASH = "crash"
-    HANG = "hang"
-    NETWORK = "network"
-    NODE_LOST = "node_lost"
-    PREEMPTED = "preempted"
-    DEVICE = "device"
-    STRAGGLER = "straggler"
-    CORRUPTION = "corruption"
-    NON_FINITE = "non_finite"
-    OUT_OF_MEMORY = "out_of_memory"
-    USER_ERROR = "user_error"
 
 
 class Distrust(IntEnum):

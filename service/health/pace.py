@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Pace
-from everstep.workers.contract.stages import stage_layers
+from everstep.workers.contract.schedules import stage_layers
 
 # A window has at least this much of both. A straggler is slow in each of the last WINDOWS.
 _WINDOW_SECONDS = 2.5

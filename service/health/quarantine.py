@@ -4,7 +4,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Diagnosis, Distrust
 
 STRIKES = 3
 WHOLE_NODE = ""

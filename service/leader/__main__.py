@@ -10,27 +10,27 @@ from multiprocessing.connection import Connection
 
 from everstep.service.cluster.connection import joined
 from everstep.service.cluster.own_node import own_node
-from everstep.service.leader.charge import LOG_FORMAT, Charge
 from everstep.service.leader.election import Election
+from everstep.service.leader.process import LOG_FORMAT, LeaderSetup
 from everstep.service.leader.term import Term, lose_ray
-from everstep.service.stop_signals import StopSignals
 from everstep.service.store.database import connect_to_database
 from everstep.service.store.store import Store
-from everstep.service.terminal import escape_standard_streams
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.processes import linux
+from everstep.workers.processes.stop_signals import StopSignals
+from everstep.workers.processes.terminal import escape_standard_streams
 
 _ELECTION_SECONDS = 0.5
 
 
-def main(line: Connection, charge: Charge) -> None:
-    signals, engine, changed = StopSignals(), connect_to_database(charge.database_url), threading.Event()
+def main(line: Connection, setup: LeaderSetup) -> None:
+    signals, engine, changed = StopSignals(), connect_to_database(setup.database_url), threading.Event()
     threading.Thread(target=_listen, args=[line, changed], name="listener", daemon=True).start()
     with contextlib.ExitStack() as stack:
-        if charge.ray_address and charge.joins_as_node:
+        if setup.ray_address and setup.joins_as_node:
             line.send("while it joins Ray")
-            stack.enter_context(own_node(charge.ray_address, lose_ray))
-        node_list = stack.enter_context(joined(charge.ray_address)) if charge.ray_address else None
+            stack.enter_context(own_node(setup.ray_address, lose_ray))
+        node_list = stack.enter_context(joined(setup.ray_address)) if setup.ray_address else None
         signals.install()
         election = Election(Store(engine).lead, time.monotonic)
         if (number := election.stand()) is None:
@@ -38,7 +38,7 @@ def main(line: Connection, charge: Charge) -> None:
         while number is None:
             time.sleep(_ELECTION_SECONDS)
             number = election.stand()
-        Term(charge, engine, number, changed).serve(node_list, signals, lambda nodes: line.send(f"with {nodes} nodes"))
+        Term(setup, engine, number, changed).serve(node_list, signals, lambda nodes: line.send(f"with {nodes} nodes"))
 
 
 def _listen(line: Connection, changed: threading.Event) -> None:

@@ -7,10 +7,28 @@ import subprocess
 import sys
 import threading
 import time
+from dataclasses import dataclass, field
 from multiprocessing.connection import Connection
+from pathlib import Path
 
-from everstep.service.leader.charge import Charge
+from everstep.service.domain.settings import Settings
+from everstep.service.planner.hardware import Node
 from everstep.workers.contract.errors import EverstepError
+
+LOG_FORMAT = "%(asctime)s %(message)s"
+
+
+@dataclass(frozen=True)
+class LeaderSetup:
+    """The first message to the process. Each later one says that the database has changed."""
+
+    database_url: str = field(repr=False)
+    settings: Settings
+    ray_address: str | None
+    local_nodes: tuple[Node, ...]  # for an embedded Ray, which runs only while this service leads
+    ray_record: Path
+    joins_as_node: bool
+
 
 _log = logging.getLogger(__name__)
 _RESTART_SECONDS = 2
@@ -19,8 +37,8 @@ _RESTART_SECONDS = 2
 class LeaderProcess:
     """Use it from the main thread: the process dies with the thread that started it."""
 
-    def __init__(self, charge: Charge) -> None:
-        self._charge = charge
+    def __init__(self, setup: LeaderSetup) -> None:
+        self._setup = setup
         self._start()
 
     def wait_until_ready(self) -> str:
@@ -70,5 +88,5 @@ class LeaderProcess:
                 start_new_session=True,  # Ctrl-C must come only once, through this process
             )
         line = Connection(ours.detach())
-        line.send(self._charge)
+        line.send(self._setup)
         self._line, self._started_at = line, time.monotonic()

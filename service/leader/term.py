@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, NoReturn
 import sqlalchemy as sa
 
 from everstep.service.cluster.connection import embedded
-from everstep.service.job_state import Wish
-from everstep.service.jobs import Jobs
-from everstep.service.leader.charge import Charge
-from everstep.service.refusals import WrongStateError
+from everstep.service.domain.errors import WrongStateError
+from everstep.service.domain.job_state import DesiredState
+from everstep.service.leader.process import LeaderSetup
+from everstep.service.operations.jobs import Jobs
 from everstep.service.reporting.webhooks import sending_webhooks
-from everstep.service.stop_signals import StopSignals
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Store
 from everstep.service.store.transactions import DeposedError
 from everstep.workers.contract.errors import EverstepError
+from everstep.workers.processes.stop_signals import StopSignals
 
 if TYPE_CHECKING:
     from everstep.service.cluster.nodes import NodeList
@@ -31,11 +31,11 @@ _STUCK_SECONDS = 120
 
 
 class Term:
-    def __init__(self, charge: Charge, engine: sa.Engine, number: int, changed: threading.Event) -> None:
-        self._charge = charge
-        self._store = Store(engine, charge.settings.webhooks, number)
+    def __init__(self, setup: LeaderSetup, engine: sa.Engine, number: int, changed: threading.Event) -> None:
+        self._setup = setup
+        self._store = Store(engine, setup.settings.webhooks, number)
         self._lead = Store(engine).lead
-        self._jobs = Jobs(self._store, settings=charge.settings)
+        self._jobs = Jobs(self._store, settings=setup.settings)
         self._jobs.changed = changed
         self._over = threading.Event()
 
@@ -44,16 +44,16 @@ class Term:
         threading.Thread(target=self._keep_beating, name="beat", daemon=True).start()
         with contextlib.ExitStack() as stack:
             stack.callback(self._give_up)
-            charge = self._charge
-            node_list = node_list or stack.enter_context(embedded(charge.local_nodes, charge.ray_record, lose_ray))
+            setup = self._setup
+            node_list = node_list or stack.enter_context(embedded(setup.local_nodes, setup.ray_record, lose_ray))
 
-            from everstep.service.reconciler import Reconciler  # imports Ray, which must come after `embedded`
+            from everstep.service.leader.reconciler import Reconciler
 
-            node_list.has_gpus |= charge.settings.gpus_only
+            node_list.has_gpus |= setup.settings.gpus_only
             nodes = node_list.refresh(timeout_seconds=10)
             signals.be_patient()
             self._until_done(self._resume_paused, signals)
-            stack.enter_context(sending_webhooks(self._store.deliveries, charge.settings.webhook_secret))
+            stack.enter_context(sending_webhooks(self._store.deliveries, setup.settings.webhook_secret))
             reconciler = Reconciler(self._jobs, node_list, detached=True)
             stack.callback(reconciler.stop)
             reconciler.has_seen_cluster.wait(10)
@@ -62,7 +62,7 @@ class Term:
             while not (signals.received or self._over.wait(0.2)):
                 if time.monotonic() - reconciler.moved_at > _STUCK_SECONDS:
                     lose_ray()
-            if not charge.ray_address:  # on a cluster that lives on, so do the jobs
+            if not setup.ray_address:  # on a cluster that lives on, so do the jobs
                 self._until_done(self._pause_all, None)
 
     def _keep_beating(self) -> None:
@@ -90,20 +90,20 @@ class Term:
         for job in self._store.paused_jobs():
             try:
                 if job.status.state.is_active:
-                    self._store.update(job, wish=Wish.RUN)
+                    self._store.update(job, wish=DesiredState.RUN)
                 else:
                     self._jobs.resume(job.id)
             except EverstepError as error:
-                self._store.update(job, wish=Wish.SUSPEND)
+                self._store.update(job, wish=DesiredState.SUSPEND)
                 _log.warning("Job %s was not resumed: %s", job.id, error)
         return True
 
     def _pause_all(self) -> bool:
         active = self._store.active_jobs()
-        for job in (job for job in active if job.wish is Wish.RUN):
+        for job in (job for job in active if job.wish is DesiredState.RUN):
             _log.info("Saving job %s. The next leader resumes it.", job.id)
             with contextlib.suppress(WrongStateError):
-                self._jobs.suspend(job.id, Wish.PAUSE)
+                self._jobs.suspend(job.id, DesiredState.PAUSE)
         return not active
 
 

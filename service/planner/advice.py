@@ -89,7 +89,7 @@ def on_precision(precision: Precision, device: Device) -> Iterator[str]:
 def on_speed(machine: Machine) -> Iterator[str]:
     if machine.speed != 1:
         flops = machine.device.flops if machine.has_gpus else machine.device.fp32_flops
-        tflops = machine.speed * flops * machine.device.product_share / 1e12
+        tflops = machine.speed * flops * machine.device.matmul_share / 1e12
         yield f"A device is taken to reach {tflops:.3g} TFLOP/s, which is {machine.speed:.3g} times the table's figure."
 
 

@@ -20,7 +20,7 @@ _HALVINGS = 24
 class Measured:
     """Rates are for a second. None leaves the table's figure."""
 
-    product_flops: float | None = None  # of large matrices, in 16 bits on a GPU and in fp32 on a CPU
+    matmul_flops: float | None = None  # of large matrices, in 16 bits on a GPU and in fp32 on a CPU
     link_rate: float | None = None  # the bytes that a rank sends in a large collective within a node
     network_rate: float | None = None  # the bytes that a node sends in a large collective between nodes
     step: tuple[Layout, float] | None = None  # a layout that the job has run, and its seconds for a step
@@ -32,7 +32,7 @@ NOTHING_MEASURED = Measured()
 def measured_by_doctor(checks: Sequence[Mapping[str, Any]]) -> Measured:
     """From the checks of `everstep doctor --json`. An all-reduce over several nodes goes at the network's pace."""
     flops = [check["flops_per_second"] for check in checks if check.get("flops_per_second")]
-    measured = Measured(product_flops=statistics.median(flops) if flops else None)
+    measured = Measured(matmul_flops=statistics.median(flops) if flops else None)
     for check in checks:
         if check.get("check") == "all_reduce" and (rate := check.get("bytes_per_second")):
             measured = replace(measured, network_rate=rate) if check["nodes"] > 1 else replace(measured, link_rate=rate)
@@ -46,7 +46,7 @@ def as_measured(nodes: Sequence[Node]) -> Machine:
         return statistics.median(known) if (known := list(filter(None, figures))) else None
 
     machine = machine_of(nodes)
-    flops = middle(node.product_flops for node in nodes if node.product_flops and device_of(node) == machine.device)
+    flops = middle(node.matmul_flops for node in nodes if node.matmul_flops and device_of(node) == machine.device)
     rates = middle(node.link_rate for node in nodes), middle(node.network_rate for node in nodes)
     return _with_figures(machine, Measured(flops, *rates))
 
@@ -58,9 +58,9 @@ def calibrated(machine: Machine, work: Workload, measured: Measured) -> Machine:
 
 def _with_figures(machine: Machine, measured: Measured) -> Machine:
     device = machine.device
-    if measured.product_flops:
+    if measured.matmul_flops:
         peak_flops = device.flops if machine.has_gpus else device.fp32_flops
-        machine = replace(machine, speed=measured.product_flops / peak_flops / device.product_share)
+        machine = replace(machine, speed=measured.matmul_flops / peak_flops / device.matmul_share)
     if measured.link_rate:
         machine = replace(machine, device=replace(device, link_rate=measured.link_rate / LINK_SHARE))
     if measured.network_rate:

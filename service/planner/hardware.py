@@ -1,10 +1,21 @@
-"""Nodes and their devices."""
+"""Nodes, their devices, and which of them a job's `resources` allow."""
 
 import functools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from everstep.service.planner.labels import MACHINES, RACKS, ZONES, Labels, first_value, labels_of, say_spot
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.labels import (
+    ACCELERATOR,
+    MACHINES,
+    RACKS,
+    ZONES,
+    Labels,
+    first_value,
+    labels_of,
+    names_gpu,
+    say_spot,
+)
 from everstep.workers.agent.gpus import Gpu
 
 USABLE_GPU_MEMORY = 0.85  # the rest goes to CUDA, NCCL and fragmentation
@@ -25,7 +36,7 @@ class Node:
     labels: Labels = ()
     gpu_name: str = ""  # NVML's
     # What `everstep doctor` last measured here, as in the planner's `Measured`.
-    product_flops: float | None = None
+    matmul_flops: float | None = None
     link_rate: float | None = None
     network_rate: float | None = None
 
@@ -102,3 +113,39 @@ def gpu_node(
         labels=labels_of(labels or {}),
         gpu_name=smallest.name,
     )
+
+
+def matching(demand: Demand, nodes: Sequence[Node]) -> Sequence[Node]:
+    if demand.gpu:
+        nodes = [node for node in nodes if _has_gpu(node, demand.gpu)]
+    if demand.labels:
+        nodes = [node for node in nodes if all(label in node.labels for label in demand.labels)]
+    if demand.spot != "allow":
+        nodes = [node for node in nodes if node.is_spot == (demand.spot == "only")]
+    return nodes
+
+
+def conditions(demand: Demand) -> str:
+    """As in "nodes that match ...". Empty for a job that takes any node."""
+    fields = {
+        "gpu": demand.gpu,
+        "labels": ", ".join(f"{key}={value}" for key, value in demand.labels),
+        "spot": demand.spot != "allow" and demand.spot,
+    }
+    return " and ".join(f"resources.{name} ({value})" for name, value in fields.items() if value)
+
+
+def why_none_match(demand: Demand, nodes: Sequence[Node]) -> str:
+    present = sorted({_gpu_name(node) for node in nodes if node.gpu_memory_bytes})
+    gpus = f" The nodes have {', '.join(present) or 'no GPUs'}." if demand.gpu else ""
+    return f"no node matches {conditions(demand)}.{gpus} Ask for less, or add such nodes."
+
+
+def _has_gpu(node: Node, wanted: str) -> bool:
+    names = node.gpu_name, first_value(node.labels, [ACCELERATOR])
+    return any(names_gpu(wanted, name, node.gpu_memory_bytes) for name in names if node.gpu_memory_bytes)
+
+
+def _gpu_name(node: Node) -> str:
+    name = node.gpu_name or first_value(node.labels, [ACCELERATOR]) or "a GPU"
+    return f"{name} with {(node.gpu_memory_bytes or 0) / (1 << 30):.0f} GiB"

@@ -36,23 +36,23 @@ def kernel_times(
     half_size = efficiency.half_size if machine.has_gpus else _CPU_HALF_SIZE
     plain = Precision.BF16 if work.precision is Precision.FP8 else work.precision
 
-    def product_seconds(parameters: float, rows: float, width: float, precision: Precision) -> float:
+    def matmul_seconds(parameters: float, rows: float, width: float, precision: Precision) -> float:
         """Of one pass."""
-        rate = device.peak_flops(precision) * device.product_share / (1 + half_size / rows + half_size / width)
+        rate = device.peak_flops(precision) * device.matmul_share / (1 + half_size / rows + half_size / width)
         return 2 * parameters * rows / rate
 
     def with_backward(forward: Precision, parameters: tuple[float, float], rows: float, width: float) -> float:
         """The weights' gradients are never in fp8."""
         trained, whole = parameters
-        return 2 * product_seconds(whole, rows, width, forward) + product_seconds(trained, rows, width, plain)
+        return 2 * matmul_seconds(whole, rows, width, forward) + matmul_seconds(trained, rows, width, plain)
 
     width = hidden / tp**0.5  # TP narrows one of a weight's two sides
     products = with_backward(work.precision, sizes.block, tokens, width)
-    forward = product_seconds(sizes.block.whole, tokens, width, work.precision)
+    forward = matmul_seconds(sizes.block.whole, tokens, width, work.precision)
     if experts := shape.experts:
         rows, width = tokens * copies_of_experts * experts.per_token / experts.count, min(hidden, experts.mlp_size / tp)
         products += with_backward(plain, sizes.experts, rows, width) / copies_of_experts
-        forward += product_seconds(sizes.experts.whole, rows, width, plain) / copies_of_experts
+        forward += matmul_seconds(sizes.experts.whole, rows, width, plain) / copies_of_experts
 
     attention_share = device.attention_share if work.has_gate else device.plain_attention_share
     scores = tokens * _keys_seen(work) * shape.heads / tp

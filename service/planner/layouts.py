@@ -8,8 +8,8 @@ from everstep.service.planner import choices
 from everstep.service.planner.choices import Split
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.memory import memory_of
+from everstep.service.planner.node_classes import NodeClasses, least_trainer_memory_bytes, usable_devices
 from everstep.service.planner.plainest import plainest_layout, with_fewer_replicas
-from everstep.service.planner.stock import Stock, least_trainer_memory_bytes, usable_devices
 from everstep.service.planner.workload import Workload, workload_of
 from everstep.workers.contract.layout import Layout
 
@@ -17,12 +17,12 @@ _REMEMBERED = 8192
 
 
 @functools.lru_cache(_REMEMBERED)
-def best_layout(demand: Demand, stock: Stock, limit: int | None) -> tuple[Layout, int] | None:
+def best_layout(demand: Demand, classes: NodeClasses, limit: int | None) -> tuple[Layout, int] | None:
     """With the least GPU memory that its nodes must have."""
     if not demand.architecture:
-        devices = _devices(demand, stock, limit, 1)
+        devices = _devices(demand, classes, limit, 1)
         return (Layout(dp=devices, zero=0), 0) if devices >= demand.min_devices else None
-    for least_memory_bytes, pool in _pools(stock):
+    for least_memory_bytes, pool in _pools(classes):
         work = workload_of(demand, on_gpus=bool(least_memory_bytes))
         if best := _fitting(demand, work, pool, limit) or _forced(demand, work, pool, limit):
             return best, least_memory_bytes
@@ -30,22 +30,22 @@ def best_layout(demand: Demand, stock: Stock, limit: int | None) -> tuple[Layout
 
 
 @functools.lru_cache(_REMEMBERED)
-def fewest_devices(demand: Demand, stock: Stock) -> int | None:
+def fewest_devices(demand: Demand, classes: NodeClasses) -> int | None:
     """The lowest limit under which a layout fits. For want of memory, that may be above the demand's minimum."""
-    if not (best := best_layout(demand, stock, None)):
+    if not (best := best_layout(demand, classes, None)):
         return None
     too_few, enough = demand.min_devices - 1, demand.min_devices
-    while enough < best[0].devices and not best_layout(demand, stock, enough):
+    while enough < best[0].devices and not best_layout(demand, classes, enough):
         too_few, enough = enough, 2 * enough
     limits = range(too_few + 1, min(enough, best[0].devices))
-    return limits.start + bisect.bisect_left(limits, True, key=lambda limit: bool(best_layout(demand, stock, limit)))
+    return limits.start + bisect.bisect_left(limits, True, key=lambda limit: bool(best_layout(demand, classes, limit)))
 
 
 @functools.lru_cache(_REMEMBERED)
-def nearest_miss(demand: Demand, stock: Stock) -> tuple[int, float] | None:
+def nearest_miss(demand: Demand, classes: NodeClasses) -> tuple[int, float] | None:
     """The bytes that a device needs and has, in the layout that comes closest. None if there are too few devices."""
     sizes: list[tuple[int, float]] = []
-    for least_memory_bytes, pool in _pools(stock) if demand.architecture else ():
+    for least_memory_bytes, pool in _pools(classes) if demand.architecture else ():
         work = workload_of(demand, on_gpus=bool(least_memory_bytes))
         sizes += (
             (memory_of(work, choices.leanest(demand, work, split)).total, _room(demand, pool, split))
@@ -55,7 +55,7 @@ def nearest_miss(demand: Demand, stock: Stock) -> tuple[int, float] | None:
     return max(sizes, key=lambda size: size[1] / size[0], default=None)
 
 
-def _fitting(demand: Demand, work: Workload, pool: Stock, limit: int | None) -> Layout | None:
+def _fitting(demand: Demand, work: Workload, pool: NodeClasses, limit: int | None) -> Layout | None:
     room = functools.partial(_room, demand, pool)
     if best := plainest_layout(demand, work, _splits(demand, work, pool, limit, with_cp=False), room):
         return best
@@ -63,7 +63,7 @@ def _fitting(demand: Demand, work: Workload, pool: Stock, limit: int | None) -> 
     return None if demand.cp else plainest_layout(demand, work, with_cp, room)
 
 
-def _forced(demand: Demand, work: Workload, pool: Stock, limit: int | None) -> Layout | None:
+def _forced(demand: Demand, work: Workload, pool: NodeClasses, limit: int | None) -> Layout | None:
     """With the devices and their split pinned, only the exact part of the estimate may refuse a layout."""
     if demand.is_fixed and demand.tp and demand.pp:
         for split in _splits(demand, work, pool, limit, with_cp=False):
@@ -73,19 +73,19 @@ def _forced(demand: Demand, work: Workload, pool: Stock, limit: int | None) -> L
     return None
 
 
-def _pools(stock: Stock) -> Iterator[tuple[int, Stock]]:
-    for least in sorted({run.gpu_memory_bytes for run in stock}):
-        yield least, tuple(run for run in stock if run.gpu_memory_bytes >= least)
+def _pools(classes: NodeClasses) -> Iterator[tuple[int, NodeClasses]]:
+    for least in sorted({run.gpu_memory_bytes for run in classes}):
+        yield least, tuple(run for run in classes if run.gpu_memory_bytes >= least)
 
 
-def _splits(demand: Demand, work: Workload, pool: Stock, limit: int | None, with_cp: bool) -> Iterator[Split]:
+def _splits(demand: Demand, work: Workload, pool: NodeClasses, limit: int | None, with_cp: bool) -> Iterator[Split]:
     return choices.splits(demand, work, functools.partial(_devices, demand, pool, limit), with_cp)
 
 
-def _devices(demand: Demand, pool: Stock, limit: int | None, tp: int) -> int:
+def _devices(demand: Demand, pool: NodeClasses, limit: int | None, tp: int) -> int:
     usable = usable_devices(pool, tp)
     return min(usable, demand.max_devices or usable, usable if limit is None else limit)
 
 
-def _room(demand: Demand, pool: Stock, split: Split) -> float:
+def _room(demand: Demand, pool: NodeClasses, split: Split) -> float:
     return least_trainer_memory_bytes(pool, Layout(*split)) * demand.memory_share

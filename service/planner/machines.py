@@ -5,8 +5,8 @@ import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from everstep.service.planner.gpu_names import names_gpu
 from everstep.service.planner.hardware import Node
+from everstep.service.planner.labels import names_gpu
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
 
@@ -27,7 +27,7 @@ class Device:
     link_rate: float  # to the other devices of its node
     network_gbps: float  # its share of a node's network, as such nodes are usually built
     dollars_an_hour: float  # an assumption, for want of the user's own price
-    product_share: float
+    matmul_share: float
     attention_share: float  # FlashAttention's
     plain_attention_share: float  # of the general kernels that other families get, which take a bias or a mask
     has_fp8: bool = False

@@ -42,7 +42,7 @@ def _replica_speeds(demand: Demand, plan: Plan, speeds: Mapping[tuple[str, str],
     of_ranks = []
     for node in plan.nodes:
         kind = device_of(node)
-        flops = kind.peak_flops(demand.precision) * kind.product_share
+        flops = kind.peak_flops(demand.precision) * kind.matmul_share
         of_ranks += [flops * max(1e-3, speeds.get((node.id, device), 1)) for device in node.devices]
     size = len(of_ranks) // plan.layout.dp
     return [min(of_ranks[start : start + size]) for start in range(0, len(of_ranks), size)]

@@ -1,4 +1,4 @@
-"""Chooses a layout and places it on nodes."""
+"""Chooses a layout, places it on nodes, and says whether a running job gains by moving to it."""
 
 import functools
 import itertools
@@ -8,17 +8,17 @@ from dataclasses import dataclass, replace
 
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, as_measured, calibrated
 from everstep.service.planner.demand import Demand
-from everstep.service.planner.hardware import Node
+from everstep.service.planner.hardware import Node, conditions, matching, why_none_match
 from everstep.service.planner.layouts import best_layout, nearest_miss
-from everstep.service.planner.matching import conditions, matching, why_none_match
-from everstep.service.planner.memory import memory_of
+from everstep.service.planner.memory import memory_of, state_bytes
+from everstep.service.planner.node_classes import NodeClasses, classes_of
+from everstep.service.planner.plainest import pace_of
 from everstep.service.planner.ranking import Question, clearly_below, rank_layouts
-from everstep.service.planner.stock import Stock, stock_of
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.topology import pipelines_in_racks
 from everstep.service.planner.workload import workload_of
 from everstep.workers.contract.errors import InputError
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.layout import Layout, ceil_div
 
 __all__ = ["NoLayoutError", "Plan", "peak_bytes", "plan", "plan_within", "why_no_layout"]
@@ -33,9 +33,9 @@ class Plan:
     layout: Layout
     nodes: tuple[Node, ...]  # with the devices in use, in the order of the ranks
 
-    def seats(self) -> dict[str, list[Seat]]:
+    def assignments(self) -> dict[str, list[RankAssignment]]:
         ranks = itertools.count()
-        return {node.id: [Seat(next(ranks), device) for device in node.devices] for node in self.nodes}
+        return {node.id: [RankAssignment(next(ranks), device) for device in node.devices] for node in self.nodes}
 
 
 def plan(demand: Demand, nodes: Sequence[Node], measured: Measured = NOTHING_MEASURED) -> Plan:
@@ -46,12 +46,12 @@ def plan(demand: Demand, nodes: Sequence[Node], measured: Measured = NOTHING_MEA
     allowed = matching(demand, nodes)
     if chosen := plan_within(demand, allowed):
         return _refined(demand, chosen, measured)
-    raise NoLayoutError(why_no_layout(demand, stock_of(allowed), nodes))
+    raise NoLayoutError(why_no_layout(demand, classes_of(allowed), nodes))
 
 
 def plan_within(demand: Demand, nodes: Sequence[Node], limit: int | None = None) -> Plan | None:
     """The plainest layout on at most `limit` devices of nodes that are known to match. It decides what is granted."""
-    while found := best_layout(demand, stock_of(nodes), limit):
+    while found := best_layout(demand, classes_of(nodes), limit):
         layout, least_memory_bytes = found
         placed = _place(layout, [node for node in nodes if (node.gpu_memory_bytes or 0) >= least_memory_bytes])
         # The controller plans again on what the scheduler grants, and must come to the same answer.
@@ -67,7 +67,7 @@ def peak_bytes(demand: Demand, chosen: Plan) -> int:
     return memory_of(workload_of(demand, on_gpus), chosen.layout).total if demand.architecture else 0
 
 
-def why_no_layout(demand: Demand, allowed: Stock, nodes: Sequence[Node]) -> str:
+def why_no_layout(demand: Demand, allowed: NodeClasses, nodes: Sequence[Node]) -> str:
     """`allowed` are those of `nodes` that match the demand."""
     if nodes and not allowed and conditions(demand):
         return why_none_match(demand, nodes)
@@ -142,3 +142,32 @@ def _why_too_few(demand: Demand, devices: int) -> str:
         f"{field} needs {needed} device{'s' * (needed > 1)}{grouping}, and {devices} can be had{where}. "
         "Ask for fewer, or add nodes."
     )
+
+
+# New trainers join each other and take a slow first step. On GPUs, CUDA and NCCL start too.
+_RESTART_SECONDS = {False: 1.0, True: 30.0}
+_COPY_RATE = 1e9  # the bytes a second at which a node's agent fetches state
+
+
+def move_seconds(demand: Demand, to: Plan) -> float:
+    """The training that is lost, if each node has to fetch all its state."""
+    restart_seconds = _RESTART_SECONDS[bool(to.nodes[0].gpu_memory_bytes)]
+    if not demand.architecture:
+        return restart_seconds
+    rank_bytes = max(state_bytes(demand.architecture, to.layout, pp_rank) for pp_rank in range(to.layout.pp))
+    return restart_seconds + rank_bytes * max(len(node.devices) for node in to.nodes) / _COPY_RATE
+
+
+def is_worth_moving(
+    demand: Demand, current: Plan, to: Plan, step_seconds: float, steps_left: int, measured: Measured = NOTHING_MEASURED
+) -> bool:
+    """Whether the job would end sooner. `step_seconds` is what a step takes now."""
+    saved_share = 1 - _relative_time(demand, to, measured) / _relative_time(demand, current, measured)
+    return steps_left * step_seconds * saved_share > move_seconds(demand, to)
+
+
+def _relative_time(demand: Demand, chosen: Plan, measured: Measured) -> float:
+    if not (demand.architecture and chosen.nodes[0].gpu_memory_bytes):
+        return pace_of(demand, chosen.layout)
+    work = workload_of(demand, on_gpus=True)
+    return step_time(work, calibrated(as_measured(chosen.nodes), work, measured), chosen.layout).total

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from everstep.workers.contract.architecture import Architecture, Technique
 from everstep.workers.contract.layout import Layout
-from everstep.workers.contract.stages import stage_layers
+from everstep.workers.contract.schedules import stage_layers
 
 
 class Count(NamedTuple):

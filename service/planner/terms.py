@@ -59,14 +59,14 @@ class Terms(BaseModel):
 
     @property
     def measured(self) -> Measured:
-        return Measured(product_flops=self.tflops and self.tflops * 1e12)
+        return Measured(matmul_flops=self.tflops and self.tflops * 1e12)
 
 
 def terms_of_doctor(file: Path) -> dict[str, float]:
     """What a saved `everstep doctor --json` says."""
     try:
         measured, gbps = measured_by_doctor(json.loads(file.read_bytes())["checks"]), LINK_SHARE * BYTES_A_GIGABIT
-        figures = [("tflops", measured.product_flops, 1e12), ("link_gbps", measured.link_rate, gbps)]
+        figures = [("tflops", measured.matmul_flops, 1e12), ("link_gbps", measured.link_rate, gbps)]
         figures.append(("network_gbps", measured.network_rate, gbps))
         terms = {name: value / unit for name, value, unit in figures if value}
     except (OSError, ValueError, LookupError, TypeError, AttributeError):

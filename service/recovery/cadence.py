@@ -1,6 +1,8 @@
-"""Which safeguards a plan can afford, and how often to checkpoint."""
+"""Which safeguards a plan can afford, how often to checkpoint, and which checkpoints to keep."""
 
 import math
+from collections.abc import Mapping
+from dataclasses import dataclass
 
 from everstep.service.planner.memory import state_bytes
 from everstep.service.planner.search import Plan
@@ -38,8 +40,8 @@ def afford_protection(
     layout = plan.layout
     stage_bytes = [state_bytes(shape, layout, stage) for stage in range(layout.pp)]
     own = {
-        node_id: sum(stage_bytes[layout.coordinates(seat.rank).pp] for seat in seats)
-        for node_id, seats in plan.seats().items()
+        node_id: sum(stage_bytes[layout.coordinates(assignment.rank).pp] for assignment in assignments)
+        for node_id, assignments in plan.assignments().items()
     }
     incoming = {peer: own[node_id] for node_id, peer in peer_of(plan).items()}
 
@@ -64,3 +66,25 @@ def checkpoint_interval_seconds(save_seconds: float, devices: int, seconds_run: 
     assumed = min(_LONGEST_ASSUMED_CALM_SECONDS, _DEVICE_SECONDS_BETWEEN_FAULTS / devices)
     between_faults = (assumed + seconds_run) / (1 + faults)
     return min(LONGEST_INTERVAL_SECONDS, max(SHORTEST_INTERVAL_SECONDS, math.sqrt(2 * save_seconds * between_faults)))
+
+
+# The last checkpoint of each of the last two whole periods of these lengths stays, counted from the run's start.
+_PERIODS_SECONDS = (3600, 6 * 3600, 24 * 3600)
+_PERIODS_KEPT = 2
+
+
+@dataclass(frozen=True)
+class RetentionPolicy:
+    newest: int = 3
+    milestone_every_steps: int | None = None
+
+
+def steps_to_keep(seconds_by_step: Mapping[int, float], retention: RetentionPolicy, verified_step: int) -> set[int]:
+    """`seconds_by_step` says how long after the run's start each checkpoint was made."""
+    steps, every = sorted(seconds_by_step), retention.milestone_every_steps
+    kept = {*steps[-retention.newest :], *(step for step in steps if every and step % every == 0)}
+    kept.update([step for step in steps if step <= verified_step][-1:])  # where a replay that differs sends the job
+    for period in _PERIODS_SECONDS:
+        last_of_each = {max(0, seconds_by_step[step]) // period: step for step in steps}
+        kept.update(sorted(last_of_each.values())[-_PERIODS_KEPT - 1 :])
+    return kept

@@ -4,7 +4,8 @@ import signal
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from everstep.service.health.diagnosis import Cause, Diagnosis
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Diagnosis
 
 MAX_FAULTS_WITHOUT_PROGRESS = 8
 _FREE_RESTARTS = 3

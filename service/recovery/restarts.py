@@ -1,8 +1,8 @@
 """Whether a job's `command` may be started again, and on how many devices."""
 
 import dataclasses
-from dataclasses import dataclass
 
+from everstep.service.domain.job_state import ScriptHistory
 from everstep.service.planner.demand import Demand
 
 ADD_RESUME_COMMAND = (
@@ -13,24 +13,6 @@ RESUME_STARTS_OVER = (
     "Stopped. A resume would run the command from its beginning, which could overwrite its own checkpoints. "
     f"{ADD_RESUME_COMMAND}"
 )
-
-
-@dataclass(frozen=True)
-class ScriptHistory:
-    """What the starts of a run's `command` have shown."""
-
-    devices: int = 0  # of the last start, or 0 before the first
-    request: str = ""  # the submission or resume that the last start followed
-    uses_loop: bool = False
-    rank_state: tuple[str, ...] = ()  # the names of Loop's values that are kept for each rank
-    rank_state_devices: int = 0  # the number of ranks that those belong to
-
-    @property
-    def has_started(self) -> bool:
-        return self.devices > 0
-
-    def may_restart(self, resume_command: object) -> bool:
-        return self.uses_loop or bool(resume_command)
 
 
 def at_kept_size(demand: Demand, history: ScriptHistory) -> Demand:

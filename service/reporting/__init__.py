@@ -1,1 +1,1 @@
-"""What is told of jobs: metrics, charts, webhooks and trackers."""
+"""What the service tells other systems: Prometheus metrics and webhooks."""

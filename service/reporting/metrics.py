@@ -11,10 +11,10 @@ from prometheus_client import Metric
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, SummaryMetricFamily
 from prometheus_client.registry import Collector
 
-from everstep.service.health.diagnosis import Cause
-from everstep.service.job_state import JobState
-from everstep.service.jobs import Jobs
-from everstep.service.node_controls import DEVICE_STATES, NodeControls
+from everstep.service.domain.events import Cause
+from everstep.service.domain.job_state import JobState
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.nodes import DEVICE_STATES, NodeControls
 from everstep.service.store.store import Job
 
 _JOB_LABELS = ["job_id", "job_name"]

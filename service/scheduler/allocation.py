@@ -5,17 +5,15 @@ from collections.abc import Collection, Mapping, Sequence
 
 from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.admission import Admission
-from everstep.service.scheduler.claims import Claim, Grant, Standing
+from everstep.service.scheduler.candidates import dearest_first
+from everstep.service.scheduler.claims import Claim, Devices, Grant, Shares, Standing, count_of, devices_of, shares_of
 from everstep.service.scheduler.cluster import Cluster
-from everstep.service.scheduler.devices import Devices, count_of, devices_of, shares_of
 from everstep.service.scheduler.growth import grow
 from everstep.service.scheduler.handover import Handover
 from everstep.service.scheduler.ledger import Ledger
-from everstep.service.scheduler.offer import dearest_first
 from everstep.service.scheduler.placement import WORTHWHILE_GAIN, Nodes, fit, pace_on, place_anew, place_spares
-from everstep.service.scheduler.quotas import enforce_quotas
+from everstep.service.scheduler.preemption import enforce_quotas
 from everstep.service.scheduler.restrictions import without
-from everstep.service.scheduler.shares import Shares
 
 __all__ = ["Claim", "Devices", "Grant", "Standing", "allocate", "devices_of", "shares_of"]
 

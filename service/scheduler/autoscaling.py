@@ -7,18 +7,51 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from everstep.service.domain.settings import WorkerGroup
 from everstep.service.planner.demand import Demand
-from everstep.service.planner.gpu_names import ray_accelerator_types
-from everstep.service.planner.hardware import Node
-from everstep.service.planner.labels import ACCELERATOR, MARKET, SPOT, first_value
+from everstep.service.planner.hardware import Node, matching
+from everstep.service.planner.labels import ACCELERATOR, MARKET, SPOT, first_value, ray_accelerator_types
 from everstep.service.planner.layouts import fewest_devices
-from everstep.service.planner.matching import matching
-from everstep.service.planner.stock import stock_of
-from everstep.service.scheduler.claims import Claim
-from everstep.service.scheduler.devices import by_node
-from everstep.service.scheduler.shares import Shares
-from everstep.service.scheduler.worker_groups import Headroom, WorkerGroup
+from everstep.service.planner.node_classes import classes_of
+from everstep.service.scheduler.claims import Claim, Shares, by_node
 from everstep.workers.contract.layout import ceil_div
+
+
+class Headroom:
+    """With no groups, there is no known limit."""
+
+    def __init__(self, groups: Sequence[WorkerGroup]) -> None:
+        self._groups = groups
+        self._nodes = [Counter({group.devices: group.max_nodes}) for group in groups]  # how many have so many free
+
+    def take(self, bundles: int, size: int, selector: Mapping[str, str], in_lots_of: int = 1) -> int:
+        """As many as fit, in whole lots."""
+        if not self._groups:
+            return bundles // in_lots_of * in_lots_of
+        pools = [
+            free for group, free in zip(self._groups, self._nodes, strict=True) if _selects(selector, group.labels)
+        ]
+        room = sum(devices // size * nodes for free in pools for devices, nodes in free.items())
+        taken = left = min(bundles, room) // in_lots_of * in_lots_of
+        for free in pools:
+            while left and (fitting := [devices for devices, nodes in free.items() if nodes and devices >= size]):
+                devices = min(fitting)
+                each = min(left, devices // size)
+                nodes = min(free[devices], left // each)
+                free[devices] -= nodes
+                free[devices - each * size] += nodes
+                left -= each * nodes
+        return taken
+
+
+def _selects(selector: Mapping[str, str], labels: Mapping[str, str]) -> bool:
+    def holds(wanted: str, value: str | None) -> bool:
+        if wanted.startswith("!"):
+            return not holds(wanted[1:], value)
+        return value in (wanted[3:-1].split(",") if wanted.startswith("in(") else [wanted])
+
+    return all(holds(wanted, labels.get(key)) for key, wanted in selector.items())
+
 
 _LABEL_WORD = re.compile(r"[a-zA-Z0-9]([a-zA-Z0-9_.-]{0,61}[a-zA-Z0-9])?")
 _MOST_DEVICES_A_JOB = 65536  # each may be a bundle, and a spec may name any number
@@ -78,8 +111,8 @@ def wanted_devices(
 def _least_devices(claim: Claim, nodes: Sequence[Node]) -> int:
     """For want of memory, a job that waits may need more than its minimum of the nodes that the cluster has."""
     demand, least = claim.demand, claim.demand.min_devices
-    if not (demand.is_fixed or claim.in_use) and (stock := stock_of(matching(demand, nodes))):
-        plenty = max(stock, key=lambda run: (run.gpu_memory_bytes, run.devices))._replace(nodes=_PLENTY_OF_NODES)
+    if not (demand.is_fixed or claim.in_use) and (classes := classes_of(matching(demand, nodes))):
+        plenty = max(classes, key=lambda run: (run.gpu_memory_bytes, run.devices))._replace(nodes=_PLENTY_OF_NODES)
         least = fewest_devices(demand, (plenty,)) or least
     return ceil_div(least, demand.replica_devices) * demand.replica_devices
 

@@ -1,12 +1,36 @@
-"""What a job asks of the cluster, and what it gets."""
+"""What jobs ask of the cluster, what their owners may hold, and what each job gets."""
 
 import functools
-from collections.abc import Collection, Mapping
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
-from everstep.service.scheduler.devices import Devices, count_of, devices_of
+
+Devices = frozenset[tuple[str, str]]  # (node id, device)
+
+
+def devices_of(nodes: Iterable[Node]) -> Devices:
+    return frozenset((node.id, device) for node in nodes for device in node.devices)
+
+
+def count_of(nodes: Iterable[Node]) -> int:
+    return sum(len(node.devices) for node in nodes)
+
+
+def by_node(devices: Iterable[tuple[str, str]]) -> dict[str, set[str]]:
+    names = defaultdict(set)
+    for node_id, device in devices:
+        names[node_id].add(device)
+    return dict(names)
+
+
+def shares_of(nodes: Sequence[Node], devices: Devices) -> tuple[Node, ...]:
+    """The nodes that have any of `devices`, each with only those."""
+    shares = (node.with_devices(device for device in node.devices if (node.id, device) in devices) for node in nodes)
+    return tuple(share for share in shares if share.devices)
 
 
 @dataclass(frozen=True)
@@ -68,3 +92,26 @@ class Grant:
     def size(self) -> int:
         """The devices that it trains on."""
         return count_of(self.nodes)
+
+
+HALF_LIFE_SECONDS = 24 * 3600.0
+_FORGOTTEN_DEVICE_SECONDS = 1e-3
+
+
+@dataclass(frozen=True)
+class Shares:
+    quotas: Mapping[str, int] = field(default_factory=dict)  # devices; an owner who is missing has no limit
+    usage: Mapping[str, float] = field(default_factory=dict)  # as `aged_usage` gives it
+
+
+def aged_usage(
+    usage: Mapping[str, float], devices_held_by_owner: Mapping[str, int], seconds: float
+) -> dict[str, float]:
+    """Device-seconds, which count half after a day. The result does not depend on how the time is cut into calls."""
+    mean_life_seconds = HALF_LIFE_SECONDS / math.log(2)
+    faded = -math.expm1(-max(0.0, seconds) / mean_life_seconds)
+    aged = {
+        owner: usage.get(owner, 0) * (1 - faded) + devices_held_by_owner.get(owner, 0) * mean_life_seconds * faded
+        for owner in (*usage, *devices_held_by_owner)
+    }
+    return {owner: used for owner, used in aged.items() if used >= _FORGOTTEN_DEVICE_SECONDS}

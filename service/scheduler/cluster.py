@@ -4,12 +4,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from everstep.service.planner.demand import Demand
-from everstep.service.planner.hardware import Node
+from everstep.service.planner.hardware import Node, matching
 from everstep.service.planner.layouts import best_layout, fewest_devices
-from everstep.service.planner.matching import matching
-from everstep.service.planner.stock import Stock, stock_of
-from everstep.service.scheduler.claims import Claim
-from everstep.service.scheduler.devices import by_node
+from everstep.service.planner.node_classes import NodeClasses, classes_of
+from everstep.service.scheduler.claims import Claim, by_node
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,7 +15,7 @@ class Scope:
     """The nodes that match a job. Jobs that match the same nodes share one."""
 
     node_ids: frozenset[str]
-    stock: Stock
+    classes: NodeClasses
 
     def overlaps(self, other: "Scope") -> bool:
         return not self.node_ids.isdisjoint(other.node_ids)
@@ -50,7 +48,7 @@ class Cluster:
                 reverse=True,
             )
             node_ids = frozenset(node.id for node in nodes)
-            self._scopes[asked] = self._scopes.setdefault(node_ids, Scope(node_ids, stock_of(nodes)))
+            self._scopes[asked] = self._scopes.setdefault(node_ids, Scope(node_ids, classes_of(nodes)))
         return self._scopes[asked]
 
     def can_fit(self, claim: Claim) -> bool:
@@ -59,10 +57,10 @@ class Cluster:
     def fewest(self, claim: Claim) -> int:
         """The devices that it needs on the best nodes."""
         if claim.job_id not in self._fewest:
-            self._fewest[claim.job_id] = fewest_devices(claim.demand, self.scope(claim.demand).stock)
+            self._fewest[claim.job_id] = fewest_devices(claim.demand, self.scope(claim.demand).classes)
         return self._fewest[claim.job_id] or claim.demand.min_devices
 
     def most(self, claim: Claim) -> int:
         """The devices that it would use if it had the cluster to itself."""
-        best = best_layout(claim.demand, self.scope(claim.demand).stock, None)
+        best = best_layout(claim.demand, self.scope(claim.demand).classes, None)
         return best[0].devices if best else 0

@@ -1,15 +1,51 @@
 """Elastic jobs soak up what no waiting job can use, and even out their sizes. Past usage has no say here."""
 
-from collections import Counter
+import heapq
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 
-from everstep.service.scheduler.claims import Claim, Grant
+from everstep.service.scheduler.claims import Claim, Grant, count_of
 from everstep.service.scheduler.cluster import Scope
-from everstep.service.scheduler.devices import count_of
-from everstep.service.scheduler.fair_sizes import Appetite, fair_sizes
 from everstep.service.scheduler.ledger import Ledger
 from everstep.service.scheduler.placement import pace_on, place_anew
-from everstep.service.scheduler.squeeze import Squeeze
+from everstep.service.scheduler.shrinking import Shrinker
+
+
+@dataclass(frozen=True)
+class Appetite:
+    job_id: str
+    owner: str
+    size: int  # now
+    least: int
+    most: int
+    step: int
+
+
+def fair_sizes(appetites: Sequence[Appetite], more: int, quota_left: Mapping[str, int]) -> dict[str, int]:
+    """Of what the jobs have, and `more`. An odd device stays where it is, or else goes to the earlier job."""
+    sizes = [appetite.least for appetite in appetites]
+    totals, allowed = Counter[str](), dict(quota_left)
+    jobs: dict[str, list[tuple[int, bool, int]]] = defaultdict(list)
+    for index, appetite in enumerate(appetites):
+        totals[appetite.owner] += appetite.least
+        allowed[appetite.owner] += appetite.size
+        more += appetite.size - appetite.least
+        heapq.heappush(jobs[appetite.owner], (appetite.least, appetite.least >= appetite.size, index))
+    owners = sorted((totals[owner], turns[0][1:], owner) for owner, turns in jobs.items())
+    while owners and more > 0:
+        owner = heapq.heappop(owners)[-1]
+        index = heapq.heappop(jobs[owner])[-1]
+        appetite = appetites[index]
+        if appetite.step <= min(more, appetite.most - sizes[index], allowed[owner] - totals[owner]):
+            sizes[index] += appetite.step
+            totals[owner] += appetite.step
+            more -= appetite.step
+            heapq.heappush(jobs[owner], (sizes[index], sizes[index] >= appetite.size, index))
+        if jobs[owner]:
+            heapq.heappush(owners, (totals[owner], jobs[owner][0][1:], owner))
+    return {appetite.job_id: size for appetite, size in zip(appetites, sizes, strict=True)}
+
 
 _WORTH_OTHERS_RESTARTS = 1.125
 
@@ -56,8 +92,8 @@ def _fair_sizes(ledger: Ledger, scope: Scope, peers: Sequence[Claim], lower: Seq
         appetites.append(Appetite(claim.job_id, claim.owner, size, least, most, claim.demand.replica_devices))
     quota_left = {claim.owner: ledger.quota_left(claim.owner) for claim in peers}
     for owner in quota_left.keys() & ledger.quotas.keys():
-        quota_left[owner] += Squeeze(ledger, owner, scope, [one for one in lower if one.owner == owner]).at_most()
-    return fair_sizes(appetites, ledger.vacancies(scope) + Squeeze(ledger, "", scope, lower).at_most(), quota_left)
+        quota_left[owner] += Shrinker(ledger, owner, scope, [one for one in lower if one.owner == owner]).at_most()
+    return fair_sizes(appetites, ledger.vacancies(scope) + Shrinker(ledger, "", scope, lower).at_most(), quota_left)
 
 
 def _grow_to_fair_size(
@@ -87,14 +123,14 @@ def _grow_to_fair_size(
 def _take(ledger: Ledger, claim: Claim, sizes: Mapping[str, int], donors: Sequence[Claim]) -> list[Claim] | None:
     """Returns the jobs that shrank for it, or None if it could not grow."""
     scope, limit = ledger.cluster.scope(claim.demand), sizes[claim.job_id]
-    squeeze, wanted = Squeeze(ledger, claim.owner, scope, donors, sizes), limit - ledger.target(claim).size
-    while min(ledger.vacancies(scope), ledger.quota_left(claim.owner)) < wanted and squeeze.tighten(wanted):
+    shrinker, wanted = Shrinker(ledger, claim.owner, scope, donors, sizes), limit - ledger.target(claim).size
+    while min(ledger.vacancies(scope), ledger.quota_left(claim.owner)) < wanted and shrinker.tighten(wanted):
         pass
     while not _grow(ledger, claim, limit):
-        if not squeeze.tighten(wanted, at_least=wanted):  # what is vacant may be too scattered for it
+        if not shrinker.tighten(wanted, at_least=wanted):  # what is vacant may be too scattered for it
             return None
-    squeeze.give_back()
-    return squeeze.shrunk()
+    shrinker.give_back()
+    return shrinker.shrunk()
 
 
 def _grow(ledger: Ledger, claim: Claim, limit: int) -> bool:

@@ -4,10 +4,9 @@ import sys
 from collections import Counter
 
 from everstep.service.scheduler import reasons
-from everstep.service.scheduler.claims import Claim, Grant
-from everstep.service.scheduler.devices import count_of, devices_of
+from everstep.service.scheduler.candidates import dearest_first
+from everstep.service.scheduler.claims import Claim, Grant, count_of, devices_of
 from everstep.service.scheduler.ledger import Ledger
-from everstep.service.scheduler.offer import dearest_first
 from everstep.service.scheduler.placement import Nodes, fit, place_spares
 
 

@@ -5,9 +5,8 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
 from everstep.service.planner.hardware import Node
-from everstep.service.scheduler.claims import Claim, Grant
+from everstep.service.scheduler.claims import Claim, Devices, Grant, by_node, count_of
 from everstep.service.scheduler.cluster import Cluster, Scope
-from everstep.service.scheduler.devices import Devices, by_node, count_of
 from everstep.service.scheduler.restrictions import without
 
 NOTHING = Grant(())

@@ -4,15 +4,14 @@ from collections.abc import Sequence
 
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.layouts import fewest_devices
-from everstep.service.planner.pace import pace_of
+from everstep.service.planner.node_classes import classes_of
+from everstep.service.planner.plainest import pace_of
 from everstep.service.planner.search import Plan, plan_within
-from everstep.service.planner.stock import stock_of
 from everstep.service.planner.topology import by_rack, rack_crossings, whole_pipelines_first
-from everstep.service.scheduler.claims import Claim
+from everstep.service.scheduler.candidates import Candidates, dearest_first, sound
+from everstep.service.scheduler.claims import Claim, count_of, devices_of
 from everstep.service.scheduler.cluster import Cluster
-from everstep.service.scheduler.devices import count_of, devices_of
 from everstep.service.scheduler.ledger import Ledger
-from everstep.service.scheduler.offer import Offer, dearest_first, sound
 
 Nodes = tuple[Node, ...]  # in the cluster's order, and empty where nothing fits
 
@@ -36,7 +35,7 @@ def fit(cluster: Cluster, claim: Claim, ranked: Sequence[Node], limit: int | Non
 
 
 def fit_smallest(cluster: Cluster, claim: Claim, ranked: Sequence[Node], limit: int) -> Nodes:
-    fewest = fewest_devices(claim.demand, stock_of(ranked))
+    fewest = fewest_devices(claim.demand, classes_of(ranked))
     return fit(cluster, claim, ranked, fewest) if fewest and fewest <= limit else ()
 
 
@@ -46,17 +45,17 @@ def place_to_start(ledger: Ledger, claim: Claim, only_idle: bool = False) -> Nod
     fewest, own = cluster.fewest(claim), _own(ledger, claim)
     if min(limit, ledger.vacancies(cluster.scope(claim.demand)) + count_of(own)) < fewest:
         return ()
-    offer = Offer(ledger, claim, own, only_idle)
+    candidates = Candidates(ledger, claim, own, only_idle)
     wanted = min(limit, cluster.most(claim))
-    nodes = fit(cluster, claim, offer.first(fewest, wanted), fewest)
-    nodes = nodes or fit_smallest(cluster, claim, offer.all(wanted), limit)
-    return nodes if own or not nodes else _with_whole_pipelines(cluster, claim, nodes, offer)
+    nodes = fit(cluster, claim, candidates.first(fewest, wanted), fewest)
+    nodes = nodes or fit_smallest(cluster, claim, candidates.all(wanted), limit)
+    return nodes if own or not nodes else _with_whole_pipelines(cluster, claim, nodes, candidates)
 
 
 def place_anew(ledger: Ledger, claim: Claim, limit: int, only_idle: bool = False) -> Nodes:
     """On up to `limit` devices, keeping those that it has."""
-    offer = Offer(ledger, claim, _own(ledger, claim), only_idle)
-    return fit(ledger.cluster, claim, offer.first(limit, limit), limit)
+    candidates = Candidates(ledger, claim, _own(ledger, claim), only_idle)
+    return fit(ledger.cluster, claim, candidates.first(limit, limit), limit)
 
 
 def place_spares(ledger: Ledger, claim: Claim, nodes: Nodes, limit: int, only_held: bool = False) -> Nodes:
@@ -66,7 +65,7 @@ def place_spares(ledger: Ledger, claim: Claim, nodes: Nodes, limit: int, only_he
     if wanted <= 0:
         return ()
     own = _own(ledger, claim)
-    ranked = dearest_first(claim, own) if only_held else Offer(ledger, claim, own, only_idle=True).all(share)
+    ranked = dearest_first(claim, own) if only_held else Candidates(ledger, claim, own, only_idle=True).all(share)
     large_enough = [node for node in sound(claim, ranked) if node.id not in used and len(node.devices) >= share]
     return ledger.cluster.shares((node.id, name) for node in large_enough[:wanted] for name in node.devices[:share])
 
@@ -92,7 +91,7 @@ def _own(ledger: Ledger, claim: Claim) -> list[Node]:
     return [node for node in ledger.cluster.shares(held | ledger.target(claim).devices) if node.id in scope.node_ids]
 
 
-def _with_whole_pipelines(cluster: Cluster, claim: Claim, nodes: Nodes, offer: Offer) -> Nodes:
+def _with_whole_pipelines(cluster: Cluster, claim: Claim, nodes: Nodes, candidates: Candidates) -> Nodes:
     """Two nodes from each of two racks are better than three and one, if a pipeline takes two."""
 
     def crossings(option: Nodes) -> tuple[int, int]:
@@ -105,6 +104,6 @@ def _with_whole_pipelines(cluster: Cluster, claim: Claim, nodes: Nodes, offer: O
     if not before:
         return nodes
     size, zones = count_of(nodes), {node.zone for node in nodes}
-    racks = by_rack(node for node in sound(claim, offer.all(size)) if node.zone in zones)
+    racks = by_rack(node for node in sound(claim, candidates.all(size)) if node.zone in zones)
     other = fit(cluster, claim, whole_pipelines_first(racks.values(), pipeline_devices), size)
     return other if other and crossings(other)[0] < before and pace_on(claim, other) <= pace_on(claim, nodes) else nodes

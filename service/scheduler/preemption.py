@@ -1,12 +1,13 @@
-"""Makes room for a waiting job, at the least cost to the others, and only if it then fits."""
+"""Takes devices from running jobs: for a waiting job that then fits, or for a lowered quota."""
 
 import bisect
 from collections.abc import Sequence
 
+from everstep.service.scheduler import reasons
 from everstep.service.scheduler.claims import Claim, Grant
 from everstep.service.scheduler.ledger import NOTHING, Ledger
 from everstep.service.scheduler.placement import Nodes, place_to_start
-from everstep.service.scheduler.squeeze import Squeeze
+from everstep.service.scheduler.shrinking import Shrinker
 
 
 def find_room(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim]) -> list[Claim] | None:
@@ -14,35 +15,35 @@ def find_room(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim]) -> lis
     if nodes := place_to_start(ledger, claim, only_idle=True) or place_to_start(ledger, claim):
         ledger.assign(claim, Grant(nodes))
         return []
-    mark, squeeze = ledger.mark(), _squeeze_for(ledger, claim)
-    if squeeze.at_most() + _gain(ledger, claim, suspendable) < _lacking(ledger, claim):
+    mark, shrinker = ledger.mark(), _shrink_for(ledger, claim)
+    if shrinker.at_most() + _gain(ledger, claim, suspendable) < _lacking(ledger, claim):
         return None
     victims: list[Claim] = []
-    if not (nodes := _tighten_until_it_fits(ledger, claim, squeeze)):
+    if not (nodes := _tighten_until_it_fits(ledger, claim, shrinker)):
         victims = _choose_victims(ledger, claim, suspendable)
         ledger.undo(mark)
         if not victims:
             return None
         for victim in victims:
             ledger.assign(victim, NOTHING)
-        squeeze = _squeeze_for(ledger, claim)
-        if not (nodes := place_to_start(ledger, claim) or _tighten_until_it_fits(ledger, claim, squeeze)):
+        shrinker = _shrink_for(ledger, claim)
+        if not (nodes := place_to_start(ledger, claim) or _tighten_until_it_fits(ledger, claim, shrinker)):
             ledger.undo(mark)
             return None
     ledger.assign(claim, Grant(nodes))
-    squeeze.give_back()
+    shrinker.give_back()
     return victims
 
 
-def _squeeze_for(ledger: Ledger, claim: Claim) -> Squeeze:
+def _shrink_for(ledger: Ledger, claim: Claim) -> Shrinker:
     donors = [other for other in ledger.placed() if other.priority <= claim.priority]
-    return Squeeze(ledger, claim.owner, ledger.cluster.scope(claim.demand), donors)
+    return Shrinker(ledger, claim.owner, ledger.cluster.scope(claim.demand), donors)
 
 
-def _tighten_until_it_fits(ledger: Ledger, claim: Claim, squeeze: Squeeze) -> Nodes:
+def _tighten_until_it_fits(ledger: Ledger, claim: Claim, shrinker: Shrinker) -> Nodes:
     """The right number of devices may be in the wrong places, so each try takes more."""
     at_least = 1
-    while squeeze.tighten(ledger.cluster.fewest(claim), at_least):
+    while shrinker.tighten(ledger.cluster.fewest(claim), at_least):
         if nodes := place_to_start(ledger, claim):
             return nodes
         at_least *= 2
@@ -98,3 +99,34 @@ def _fewest(ledger: Ledger, claim: Claim, suspendable: Sequence[Claim], given: S
         if suffice(rest := [other for other in victims if other is not victim]):
             victims = rest
     return victims
+
+
+def enforce_quotas(ledger: Ledger) -> None:
+    """Spares go first, then elastic jobs shrink. If that is too little, the lowest and youngest jobs yield.
+
+    A script that cannot be started again yields last.
+    """
+    for owner in [owner for owner in ledger.quotas if ledger.quota_left(owner) < 0]:
+        jobs = [claim for claim in ledger.placed() if claim.owner == owner]
+        jobs.sort(key=lambda claim: (not claim.must_stay, -claim.priority, claim.queued_at))
+        mark, left, leaving = ledger.mark(), ledger.quotas[owner], []
+        _shrink_into_quota(ledger, owner)
+        for claim in jobs:
+            if (size := ledger.target(claim).size) <= left:
+                left -= size
+            else:
+                leaving.append(claim)
+        if leaving:
+            ledger.undo(mark)
+            for claim in leaving:
+                ledger.assign(claim, NOTHING)
+                ledger.yielding[claim.job_id] = reasons.yields_for_quota(claim, ledger.quotas[owner])
+            _shrink_into_quota(ledger, owner)
+
+
+def _shrink_into_quota(ledger: Ledger, owner: str) -> None:
+    if jobs := [claim for claim in ledger.placed() if claim.owner == owner]:
+        shrinker = Shrinker(ledger, owner, ledger.cluster.scope(jobs[0].demand), jobs)
+        while ledger.quota_left(owner) < 0 and shrinker.tighten(0):
+            pass
+        shrinker.give_back()

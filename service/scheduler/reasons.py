@@ -1,6 +1,6 @@
 """Why a job waits or yields. Each change of a sentence is stored, so none has a figure that moves with other jobs."""
 
-from everstep.service.planner.matching import conditions
+from everstep.service.planner.hardware import conditions
 from everstep.service.planner.search import why_no_layout
 from everstep.service.scheduler.claims import Claim
 from everstep.service.scheduler.cluster import Cluster
@@ -9,7 +9,7 @@ BEING_FREED = "It waits for other jobs to free devices, which they are doing for
 
 
 def never_fits(cluster: Cluster, claim: Claim) -> str:
-    why = why_no_layout(claim.demand, cluster.scope(claim.demand).stock, cluster.nodes)
+    why = why_no_layout(claim.demand, cluster.scope(claim.demand).classes, cluster.nodes)
     return f"It waits for a larger cluster, and can never fit this one: {why}"
 
 

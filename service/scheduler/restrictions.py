@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from everstep.service.planner.hardware import Node
-from everstep.service.scheduler.devices import Devices, by_node
+from everstep.service.scheduler.claims import Devices, by_node
 
 
 class Bar(StrEnum):

@@ -11,10 +11,10 @@ from everstep.service.planner.search import NoLayoutError, Plan, plan
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import workload_of
 from everstep.service.recovery.cadence import AUTO_REPLAY_EVERY_STEPS, afford_protection, peer_of
+from everstep.service.runs.demand import check_demand, demand_of, pinned
+from everstep.service.runs.model_inputs import shape_of
+from everstep.service.runs.resolving import choose_precision
 from everstep.service.scheduler.allocation import Claim, allocate
-from everstep.service.spec.demand import check_demand, demand_of, pinned
-from everstep.service.spec.model_inputs import shape_of
-from everstep.service.spec.resolving import choose_precision
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.launch import Protection

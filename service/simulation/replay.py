@@ -4,11 +4,12 @@ import collections
 import math
 from dataclasses import dataclass, replace
 
+from everstep.service.domain.events import Cause
 from everstep.service.health.absences import Absences
-from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust
+from everstep.service.health.diagnosis import Diagnosis, Distrust
 from everstep.service.health.limits import RECENT_STEPS, learn_limits
 from everstep.service.health.quarantine import Strike, deserves_quarantine, strike_for
-from everstep.service.planner.moving import is_worth_moving
+from everstep.service.planner.search import is_worth_moving
 from everstep.service.recovery.cadence import PROBATION_STEPS, checkpoint_interval_seconds
 from everstep.service.recovery.policy import Fail, decide
 from everstep.service.recovery.sources import Source, Tier

@@ -1,1 +1,1 @@
-"""The job spec: schema, loading, validation and resolving auto."""
+"""The job spec: its schema, and how a file or a request is read as one."""

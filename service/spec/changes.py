@@ -7,12 +7,41 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.spec.data_schema import DataSpec
 from everstep.service.spec.data_sources import TRAIN, Entry, absolute_data, check_skips, entries
 from everstep.service.spec.explain import validated
 from everstep.service.spec.schema import JobSpec, TrainSpec
-from everstep.service.spec.skips import merged
+from everstep.service.spec.sections import DataSpec
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.timetable import batch_of_step
+
+Skips = tuple[tuple[int, int], ...]
+
+
+def merged(skips: Iterable[tuple[int, int]]) -> Skips:
+    found: list[tuple[int, int]] = []
+    for first, last in sorted(skips):
+        if found and first <= found[-1][1]:
+            first, last = found[-1][0], max(last, found.pop()[1])
+        found.append((first, last))
+    return tuple(found)
+
+
+def skips_after(wanted: Iterable[tuple[int, int]], run: RunConfig, made: int) -> Skips:
+    """Of a run that goes on after step `made` of `run`. What that has already passed over stays left out."""
+    trained, following = batch_of_step(run.data, made), batch_of_step(run.data, made + 1)
+    kept = [span for span in run.data.skip if span[0] <= following]
+    for first, last in (wanted := merged(wanted)):
+        left_out = sum(max(0, min(last, end) - max(first, start) + 1) for start, end in kept)
+        if first <= trained and left_out <= last - first:
+            nearest = f"[{trained + 1}, {max(last, trained + 1)}]"
+            raise InputError(
+                f"data.skip has [{first}, {last}], but the run in {run.output} has trained on a batch of those: its "
+                f"step {made} took batch {trained}. The nearest range that would work is {nearest}. Or go back to a "
+                f"checkpoint from before batch {first}."
+            )
+    return merged([*kept, *wanted])
+
 
 STEPS, EPOCHS, BATCH_SIZE = "train.steps", "train.epochs", "train.global_batch_size"
 STEERABLE = (

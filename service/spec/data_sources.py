@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.spec.data_schema import MAX_TEMPLATE_CHARACTERS, DataSpec, SourceSpec
+from everstep.service.spec.sections import MAX_TEMPLATE_CHARACTERS, DataSpec, SourceSpec
 from everstep.workers.contract.data_config import Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import about
@@ -17,7 +17,7 @@ from everstep.workers.storage.data_sets import Choice
 from everstep.workers.storage.hub import is_folder, is_hub_id
 from everstep.workers.storage.hub_datasets import list_dataset
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.places import absolute_location, place_of
+from everstep.workers.storage.paths import absolute_location, storage_path
 
 TRAIN, EVAL, TEMPLATE = "data.train", "data.eval", "data.chat_template"
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
@@ -92,9 +92,9 @@ def template_file(data: DataSpec) -> str | None:
 def read_template(data: DataSpec) -> str | None:
     if (file := template_file(data)) is None:
         return data.chat_template
-    if is_folder(file) and not place_of(file).is_remote and not os.path.exists(file):
+    if is_folder(file) and not storage_path(file).is_remote and not os.path.exists(file):
         raise InputError(f"{TEMPLATE} is {file}, which does not exist. Give a Jinja file, or the template's text.")
-    with about(TEMPLATE), open_text(place_of(file), None) as content:
+    with about(TEMPLATE), open_text(storage_path(file), None) as content:
         text = content.read(MAX_TEMPLATE_CHARACTERS + 1)
     if len(text) > MAX_TEMPLATE_CHARACTERS or not _JINJA.search(text):
         raise InputError(f"{TEMPLATE}: {file} is no Jinja template of up to {MAX_TEMPLATE_CHARACTERS:,} characters.")

@@ -6,9 +6,9 @@ from typing import Any
 from pydantic import ValidationError
 from pydantic_core import ErrorDetails
 
+from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.schema_walk import Schema, all_fields, describe, fields_of, job_schema
-from everstep.service.spec.showing import shown
 from everstep.workers.contract.errors import InputError
 
 _OTHER_TRAINERS_NAMES = {

@@ -1,5 +1,7 @@
-"""The kinds of value that the fields of a spec take."""
+"""The kinds of value that a spec's fields take, and how a message shows one."""
 
+import json
+import re
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -31,3 +33,13 @@ class Section(BaseModel):
         serialize_by_alias=True,
         use_attribute_docstrings=True,
     )
+
+
+_MISLEADING = re.compile(r"|\s.*|.*[\s.]|[-+.\d][-+.\deE]*|true|false|null")
+
+
+def shown(value: object) -> str:
+    """As it would be written in a spec. Quotes show text that could be taken for something else."""
+    is_plain = isinstance(value, str) and value.isprintable() and not _MISLEADING.fullmatch(value)
+    text = str(value) if is_plain else json.dumps(value, default=str, ensure_ascii=False)
+    return text if len(text) <= 200 else f"{text[:197]}..."

@@ -9,11 +9,11 @@ from everstep.service.spec.changes import BOTH_LENGTHS, with_checked_changes
 from everstep.service.spec.data_sources import absolute_data
 from everstep.service.spec.documents import MAX_BYTES, parse_document, parse_value
 from everstep.service.spec.explain import validated
-from everstep.service.spec.own_code import check_kind
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.workers.contract.errors import InputError
+from everstep.workers.own_code.commands import command_of_rank
 from everstep.workers.storage.hub import is_hub_id
-from everstep.workers.storage.places import absolute_location, lasting_location
+from everstep.workers.storage.paths import absolute_location, lasting_location
 
 _BARE_FIELDS = {"model": "from", "data": "train"}
 
@@ -106,3 +106,40 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
         model["tokenizer"] = folder_or_hub_id("model.tokenizer", model["tokenizer"])
     plain["data"] = absolute_data(spec.data, folder)
     return validated(plain)
+
+
+_ONLY_FOR_MODELS = (
+    *("model", "data", "train", "parallel", "changes", "fork_from", "checkpoint.keep_every_steps"),
+    *("health.verify_every_steps", "health.on_spike", "health.on_non_finite"),
+)
+
+
+_NOT_FOR_RAY_TRAIN = ("checkpoint.every_steps", "checkpoint.keep")
+
+
+def check_kind(spec: JobSpec) -> None:
+    """A job has a model and data, or code, and no field that only the other kind heeds."""
+    if spec.resume_command and not spec.command:
+        how = "Ray Train resumes from its own checkpoints" if spec.ray_train else "there is no command to start again"
+        raise InputError(f"resume_command is set, but {how}. Remove it.")
+    if not spec.brings_code:
+        for field, value in (("model", spec.given_model), ("data", spec.given_data)):
+            if value is None:
+                raise InputError(f"{field} is missing. Add it, or give a command in place of model and data.")
+        if spec.workdir:
+            raise InputError("workdir is set, but there is no command or ray_train to run in it. Remove it.")
+        return
+    if spec.command and spec.ray_train:
+        raise InputError("command and ray_train are both set, and each says what to run. Remove one.")
+    given, kind = spec.model_dump(exclude_defaults=True), "command" if spec.command else "ray_train"
+    for field in (*_ONLY_FOR_MODELS, *(_NOT_FOR_RAY_TRAIN if spec.ray_train else ())):
+        section, _, name = field.partition(".")
+        if section in given and (not name or name in given[section]):
+            raise InputError(f"{field} has no effect on a job that runs its own {kind}. Remove one of the two.")
+    for field, command in _commands(spec).items():
+        command_of_rank(command, field)
+
+
+def _commands(spec: JobSpec) -> dict[str, list[str]]:
+    given = {"command": spec.command, "resume_command": spec.resume_command}
+    return {field: command for field, command in given.items() if isinstance(command, list)}

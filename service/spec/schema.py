@@ -1,12 +1,9 @@
 """The job spec."""
 
-import hashlib
-import json
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
-from everstep.service.spec.data_schema import DataSpec
 from everstep.service.spec.fields import (
     Auto,
     Count,
@@ -18,7 +15,7 @@ from everstep.service.spec.fields import (
     Section,
     Text,
 )
-from everstep.service.spec.tracking_schema import TrackingSpec
+from everstep.service.spec.sections import DataSpec, TrackingSpec
 from everstep.workers.contract.config import Schedule
 
 Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
@@ -185,13 +182,6 @@ def _bare(field: str, section: type[Section]) -> BeforeValidator:
     )
 
 
-_LATER_FIELDS = (
-    *("command", "resume_command", "ray_train", "workdir", "tracking"),
-    *("model.trust_remote_code", "model.tokenizer_revision", "train.batch_ramp"),
-    *("parallel.shard_size", "parallel.compile"),
-)
-
-
 class JobSpec(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]{0,99}$")]
     """Use up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
@@ -259,11 +249,3 @@ class JobSpec(Section):
 
     def plain(self) -> dict[str, Any]:
         return self.model_dump(mode="json")
-
-    def sha256(self) -> str:
-        """Of what the first release's spec would be, as long as no later field is used."""
-        plain, given = self.plain(), self.model_dump(mode="json", exclude_defaults=True)
-        for section, _, name in (field.rpartition(".") for field in _LATER_FIELDS):
-            if name not in (given.get(section, {}) if section else given):
-                ((plain[section] or {}) if section else plain).pop(name, None)
-        return hashlib.sha256(json.dumps(plain, sort_keys=True).encode()).hexdigest()

@@ -10,7 +10,7 @@ from typing import Any
 import sqlalchemy as sa
 from sqlalchemy.dialects import postgresql, sqlite
 
-from everstep.service.access.users import User
+from everstep.service.domain.users import User
 from everstep.service.store.tables import Base, LoginRow, SecretRow, TokenRow, UserRow
 from everstep.service.store.transactions import Transactions
 from everstep.workers.contract.codec import from_plain

@@ -7,12 +7,11 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.controller.orders import QUARANTINED
+from everstep.service.domain.events import QUARANTINED, EventTotals
 from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.restrictions import Bar, Restriction
 from everstep.service.store.tables import ClusterRow, RestrictionRow
 from everstep.service.store.transactions import Transactions
-from everstep.service.tally import Tally
 from everstep.workers.contract.codec import from_plain
 
 
@@ -70,9 +69,9 @@ class ClusterRecords:
         with self._transactions.writing() as connection:
             connection.execute(sa.update(ClusterRow).values(usage=dict(usage)))
 
-    def tally(self) -> Tally:
+    def tally(self) -> EventTotals:
         with self._transactions.reading() as connection:
-            return from_plain(Tally, connection.scalars(sa.select(ClusterRow.tally)).one())
+            return from_plain(EventTotals, connection.scalars(sa.select(ClusterRow.tally)).one())
 
 
 def note_events(connection: sa.Connection, events: Iterable[Mapping[str, Any]]) -> None:
@@ -81,7 +80,7 @@ def note_events(connection: sa.Connection, events: Iterable[Mapping[str, Any]]) 
         if event.get("kind") == QUARANTINED and not event.get("lifted"):
             _restrict(connection, Restriction(Bar.QUARANTINED, event["node_id"], event["device"], event["message"]))
         elif event.get("kind") in ("fault", "recovered"):
-            tally = from_plain(Tally, connection.scalars(sa.select(ClusterRow.tally).with_for_update()).one())
+            tally = from_plain(EventTotals, connection.scalars(sa.select(ClusterRow.tally).with_for_update()).one())
             connection.execute(sa.update(ClusterRow).values(tally=dataclasses.asdict(tally.counting([event]))))
 
 

@@ -6,9 +6,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.access.privacy import public_event
-from everstep.service.store.digests import digest
-from everstep.service.store.tables import DeliveryRow
+from everstep.service.domain.privacy import public_event
+from everstep.service.store.tables import DeliveryRow, digest
 from everstep.service.store.transactions import Transactions
 
 _ANNOUNCED = ("fault", "quarantined", "succeeded", "failed", "cancelled")

@@ -6,7 +6,7 @@ from enum import StrEnum
 
 import sqlalchemy as sa
 
-from everstep.service.job_state import Worker
+from everstep.service.domain.job_state import Worker
 from everstep.service.store.tables import DrillRow
 from everstep.service.store.transactions import Transactions
 from everstep.workers.contract.codec import from_plain

@@ -5,10 +5,10 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.controller.orders import ROLLED_BACK, Entry, EntryKind
+from everstep.service.domain.events import ROLLED_BACK, Entry, EntryKind
 from everstep.service.store.charts import summarise
-from everstep.service.store.pages import Page, page_of
 from everstep.service.store.tables import NoteRow, StepRow, SummaryRow
+from everstep.service.store.transactions import Page, page_of
 
 
 def add_entries(connection: sa.Connection, job: int, entries: Sequence[Entry]) -> None:

@@ -10,22 +10,19 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.access.users import ADMIN
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import Act, JobState, JobStatus, Wish
-from everstep.service.reporting.thinning import Point
+from everstep.service.domain.events import Entry, EntryKind, EventTotals
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, Operation
+from everstep.service.domain.users import ADMIN
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store import charts, histories
 from everstep.service.store.accounts import Accounts
+from everstep.service.store.charts import Point
 from everstep.service.store.cluster_records import ClusterRecords, note_events
 from everstep.service.store.deliveries import Deliveries
-from everstep.service.store.digests import output_key
 from everstep.service.store.drill_orders import DrillOrders
 from everstep.service.store.lead import LeadRecord
-from everstep.service.store.pages import Page, page_of
-from everstep.service.store.tables import JobRow
-from everstep.service.store.transactions import Transactions
-from everstep.service.tally import Tally
+from everstep.service.store.tables import JobRow, output_key
+from everstep.service.store.transactions import Page, Transactions, page_of
 from everstep.workers.contract.codec import from_plain
 
 _ACTIVE = [state for state in JobState if state.is_active]
@@ -42,8 +39,8 @@ class Job:
     id: str
     created_at: float
     plain_spec: dict[str, Any]
-    submitted_sha256: str
-    wish: Wish
+    submitted_spec: dict[str, Any]
+    wish: DesiredState
     status: JobStatus
     total_steps: int | None
     epoch: int
@@ -54,24 +51,26 @@ class Job:
     queued_at: float
     started_at: float | None
     ended_at: float | None
-    tally: Tally
-    acts: tuple[Act, ...] = ()  # oldest first
-    checked_act: str | None = None
+    tally: EventTotals
+    acts: tuple[Operation, ...] = ()  # oldest first
+    checked_operation: str | None = None
     run_id: str | None = None
     base_generation: int | None = None
     taken_over_by: str | None = None
 
     @property
-    def must_stop_for_an_act(self) -> bool:
+    def must_stop_for_an_operation(self) -> bool:
         """A job that trains goes on until each such act has been checked."""
-        return any(act.needs_a_stop for act in self.acts) and not (self.has_controller and self.unchecked_acts)
+        return any(operation.needs_a_stop for operation in self.acts) and not (
+            self.has_controller and self.unchecked_operations
+        )
 
     @property
-    def unchecked_acts(self) -> list[Act]:
+    def unchecked_operations(self) -> list[Operation]:
         """Of those that need a stop."""
-        stops = [act for act in self.acts if act.needs_a_stop]
-        ids = [act.id for act in stops]
-        return stops[ids.index(self.checked_act) + 1 :] if self.checked_act in ids else stops
+        stops = [operation for operation in self.acts if operation.needs_a_stop]
+        ids = [operation.id for operation in stops]
+        return stops[ids.index(self.checked_operation) + 1 :] if self.checked_operation in ids else stops
 
     @functools.cached_property
     def spec(self) -> JobSpec:
@@ -105,8 +104,8 @@ class Store:
             idempotency_key=idempotency_key,
             created_at=time.time(),
             spec=spec.plain(),
-            submitted_sha256=spec.sha256(),
-            wish=Wish.RUN,
+            submitted_spec=spec.plain() if idempotency_key else {},
+            wish=DesiredState.RUN,
             **_status_columns(JobStatus(reason="Its data is being read.")),
             epoch=0,
             has_controller=False,
@@ -144,7 +143,7 @@ class Store:
         return self._jobs(sa.select(JobRow).where(JobRow.state.in_(_ACTIVE)).order_by(JobRow.number))
 
     def paused_jobs(self) -> list[Job]:
-        return self._jobs(sa.select(JobRow).where(JobRow.wish == Wish.PAUSE).order_by(JobRow.number))
+        return self._jobs(sa.select(JobRow).where(JobRow.wish == DesiredState.PAUSE).order_by(JobRow.number))
 
     def ended_among(self, job_ids: Collection[str]) -> set[str]:
         ended = sa.select(JobRow.id).where(JobRow.id.in_(job_ids), JobRow.state.not_in(_ACTIVE))
@@ -223,7 +222,7 @@ class Store:
             self.deliveries.add(connection, {"id": job.id, "name": job.spec.name, "owner": job.owner}, events)
             columns["tally"] = dataclasses.asdict(job.tally.counting(events))
         if answered := {event["act"] for event in events if "act" in event}:
-            columns |= acts_column(act for act in job.acts if act.id not in answered)
+            columns |= acts_column(operation for operation in job.acts if operation.id not in answered)
         return columns
 
     def _jobs(self, query: sa.Select[JobRow]) -> list[Job]:
@@ -232,8 +231,8 @@ class Store:
         return [_job(row) for row in rows]
 
 
-def acts_column(acts: Iterable[Act]) -> dict[str, Any]:
-    return {"acts": [dataclasses.asdict(act) for act in acts]}
+def acts_column(acts: Iterable[Operation]) -> dict[str, Any]:
+    return {"acts": [dataclasses.asdict(operation) for operation in acts]}
 
 
 def _status_columns(status: JobStatus) -> dict[str, Any]:
@@ -245,9 +244,9 @@ def _job(row: sa.Row[Any]) -> Job:
     return Job(
         **{name: columns[name] for name in Job.__match_args__ if name not in _CONVERTED},
         plain_spec=columns["spec"],
-        wish=Wish(columns["wish"]),
+        wish=DesiredState(columns["wish"]),
         status=from_plain(JobStatus, columns["status"]),
         queued_at=columns["queued_at"] or columns["created_at"],
-        tally=from_plain(Tally, columns["tally"] or {}),
-        acts=tuple(from_plain(Act, act) for act in columns["acts"] or ()),
+        tally=from_plain(EventTotals, columns["tally"] or {}),
+        acts=tuple(from_plain(Operation, operation) for operation in columns["acts"] or ()),
     )

@@ -1,9 +1,12 @@
 """The database's tables. Each change to them needs a migration."""
 
+import hashlib
 from typing import Any
 
 from sqlalchemy import JSON, BigInteger, Double, ForeignKey, Index, Integer, String, Text, false
 from sqlalchemy.orm import DeclarativeBase, Mapped, mapped_column
+
+from everstep.workers.storage.locations import canonical
 
 _Serial = BigInteger().with_variant(Integer, "sqlite")
 
@@ -19,7 +22,7 @@ class JobRow(Base):
     number: Mapped[int] = mapped_column(primary_key=True)
     id: Mapped[str] = mapped_column(String(32), unique=True)
     idempotency_key: Mapped[str | None] = mapped_column(String(255), unique=True)
-    submitted_sha256: Mapped[str] = mapped_column(String(64))  # of the spec as it came; a resize changes `spec`
+    submitted_spec: Mapped[dict[str, Any]] = mapped_column(JSON, server_default="{}")  # a resize changes `spec`
     created_at: Mapped[float] = mapped_column(Double)
     spec: Mapped[dict[str, Any]] = mapped_column(JSON)
     wish: Mapped[str] = mapped_column(String(16))
@@ -39,7 +42,7 @@ class JobRow(Base):
     ended_at: Mapped[float | None] = mapped_column(Double)
     tally: Mapped[dict[str, Any] | None] = mapped_column(JSON)
     acts: Mapped[list[dict[str, Any]] | None] = mapped_column(JSON)
-    checked_act: Mapped[str | None] = mapped_column(String(32))  # the last of `acts` that was checked whole
+    checked_operation: Mapped[str | None] = mapped_column(String(32))  # the last of `acts` that was checked whole
     # The output's run and its newest generation, when the job last took the output. Null until it first does.
     run_id: Mapped[str | None] = mapped_column(String(64))
     base_generation: Mapped[int | None]
@@ -173,3 +176,11 @@ class SecretRow(Base):
     name: Mapped[str] = mapped_column(String(128), primary_key=True)
     sealed: Mapped[str] = mapped_column(Text)
     updated_at: Mapped[float] = mapped_column(Double)
+
+
+def digest(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="surrogatepass")).hexdigest()
+
+
+def output_key(output: str) -> str:
+    return digest(canonical(output))

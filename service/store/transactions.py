@@ -1,9 +1,11 @@
-"""Reads and writes. A leader's writes take effect only while it leads."""
+"""Reads, pages and writes. A leader's writes take effect only while it leads."""
 
 import contextlib
 import math
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Generic, TypeVar
 
 import sqlalchemy as sa
 
@@ -42,3 +44,19 @@ class Transactions:
         if self._term is not None and time.monotonic() - self._led_at > _SURE_SECONDS:
             with self.writing():
                 pass
+
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T]):
+    items: list[T]
+    last: int | None  # the key of the last item
+    has_more: bool
+
+
+def page_of(keyed: Sequence[tuple[int, T]], limit: int) -> Page[T]:
+    """`keyed` has one item beyond the limit, if there is one."""
+    shown = keyed[:limit]
+    return Page([item for _, item in shown], shown[-1][0] if shown else None, len(keyed) > limit)

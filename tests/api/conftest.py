@@ -9,11 +9,11 @@ from fastapi.testclient import TestClient
 from everstep.api.cli.main import main
 from everstep.api.rest.app import create_app
 from everstep.api.rest.server import bind, serving
-from everstep.service.access.roots import Roots
-from everstep.service.job_state import JobState, JobStatus
-from everstep.service.jobs import Jobs
+from everstep.service.domain.job_state import JobState, JobStatus
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
+from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import cpu_node
-from everstep.service.settings import Settings
 from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
 

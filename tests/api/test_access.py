@@ -8,10 +8,10 @@ import pytest
 from fastapi.testclient import TestClient
 
 from everstep.api.rest.app import create_app
-from everstep.service.access.roots import Roots
 from everstep.service.access.vault import Vault
-from everstep.service.jobs import Jobs
-from everstep.service.settings import Settings
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
+from everstep.service.operations.jobs import Jobs
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.hub_access import environment_for
 from tests.support.problems import detail

@@ -9,7 +9,7 @@ import sqlalchemy as sa
 from everstep.api import Client, answers
 from everstep.api.client import UnreachableError
 from everstep.api.rest.server import bind, read_tls, serving
-from everstep.service.controller.orders import Entry, EntryKind, service_event
+from everstep.service.domain.events import Entry, EntryKind, service_event
 from everstep.service.planner import report
 from everstep.workers.contract.reports import LogLine, StepRecord
 from tests.support.certificates import make_certificate

@@ -10,7 +10,7 @@ import pytest
 
 from everstep.api import client
 from everstep.api.rest.server import bind
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.spec.loading import load_spec
 from everstep.workers.storage import output_lock
 from everstep.workers.storage.json_lines import append_lines

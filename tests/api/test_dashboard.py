@@ -8,8 +8,8 @@ import yaml
 from fastapi.testclient import TestClient
 from playwright.sync_api import expect
 
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import Wish, Worker
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import DesiredState, Worker
 from everstep.service.store.cluster_records import ClusterView, Holding
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.usage import TimeParts
@@ -131,7 +131,7 @@ def test_viewers_read_and_users_steer_only_their_own_jobs(dashboard, add_job, ht
     dashboard.log_in(token)
     dashboard.button("Suspend hers").click()
     expect(dashboard.page.get_by_text("Suspending")).to_be_visible()
-    assert jobs.get(own).wish is Wish.SUSPEND
+    assert jobs.get(own).wish is DesiredState.SUSPEND
     expect(dashboard.button("Suspend his")).to_have_count(0)
     dashboard.page.get_by_label("Owner").fill("bob")
     expect(dashboard.page.locator("td.name a")).to_have_text(["his"])

@@ -4,7 +4,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.spec.loading import parse_spec
 from everstep.workers.contract.layout import Layout
 from tests.api.test_dashboard import MARKUP, WORKERS, event, steps

@@ -3,8 +3,8 @@ import shutil
 import numpy as np
 
 from everstep.api import Client
+from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import resolve
 from tests.support.data import TEMPLATE, chat, megatron, write_lines
 from tests.support.specs import write_spec
 

@@ -5,7 +5,7 @@ import json
 import pytest
 
 from everstep.api.cli import doctor
-from everstep.service.cluster.doctor.findings import Check, Finding, Status
+from everstep.service.doctor.findings import Check, Finding, Status
 
 WARNING = Finding(Check.STORAGE, Status.WARNING, "Space is short.", "a" * 56, figures={"free_bytes": 7})
 FAILURE = Finding(Check.DEVICE, Status.FAILED, "It is [wrong].", "b" * 56, "cpu:1")

@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.drills import carry_out_drills
-from everstep.service.job_state import Worker
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import Worker
+from everstep.service.operations.drills import carry_out_drills
 from tests.support.specs import tiny_spec
 
 WORKERS = tuple(Worker(rank, "node-0", f"cpu:{rank}", 100 + rank, rank, 0, 0, 0) for rank in range(2))

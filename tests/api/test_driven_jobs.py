@@ -6,13 +6,13 @@ import signal
 import pytest
 
 from everstep.api.cli.run import _exit_status
-from everstep.service import steering
-from everstep.service.access.roots import Roots
-from everstep.service.access.users import ADMIN, User
-from everstep.service.refusals import WrongStateError
-from everstep.service.settings import Settings
+from everstep.service.domain.errors import WrongStateError
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import ADMIN, Roots, User
+from everstep.service.operations import steering
 from everstep.service.spec.loading import parse_spec
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
+from everstep.workers.records.run_record import require_record
 from tests.support.rayless import Rayless
 from tests.support.reference import column
 from tests.support.steering import steerable_spec
@@ -35,7 +35,7 @@ def test_job_is_stopped_for_an_update_that_works_and_not_for_one_that_is_refused
     steering.update(jobs, job_id, {"train.lr": 5e-4}, 5, ADMIN)
     service.wait_for_start(job_id, 2)
     assert column(service.records(job_id), "kind") == ["started", "refused", "suspended", "updated", "started"]
-    assert service.output.require_record().config.train.rate_phase(5).lr == 5e-4
+    assert require_record(service.output).config.train.rate_phase(5).lr == 5e-4
 
 
 def test_agents_of_a_users_job_are_told_which_logins_to_withhold(service, tmp_path, monkeypatch):

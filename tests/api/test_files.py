@@ -8,10 +8,10 @@ from pathlib import Path
 import pytest
 
 from everstep.api import Client
-from everstep.service.access.roots import Roots
-from everstep.service.settings import Settings
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
+from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import resolve
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoints import list_checkpoints

@@ -10,8 +10,8 @@ from pathlib import Path
 import httpx
 import pytest
 
-from everstep.service.access.roots import Roots
-from everstep.service.settings import Settings
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
 from tests.support.specs import tiny_document
 
 pytestmark = pytest.mark.slow

@@ -5,8 +5,8 @@ import textwrap
 import pytest
 import yaml
 
+from everstep.service.importers.importing import import_config
 from everstep.service.spec.documents import parse_document
-from everstep.service.spec.importers.importing import import_config
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 from tests.support.commands import without_modules

@@ -9,8 +9,8 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from everstep.service.cluster.machine import unused_port
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import Worker
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import Worker
 from everstep.service.store.cluster_records import ClusterView, Holding
 from everstep.workers.contract.usage import TimeParts
 from tests.support.programs import program

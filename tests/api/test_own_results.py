@@ -6,12 +6,13 @@ import shutil
 
 import pytest
 
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import JobState
-from everstep.service.preparation import Preparation
-from everstep.service.provenance import OwnResults
-from everstep.service.refusals import WrongStateError
+from everstep.service.domain.errors import WrongStateError
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import JobState
+from everstep.service.leader.preparation import Preparation
+from everstep.service.operations.provenance import OwnResults
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.records.run_record import require_config
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files
 from everstep.workers.storage.generations import Generations
@@ -60,9 +61,12 @@ class Leader:
         self.jobs.store.update(job, status, entries, epoch=1, has_controller=state == "running")
         return job_id
 
-    def check_acts(self, job_id):
+    def check_operations(self, job_id):
         preparation = Preparation(self.jobs, self.jobs.get(job_id))
-        wait_for(lambda: preparation.check_acts(job := self.jobs.get(job_id)) or not job.unchecked_acts, "the check")
+        wait_for(
+            lambda: preparation.check_operations(job := self.jobs.get(job_id)) or not job.unchecked_operations,
+            "the check",
+        )
         preparation.close()
         return self.jobs.get(job_id)
 
@@ -196,9 +200,9 @@ def test_job_stops_for_its_acts_only_once_all_are_checked(leader, http, jobs):
     before = leader.output.record.read_bytes()
     http.post(f"/v1/jobs/{job_id}/update", json={"set": {"train.lr": 5e-4}}).raise_for_status()
     http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 4}).raise_for_status()
-    assert not jobs.get(job_id).must_stop_for_an_act
-    job = leader.check_acts(job_id)
-    assert (job.must_stop_for_an_act, len(job.acts), leader.output.record.read_bytes()) == (True, 2, before)
+    assert not jobs.get(job_id).must_stop_for_an_operation
+    job = leader.check_operations(job_id)
+    assert (job.must_stop_for_an_operation, len(job.acts), leader.output.record.read_bytes()) == (True, 2, before)
 
 
 @pytest.mark.parametrize("flaw", ["a late record", "a damaged checkpoint"])
@@ -210,8 +214,8 @@ def test_act_that_only_a_whole_check_refuses_never_stops_the_job(leader, http, g
     else:
         next(leader.output.checkpoints.glob("step-00000004/*.safetensors")).write_bytes(b"")
         http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 4}).raise_for_status()
-    job = leader.check_acts(job_id)
-    assert (job.must_stop_for_an_act, job.acts, job.status.state, job.spec.changes) == (False, (), "running", [])
+    job = leader.check_operations(job_id)
+    assert (job.must_stop_for_an_operation, job.acts, job.status.state, job.spec.changes) == (False, (), "running", [])
     (event,) = get(job_id, "events").json()["items"]
     assert (event["kind"], ("late.jsonl" if flaw == "a late record" else "damaged") in event["message"]) == (
         "refused",
@@ -224,9 +228,9 @@ def test_job_trains_on_as_it_was_when_its_data_changes_between_the_check_and_the
     leader, http, jobs, get, tmp_path
 ):
     job_id = leader.train(leader.submit(12), 8, "running")
-    config = leader.output.require_config()
+    config = require_config(leader.output)
     http.post(f"/v1/jobs/{job_id}/update", json={"set": {"train.lr": 5e-4}}).raise_for_status()
-    job = leader.check_acts(job_id)
+    job = leader.check_operations(job_id)
     (tmp_path / "a.jsonl").write_text('{"text": "other"}\n')
     jobs.store.update(job, dataclasses.replace(job.status, state=JobState.QUEUED), has_controller=False)
     assert leader.prepare(job_id) == config

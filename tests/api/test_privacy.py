@@ -8,9 +8,9 @@ from unittest import mock
 import huggingface_hub
 import pytest
 
-from everstep.service.access.roots import Roots
-from everstep.service.controller.orders import Entry, EntryKind, service_event
-from everstep.service.settings import Settings
+from everstep.service.domain.events import Entry, EntryKind, service_event
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
 from everstep.workers.models.export import ModelFile
 from everstep.workers.storage.hub_access import access
 from tests.support.problems import detail
@@ -167,7 +167,7 @@ def test_download_reaches_the_hub_as_the_jobs_owner_would(http, jobs, user, docu
     def model_files(*_):
         return [ModelFile(str(access()["token"]), len(b"".join(read())), read)]
 
-    monkeypatch.setattr("everstep.service.trained_models.model_files", model_files)
+    monkeypatch.setattr("everstep.service.operations.downloads.model_files", model_files)
     (ann := user("ann")).put("/v1/secrets/HF_TOKEN", json={"value": "hf_ann"})
     job = jobs.get(ann.post("/v1/jobs", json=document | {"secrets": ["HF_TOKEN"]}).json()["id"])
     start_run(job.spec)

@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import yaml
 
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import Wish, Worker
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import DesiredState, Worker
 from everstep.workers.contract.layout import Layout
 from tests.support.problems import detail
 from tests.support.specs import tiny_document
@@ -182,7 +182,7 @@ def test_loss_that_is_not_finite_is_null(http, job_id, move):
 )
 def test_action_depends_on_where_the_job_stands(http, jobs, job_id, move, state, wish, action, outcome):
     move(job_id, state)
-    jobs.store.update(jobs.get(job_id), wish=Wish(wish))
+    jobs.store.update(jobs.get(job_id), wish=DesiredState(wish))
     response = http.post(f"/v1/jobs/{job_id}/{action}", json={"devices": 2})
     if isinstance(outcome, str):
         assert outcome in detail(response, 409)

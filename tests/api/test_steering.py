@@ -8,20 +8,21 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from everstep.service.amendments import amend
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.leader.amendments import amend
 from everstep.service.spec.loading import load_spec
 from everstep.service.store.store import Store
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.parts import HERE
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, steps_made
 from everstep.workers.state.pieces import Piece
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import LineWriter, read_lines
-from everstep.workers.storage.local_place import LocalPlace
+from everstep.workers.storage.local_path import LocalPath
 from everstep.workers.storage.output import Output
 from tests.support.reference import column
 from tests.support.specs import start_run, tiny_document
@@ -60,7 +61,7 @@ def carry_out(jobs, job_id):
 
 
 def test_rollback_is_done_in_full_whichever_of_its_writes_a_kill_follows(http, jobs, trained):
-    writes = [(LocalPlace, "create"), (LocalPlace, "overwrite"), (LineWriter, "append"), (Store, "change")]
+    writes = [(LocalPath, "create"), (LocalPath, "overwrite"), (LineWriter, "append"), (Store, "change")]
     for writes_allowed in itertools.count(1):
         (job_id, output), made = trained(), itertools.count(1)
         assert http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 10, "skip": [[12, 13]]}).status_code == 200
@@ -84,7 +85,7 @@ def test_rollback_is_done_in_full_whichever_of_its_writes_a_kill_follows(http, j
                 was_killed = True
         carry_out(jobs, job_id)
         assert (steps_made(output), list_checkpoints(output)[-1].step, jobs.get(job_id).status.step) == (10, 10, 10)
-        assert output.require_record().config.data.skip == ((12, 13),)
+        assert require_record(output).config.data.skip == ((12, 13),)
         assert load_spec(output.spec).data.skip == jobs.get(job_id).spec.data.skip == [(12, 13)]
         assert column(http.get(f"/v1/jobs/{job_id}/steps").json()["items"], "step") == list(range(1, 11))
         assert http.get(f"/v1/jobs/{job_id}/chart?points=10").json()["points"][-1]["step"] == 10
@@ -137,7 +138,10 @@ def test_rollback_to_a_damaged_checkpoint_is_refused_and_revives_nothing(http, j
 def test_rollback_that_has_set_steps_aside_is_never_refused(http, jobs, trained):
     job_id, output = trained()
     http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 5, "skip": [[7, 7]]}).raise_for_status()
-    with mock.patch("everstep.service.amendments.record_run", side_effect=InputError("no")), pytest.raises(InputError):
+    with (
+        mock.patch("everstep.service.leader.amendments.record_run", side_effect=InputError("no")),
+        pytest.raises(InputError),
+    ):
         carry_out(jobs, job_id)
     carry_out(jobs, job_id)
     assert column(read_lines(output.events), "kind") == ["rolled_back"]

@@ -2,9 +2,9 @@
 
 import pytest
 
-from everstep.service.job_driver import JobDriver
-from everstep.service.salvage import Salvage
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.service.leader.job_driver import JobDriver
+from everstep.service.leader.journal_recovery import JournalRecovery
+from everstep.workers.storage.remote_path import RemotePath
 from everstep.workers.storage.store_errors import translated
 from tests.support.problems import detail
 from tests.support.specs import tiny_document, wait_for
@@ -13,18 +13,18 @@ from tests.support.specs import tiny_document, wait_for
 @pytest.fixture
 def refusals(monkeypatch):
     """While it holds anything, the store refuses connections, and each such request is added."""
-    refused, call = [], RemotePlace._call
+    refused, call = [], RemotePath._call
 
-    def unless_away(place, *arguments, **options):
+    def unless_away(path, *arguments, **options):
         if refused:
-            refused.append(place)
-            with translated(str(place)):
+            refused.append(path)
+            with translated(str(path)):
                 raise ConnectionRefusedError
-        return call(place, *arguments, **options)
+        return call(path, *arguments, **options)
 
-    monkeypatch.setattr(RemotePlace, "_call", unless_away)
-    monkeypatch.setattr("everstep.service.job_driver._RETRY_SECONDS", 0)
-    monkeypatch.setattr("everstep.service.salvage._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr(RemotePath, "_call", unless_away)
+    monkeypatch.setattr("everstep.service.leader.job_driver._RETRY_SECONDS", 0)
+    monkeypatch.setattr("everstep.service.leader.journal_recovery._RETRY_SECONDS", 0.01)
     return refused
 
 
@@ -34,15 +34,15 @@ def test_outage_of_a_store_refuses_for_now_and_fails_no_job(http, jobs, s3, refu
     job_id = http.post("/v1/jobs", json=document).json()["id"]
     refusals.append("away")
     assert "Try again" in detail(http.post("/v1/jobs", json=document | {"output": s3.new_folder()}), 503)
-    driver, salvage = JobDriver(jobs, jobs.get(job_id), True), Salvage(jobs.get(job_id), "", lambda: None)
+    driver, recovery = JobDriver(jobs, jobs.get(job_id), True), JournalRecovery(jobs.get(job_id), "", lambda: None)
     wait_for(
         lambda: not driver.claim(jobs.get(job_id)) and "waits for a store" in jobs.get(job_id).status.reason, "a wait"
     )
-    wait_for(lambda: sum("journals" in str(place) for place in refusals) > 1, "the journal to be asked for again")
-    assert not salvage.entries.done()
+    wait_for(lambda: sum("journals" in str(path) for path in refusals) > 1, "the journal to be asked for again")
+    assert not recovery.entries.done()
     refusals.clear()
     wait_for(lambda: driver.claim(jobs.get(job_id)), "its claim")
-    assert salvage.entries.result(60) == []
+    assert recovery.entries.result(60) == []
     driver.close()
 
 

@@ -5,10 +5,10 @@ import re
 import pytest
 from huggingface_hub.utils import tqdm
 
-from everstep.service.controller.orders import service_event
+from everstep.service.domain.events import service_event
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.store.cluster_records import ClusterView
-from everstep.service.terminal import escape_standard_streams
+from everstep.workers.processes.terminal import escape_standard_streams
 from tests.support.specs import tiny_spec
 
 TEXT = "a\x1b]0;title\x07\x1b[2J\x9b1m\rb\u202ec é"

@@ -5,9 +5,9 @@ import hmac
 
 import pytest
 
-from everstep.service.controller.orders import service_event
+from everstep.service.domain.events import service_event
+from everstep.service.domain.settings import Settings
 from everstep.service.reporting.webhooks import sending_webhooks
-from everstep.service.settings import Settings
 from tests.support.specs import tiny_spec, wait_for
 from tests.support.webhooks import receiving
 

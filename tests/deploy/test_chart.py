@@ -9,7 +9,7 @@ from importlib.metadata import version
 import pytest
 import yaml
 
-from everstep.service.scheduler.worker_groups import parse_groups
+from everstep.service.domain.settings import parse_groups
 from tests.support.helm import CHART, EXAMPLES, HelmError, example, helm, render
 from tests.support.specs import ROOT, merged
 

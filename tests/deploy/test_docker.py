@@ -82,7 +82,7 @@ def test_install_steps_run_in_a_clean_environment(tmp_path):
 
     assert version("ray") in output("ray", "--version")
     assert "up to date" in output("everstep", "migrate")
-    roles = "everstep.api.rest.app, everstep.service.reconciler, everstep.workers.trainer.forked"
+    roles = "everstep.api.rest.app, everstep.service.leader.reconciler, everstep.workers.trainer.forked"
     output("python", "-c", f"import {roles}, psycopg, s3fs, ray.autoscaler._private.kuberay.run_autoscaler")
     shutil.rmtree(tmp_path / "python")
 

@@ -11,12 +11,12 @@ from fastapi.testclient import TestClient
 from prometheus_client.parser import text_string_to_metric_families
 
 from everstep.api.rest.app import create_app
-from everstep.service.access.roots import Roots
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import JobState, JobStatus, Worker
-from everstep.service.jobs import Jobs
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.job_state import JobState, JobStatus, Worker
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import Roots
+from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import cpu_node
-from everstep.service.settings import Settings
 from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
 from everstep.workers.contract.usage import TimeParts

@@ -7,13 +7,13 @@ from ray.autoscaler.v2.utils import ResourceRequestUtil
 from ray.core.generated.autoscaler_pb2 import ClusterResourceConstraint
 from ray.core.generated.common_pb2 import LabelSelectorOperator
 
+from everstep.service.domain.settings import WorkerGroup
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.search import plan
 from everstep.service.scheduler.allocation import Claim
 from everstep.service.scheduler.autoscaling import wanted_devices
-from everstep.service.scheduler.shares import Shares
-from everstep.service.scheduler.worker_groups import WorkerGroup
+from everstep.service.scheduler.claims import Shares
 from everstep.workers.contract.config import Precision
 from tests.support.specs import architecture
 

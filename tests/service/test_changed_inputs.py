@@ -4,12 +4,13 @@ import os
 
 import pytest
 
-from everstep.service.spec.resolving import resolve
-from everstep.service.spec.validation import validate
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.workers.agent.node_setup import prepare_node
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import fingerprints
 from everstep.workers.data.token_cache import tokens_folder
+from everstep.workers.records.run_record import require_record
 from everstep.workers.storage.output import Output
 from tests.support.data import all_batches, trained_text
 from tests.support.models import save_model
@@ -63,7 +64,7 @@ def test_damaged_token_cache_is_made_again(spec):
 def test_node_with_another_transformers_is_refused(spec, monkeypatch):
     monkeypatch.setattr("everstep.workers.agent.node_setup.version_of", lambda _: "4.0.0")
     with pytest.raises(InputError, match=r"this node has transformers 4\.0\.0"):
-        prepare_node(Output(spec.output).require_record().config)
+        prepare_node(require_record(Output(spec.output)).config)
 
 
 def test_fork_from_a_damaged_checkpoint_is_refused_by_validate(spec, tmp_path):

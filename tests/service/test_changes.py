@@ -8,10 +8,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.service.spec.changes import with_change, with_skips
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import resolve
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import batch_of_step
 from everstep.workers.storage.output import Output

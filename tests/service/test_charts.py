@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from everstep.service.controller.orders import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
 from tests.support.specs import tiny_spec

@@ -7,7 +7,7 @@ import datasets
 import pytest
 
 from everstep.api.uploading import settings_for_service
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from tests.support.data import all_batches, resolved, trained_text, write_lines
 from tests.support.specs import tiny_spec

@@ -7,9 +7,9 @@ from urllib.parse import unquote, urlsplit
 import pytest
 from huggingface_hub import constants
 
+from everstep.service.runs.resolving import record_run, resolve
+from everstep.service.runs.validation import validate
 from everstep.service.spec.changes import all_entries, with_change
-from everstep.service.spec.resolving import record_run, resolve
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import Batches
 from everstep.workers.storage.hub_access import using_token

@@ -8,13 +8,12 @@ import pytest
 
 from everstep.api.cli.batch_display import print_batches
 from everstep.service.access.permits import check_reach
-from everstep.service.access.roots import Roots
-from everstep.service.access.users import ForbiddenError, Role, User
-from everstep.service.spec.course import auto_lr
+from everstep.service.domain.users import ForbiddenError, Role, Roots, User
+from everstep.service.runs.course import auto_lr
+from everstep.service.runs.resolving import eval_every_steps, resolve
+from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import eval_every_steps, resolve
 from everstep.service.spec.schema import TrainSpec
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import UNTRAINED, Batches, data_facts, describe_data
 from everstep.workers.storage.json_lines import append_lines

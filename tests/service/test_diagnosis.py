@@ -5,7 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.service.health.diagnosis import Cause, Distrust, Signals, diagnose
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Distrust, Signals, diagnose
 from everstep.service.health.limits import learn_limits
 from everstep.workers.contract.gpu_reports import GpuReport, GpuSignal
 from everstep.workers.contract.reports import ErrorKind, Group, Phase, RankProgress, TrainerError, TrainerExit

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
-from everstep.service.cluster.doctor.device_findings import judge_devices, judge_gpu_reports
-from everstep.service.cluster.doctor.findings import Check, Status
-from everstep.service.cluster.doctor.link_checks import check_collectives
-from everstep.service.cluster.doctor.link_findings import in_rounds, judge_all_reduce
-from everstep.service.cluster.doctor.node_findings import judge_answer, judge_shared_memory, judge_versions
-from everstep.service.cluster.doctor.scratch import in_time
-from everstep.service.cluster.doctor.storage_findings import judge_storage
+from everstep.service.doctor.device_findings import judge_devices, judge_gpu_reports
+from everstep.service.doctor.findings import Check, Status
+from everstep.service.doctor.link_checks import check_collectives
+from everstep.service.doctor.link_findings import in_rounds, judge_all_reduce
+from everstep.service.doctor.node_findings import judge_answer, judge_shared_memory, judge_versions
+from everstep.service.doctor.storage_checks import in_time
+from everstep.service.doctor.storage_findings import judge_storage
 from everstep.service.health.links import links_to_test
 from everstep.service.planner.hardware import cpu_node, gpu_node
 from everstep.workers.agent.examiner import NodeFacts
@@ -149,12 +149,17 @@ class Network:
             return {node_id: Address(node_id, 1) for node_id in arguments}
         answers = {}
         for order in {order for order, _ in arguments.values()}:
-            group = {node_id: seats for node_id, (its, seats) in arguments.items() if its == order}
-            assert sorted(seat.rank for seats in group.values() for seat in seats) == list(range(order.ranks))
+            group = {node_id: assignments for node_id, (its, assignments) in arguments.items() if its == order}
+            assert sorted(assignment.rank for assignments in group.values() for assignment in assignments) == list(
+                range(order.ranks)
+            )
             assert group[order.rendezvous.host][0].rank == 0
             speed = self._speed(set(group))
             result = AllReduceSpeed(speed, 1e-4, 1 << 20) if speed else Failure("did not finish", is_victim=True)
-            answers |= {node_id: {seat.device: result for seat in seats} for node_id, seats in group.items()}
+            answers |= {
+                node_id: {assignment.device: result for assignment in assignments}
+                for node_id, assignments in group.items()
+            }
         return answers
 
     def check(self, node_ids):

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from everstep.service.runs.validation import validate
 from everstep.service.spec.changes import with_change
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import spans
 from everstep.workers.data.batches import UNTRAINED

@@ -5,13 +5,12 @@ import shutil
 import pytest
 
 from everstep.service.access.permits import check_reach
-from everstep.service.access.roots import Roots
-from everstep.service.access.users import ForbiddenError, Role, User
+from everstep.service.domain.users import ForbiddenError, Role, Roots, User
+from everstep.service.runs.forking import holding_parent
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.service.spec.changes import with_change
-from everstep.service.spec.forking import holding_parent
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import resolve
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer

@@ -5,11 +5,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from everstep.service.cluster import gpu_fences, other_work, reservations
-from everstep.service.cluster.other_work import OtherWork
-from everstep.service.cluster.reservations import Reservations
+from everstep.service.cluster import gpu_fences, reservations
+from everstep.service.cluster.reservations import OtherWork, Reservations
 from everstep.service.planner.hardware import gpu_node
-from everstep.service.scheduler.devices import devices_of
+from everstep.service.scheduler.claims import devices_of
 from everstep.workers.agent.gpus import Gpu
 
 NODE = gpu_node("node", "", [Gpu(f"GPU-{index}", 80 << 30, True) for index in range(4)], 1 << 40)
@@ -55,7 +54,7 @@ def raylet(monkeypatch):
     for module in (gpu_fences, reservations):
         monkeypatch.setattr(module, "ray", raylet)
         monkeypatch.setattr(module, "PlacementGroup", raylet.handle)
-    monkeypatch.setattr(other_work, "available_resources", lambda: {NODE.id: {"GPU": len(raylet.free)}})
+    monkeypatch.setattr(reservations, "available_resources", lambda: {NODE.id: {"GPU": len(raylet.free)}})
     return raylet
 
 

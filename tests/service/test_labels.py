@@ -7,13 +7,13 @@ from collections import Counter
 import pytest
 
 from everstep.service.cluster import nodes as node_list
-from everstep.service.planner.gpu_names import names_gpu
 from everstep.service.planner.hardware import cpu_node, gpu_node
+from everstep.service.planner.labels import names_gpu
 from everstep.service.planner.search import NoLayoutError, plan
+from everstep.service.runs.demand import demand_of
 from everstep.service.scheduler.allocation import Claim, allocate
 from everstep.service.scheduler.autoscaling import Bundle, wanted_devices
-from everstep.service.scheduler.shares import Shares
-from everstep.service.spec.demand import demand_of
+from everstep.service.scheduler.claims import Shares
 from everstep.service.spec.schema import ResourcesSpec
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.config import Precision

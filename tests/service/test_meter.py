@@ -6,8 +6,8 @@ import time
 
 import pytest
 
-from everstep.service.job_state import JobStatus, Worker
-from everstep.service.reporting.meter import Meter
+from everstep.service.controller.meter import Meter
+from everstep.service.domain.job_state import JobStatus, Worker
 from everstep.workers.contract.reports import Group, Phase, RankProgress
 from everstep.workers.contract.usage import TimeParts, Usage
 from everstep.workers.processes.progress import SIZE_BYTES, Progress, read_usage

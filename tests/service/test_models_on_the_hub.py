@@ -6,8 +6,8 @@ from urllib.parse import unquote, urlsplit
 
 import pytest
 
-from everstep.service.spec.resolving import resolve
-from everstep.service.spec.validation import validate
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage import hub_requests

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from everstep.service.health.pace import WINDOWS, PaceLog
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Pace
-from everstep.workers.contract.stages import stage_layers
+from everstep.workers.contract.schedules import stage_layers
 from tests.support.specs import architecture
 
 SHAPE = architecture(num_hidden_layers=8, hidden_size=1024, intermediate_size=4096)

@@ -1,9 +1,9 @@
 import dataclasses
 import time
 
-from everstep.service.controller.orders import Orders
+from everstep.service.controller.messages import Directives
 from everstep.service.controller.placing import Placing
-from everstep.service.job_state import Wish
+from everstep.service.domain.job_state import DesiredState
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.simulation.job import like_nodes
@@ -15,7 +15,7 @@ NODES = tuple(cpu_node(name, "", 1, 1 << 34) for name in "abcd")
 
 def placing():
     shape = architecture(hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
-    return Placing(Orders(Wish.RUN, Demand(shape, 128, 32, Precision.FP32, tp=1, pp=1), NODES))
+    return Placing(Directives(DesiredState.RUN, Demand(shape, 128, 32, Precision.FP32, tp=1, pp=1), NODES))
 
 
 def test_margin_after_out_of_memory_never_keeps_a_shrunk_job_from_starting():
@@ -27,7 +27,7 @@ def test_margin_after_out_of_memory_never_keeps_a_shrunk_job_from_starting():
 
 
 def test_running_out_of_memory_again_and_again_ends_at_one_row():
-    job = Placing(Orders(Wish.RUN, Demand(architecture(), 32, 8, Precision.FP32, 2, 2), NODES[:2]))
+    job = Placing(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32, 2, 2), NODES[:2]))
     sizes = []
     for _ in range(6):
         job.use_less_memory_than(failed := job.take("ab"))
@@ -37,22 +37,22 @@ def test_running_out_of_memory_again_and_again_ends_at_one_row():
 
 def test_shunned_device_is_left_out_until_the_service_has_taken_it_away_and_given_it_back():
     job = placing()
-    orders = job.orders
+    directives = job.directives
     job.shun("a", "cpu:0")
-    job.obey(orders)
+    job.obey(directives)
     assert [node.id for node in job.take("abcd").nodes] == ["b", "c", "d"]
-    job.obey(Orders(Wish.RUN, orders.demand, NODES[1:]))
-    job.obey(orders)
+    job.obey(Directives(DesiredState.RUN, directives.demand, NODES[1:]))
+    job.obey(directives)
     assert job.take("abcd").layout.devices == 4
 
 
 def test_spare_stands_in_for_a_granted_node_but_the_job_never_grows_onto_it():
-    job = Placing(Orders(Wish.RUN, placing().orders.demand, NODES[:2], spares=NODES[2:]))
+    job = Placing(Directives(DesiredState.RUN, placing().directives.demand, NODES[:2], spares=NODES[2:]))
     assert [node.id for node in job.take("abcd").nodes] == ["a", "b"]
     standing_in = job.take("bcd")
     assert [node.id for node in standing_in.nodes] == ["b", "c"]
     assert not job.should_leave(standing_in, "bcd", "a")
-    job.obey(Orders(Wish.RUN, job.orders.demand, NODES[1:2], spares=NODES[2:3]))
+    job.obey(Directives(DesiredState.RUN, job.directives.demand, NODES[1:2], spares=NODES[2:3]))
     assert job.should_leave(standing_in, "bcd", ""), "it was made smaller"
 
 
@@ -79,14 +79,14 @@ def test_growth_can_be_held_back_but_not_the_leaving_of_a_device_that_was_taken_
     job = placing()
     small = job.take("ab")
     assert [job.should_leave(small, "abcd", "", may_grow) for may_grow in (False, True)] == [False, True]
-    job.obey(Orders(Wish.RUN, job.orders.demand, NODES[1:]))
+    job.obey(Directives(DesiredState.RUN, job.directives.demand, NODES[1:]))
     assert job.should_leave(small, "abcd", "", may_grow=False)
 
 
 def test_resize_is_not_held_back_with_growth():
     job = placing()
     small = job.take("ab")
-    job.obey(dataclasses.replace(job.orders, demand=dataclasses.replace(job.orders.demand, min_devices=4)))
+    job.obey(dataclasses.replace(job.directives, demand=dataclasses.replace(job.directives.demand, min_devices=4)))
     assert job.should_leave(small, "abcd", "", may_grow=False)
 
 
@@ -94,14 +94,14 @@ def test_shunned_device_is_back_if_the_service_has_read_of_it_and_still_grants_i
     job, devices = placing(), []
     job.shun("a", "cpu:0", journal_entry=7)
     for journal_read in (6, 7):
-        job.obey(job.orders, journal_read)
+        job.obey(job.directives, journal_read)
         devices.append(job.take("abcd").layout.devices)
     assert devices == [3, 4]
 
 
 def shrunk(steps_left):
     """It trains on two of its four nodes, at 10 ms a step."""
-    job = Placing(Orders(Wish.RUN, Demand(architecture(), 32, 8, Precision.FP32), NODES))
+    job = Placing(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32), NODES))
     small = job.take("ab")
     job.note_steps(small.layout, [0.01] * 3, steps_left)
     return job, small
@@ -116,19 +116,19 @@ def test_job_grows_only_if_the_steps_that_are_left_repay_the_move():
 
 def test_resize_is_obeyed_however_few_steps_are_left():
     job, small = shrunk(steps_left=1)
-    job.obey(dataclasses.replace(job.orders, demand=dataclasses.replace(job.orders.demand, max_devices=4)))
+    job.obey(dataclasses.replace(job.directives, demand=dataclasses.replace(job.directives.demand, max_devices=4)))
     assert job.should_leave(small, "abcd", "")
 
 
 def test_job_with_its_own_code_always_grows():
-    job = Placing(Orders(Wish.RUN, Demand(None, 1, 1, Precision.FP32), NODES))
+    job = Placing(Directives(DesiredState.RUN, Demand(None, 1, 1, Precision.FP32), NODES))
     assert job.should_leave(job.take("ab"), "abcd", "")
 
 
 def on_gpus():
     nodes = tuple(like_nodes("8x8:h100-80gb", 256e9))
     shape = architecture(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32)
-    job = Placing(Orders(Wish.RUN, Demand(shape, 2048, 64, Precision.BF16), nodes))
+    job = Placing(Directives(DesiredState.RUN, Demand(shape, 2048, 64, Precision.BF16), nodes))
     return job, [node.id for node in nodes]
 
 

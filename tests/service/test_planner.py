@@ -84,11 +84,16 @@ def planned(draw):
 @given(planned())
 def test_ranks_follow_nodes_then_devices_and_no_tp_group_spans_nodes(case):
     _, nodes, chosen = case
-    seats = [(node_id, seat) for node_id, seats in chosen.seats().items() for seat in seats]
-    places = [(node_id, seat.device) for node_id, seat in seats]
-    assert [seat.rank for _, seat in seats] == list(range(chosen.layout.devices))
+    assignments = [
+        (node_id, assignment) for node_id, assignments in chosen.assignments().items() for assignment in assignments
+    ]
+    places = [(node_id, assignment.device) for node_id, assignment in assignments]
+    assert [assignment.rank for _, assignment in assignments] == list(range(chosen.layout.devices))
     assert places == [(node.id, device) for node in nodes for device in node.devices if (node.id, device) in places]
-    groups = {(node_id, dataclasses.replace(chosen.layout.coordinates(seat.rank), tp=0)) for node_id, seat in seats}
+    groups = {
+        (node_id, dataclasses.replace(chosen.layout.coordinates(assignment.rank), tp=0))
+        for node_id, assignment in assignments
+    }
     assert len(groups) == chosen.layout.devices // chosen.layout.tp
 
 

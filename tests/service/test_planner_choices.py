@@ -7,12 +7,11 @@ import pytest
 
 from everstep.service.planner.calibration import Measured, calibrated, measured_by_doctor
 from everstep.service.planner.machines import machine_of
-from everstep.service.planner.moving import is_worth_moving, move_seconds
 from everstep.service.planner.row_shares import with_row_shares
-from everstep.service.planner.search import NoLayoutError, Plan, peak_bytes, plan
+from everstep.service.planner.search import NoLayoutError, Plan, is_worth_moving, move_seconds, peak_bytes, plan
 from everstep.service.planner.timing import step_time
 from everstep.service.planner.workload import workload_of
-from everstep.service.spec.demand import check_demand, code_demand, demand_of
+from everstep.service.runs.demand import check_demand, code_demand, demand_of
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
@@ -177,7 +176,7 @@ def test_doctors_measurements_replace_the_tables():
     checks = [{"check": "device", "flops_per_second": flops} for flops in (2e14, 3e14, 9e14)]
     checks += [{"check": "all_reduce", "nodes": 2, "bytes_per_second": 1e9}, {"check": "storage"}]
     measured = measured_by_doctor(checks)
-    assert measured == Measured(product_flops=3e14, network_rate=1e9)
+    assert measured == Measured(matmul_flops=3e14, network_rate=1e9)
     work, machine = workload_of(demand(LLAMA_8B, batch=512), on_gpus=True), machine_of(gpus(8, 8))
     before, after = (step_time(work, one, Layout(dp=16)) for one in (machine, calibrated(machine, work, measured)))
     assert after.compute > 2 * before.compute

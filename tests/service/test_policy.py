@@ -1,7 +1,8 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.service.health.diagnosis import Cause, Diagnosis
+from everstep.service.domain.events import Cause
+from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.recovery.policy import MAX_FAULTS_WITHOUT_PROGRESS, Fail, Restart, decide, may_be_same_bug
 
 faults = st.builds(Diagnosis, st.sampled_from(Cause), st.just("it broke"), step=st.integers(1, 3))

@@ -2,8 +2,8 @@ import signal
 
 import pytest
 
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.health.diagnosis import Cause, Diagnosis, Distrust
+from everstep.service.domain.events import Cause, Entry, EntryKind
+from everstep.service.health.diagnosis import Diagnosis, Distrust
 from everstep.service.health.quarantine import WHOLE_NODE, Strike, deserves_quarantine, may_be_hardware, strike_for
 from everstep.service.planner.hardware import cpu_node, gpu_node
 from everstep.service.scheduler.restrictions import Bar, Restriction, usable

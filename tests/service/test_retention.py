@@ -1,13 +1,13 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from everstep.service.recovery.retention import Keeping, steps_to_keep
+from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
 
 HOUR = 3600
 
 
 def test_short_run_keeps_only_the_newest_its_milestones_and_the_last_verified():
-    assert steps_to_keep({step: step for step in range(5, 105, 5)}, Keeping(2, 40), 62) == {40, 60, 80, 95, 100}
+    assert steps_to_keep({step: step for step in range(5, 105, 5)}, RetentionPolicy(2, 40), 62) == {40, 60, 80, 95, 100}
 
 
 @settings(max_examples=15)
@@ -16,7 +16,7 @@ def test_long_run_that_prunes_as_it_goes_has_few_checkpoints_and_one_from_before
     stored = {}
     for step in range(1, hours * HOUR // interval):
         stored[step] = step * interval
-        stored = {kept: stored[kept] for kept in steps_to_keep(stored, Keeping(3), step)}
+        stored = {kept: stored[kept] for kept in steps_to_keep(stored, RetentionPolicy(3), step)}
     ages = [step * interval - made for made in stored.values()]
     assert len(ages) <= 3 + 6
     assert any(HOUR <= age <= 2 * HOUR + interval for age in ages)

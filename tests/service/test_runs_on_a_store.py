@@ -10,8 +10,8 @@ import pytest
 from everstep.api.cli.main import main
 from everstep.service.controller import journal as journals
 from everstep.service.controller.journal import Journal, journal_path, read_journal, remove_journal
-from everstep.service.spec.inputs import read_locations
-from everstep.service.spec.resolving import record_run, resolve
+from everstep.service.runs.inputs import read_locations
+from everstep.service.runs.resolving import record_run, resolve
 from everstep.workers.agent.node_setup import prepare_node
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
@@ -27,8 +27,8 @@ from everstep.workers.state.sharding import state_of, weights_of
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.places import place_of
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.paths import storage_path
+from everstep.workers.storage.remote_path import RemotePath
 from everstep.workers.storage.store_errors import store_error
 from tests.support.interrupted_save import save
 from tests.support.local_training import LocalJob, ending_at, start_warm_parent, train
@@ -41,14 +41,14 @@ TEXT = b"Some text to train on. " * 200
 
 def start_run(spec):
     resolved = resolve(spec, ())
-    place_of(spec.output).make_folder()
+    storage_path(spec.output).make_folder()
     record_run(spec, resolved)
     return resolved.config
 
 
 @pytest.fixture
 def folder(s3):
-    return place_of(s3.new_folder())
+    return storage_path(s3.new_folder())
 
 
 @pytest.fixture
@@ -101,7 +101,7 @@ def test_training_resumes_from_the_store_bit_for_bit_and_its_export_starts_anoth
 
 
 def test_same_names_give_the_same_files_in_a_folder_and_in_a_store(folder, tmp_path):
-    roots = place_of(tmp_path), folder
+    roots = storage_path(tmp_path), folder
     names = ["a.txt", "a/b.txt", "a/c/d.jsonl", "a-b.txt", ".hidden", "a/.git/e.txt", "v [2]/f.txt", "run/run.json"]
     for file in (root / name for root in roots for name in names):
         file.parent.make_folder(parents=True)
@@ -157,20 +157,20 @@ def test_rank_reads_only_its_own_bytes_and_in_one_request(config, monkeypatch):
 
 def test_store_that_fails_at_any_write_of_a_save_leaves_a_checkpoint(tmp_path, fields, monkeypatch):
     config = start_run(tiny_spec(tmp_path, **fields, model={"overrides": {"num_hidden_layers": 1}}))
-    output, call, writes_left = Output(config.output), RemotePlace._call, [0]
+    output, call, writes_left = Output(config.output), RemotePath._call, [0]
     save(config, 1)
 
-    def failing(place, method, *arguments, **options):
+    def failing(path, method, *arguments, **options):
         writes_left[0] -= method in ("pipe_file", "open", "rm_file")
         if writes_left[0] < 0:
-            raise store_error(str(place), "the store cannot be reached")
-        return call(place, method, *arguments, **options)
+            raise store_error(str(path), "the store cannot be reached")
+        return call(path, method, *arguments, **options)
 
     saved = []
     for step in range(2, 40):
         writes_left[0] = step - 1  # the first is the claim
         with monkeypatch.context() as outage:
-            outage.setattr(RemotePlace, "_call", failing)
+            outage.setattr(RemotePath, "_call", failing)
             save(config, step)
         newest = list_checkpoints(output)[-1]
         for shard in CheckpointFiles(output, newest).open():

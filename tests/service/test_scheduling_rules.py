@@ -4,7 +4,7 @@ import pytest
 
 from everstep.service.planner.hardware import cpu_node, gpu_node
 from everstep.service.scheduler.allocation import Claim, allocate, devices_of
-from everstep.service.scheduler.shares import HALF_LIFE_SECONDS, aged_usage
+from everstep.service.scheduler.claims import HALF_LIFE_SECONDS, aged_usage
 from everstep.workers.agent.gpus import Gpu
 from tests.support.scheduling_world import World, cluster, demand
 from tests.support.specs import architecture

@@ -159,7 +159,7 @@ def test_419_faults_have_exactly_the_causes_of_llama_3():
 
 
 def test_snapshot_budget_is_the_trainers():
-    source = (ROOT / "workers/trainer/snapshotter.py").read_text()  # importing it would load torch
+    source = (ROOT / "workers/trainer/resilience/snapshotter.py").read_text()  # importing it would load torch
     assert float(re.search(r"OVERHEAD_BUDGET = (\S+)", source)[1]) == SNAPSHOT_BUDGET
 
 

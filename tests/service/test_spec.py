@@ -9,9 +9,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from everstep.service.planner.hardware import cpu_node
+from everstep.service.runs.validation import validate
 from everstep.service.spec.documents import parse_document
 from everstep.service.spec.loading import load_spec, parse_spec
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from tests.support.specs import write_spec
 

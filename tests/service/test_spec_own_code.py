@@ -1,11 +1,10 @@
 import pytest
 
 from everstep.service.access.permits import check_permit
-from everstep.service.access.roots import Roots
-from everstep.service.access.users import ForbiddenError, Role, User
+from everstep.service.domain.users import ForbiddenError, Role, Roots, User
+from everstep.service.runs.own_code import record_code
+from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec, parse_spec
-from everstep.service.spec.own_code import record_code
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.own_code.commands import command_of_rank
 from everstep.workers.storage.output import Output

@@ -7,11 +7,11 @@ import shutil
 import pytest
 
 from everstep.service.planner.hardware import cpu_node
-from everstep.service.spec.course import auto_lr, rate_phase
+from everstep.service.runs.course import auto_lr, rate_phase
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.resolving import resolve
 from everstep.service.spec.schema import DataSpec, ModelSpec, TrainSpec
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.json_lines import append_lines

@@ -17,10 +17,10 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 
-from everstep.service.access.token import ensure_token, find_token
-from everstep.service.access.users import ADMIN, User
-from everstep.service.controller.orders import Entry, EntryKind
-from everstep.service.job_state import JobState, JobStatus, Worker
+from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.home import ensure_token, find_token
+from everstep.service.domain.job_state import JobState, JobStatus, Worker
+from everstep.service.domain.users import ADMIN, User
 from everstep.service.leader.election import SILENCE_SECONDS, Election, name_of_process
 from everstep.service.store import database
 from everstep.service.store.database import connect_to_database, open_database

@@ -9,14 +9,16 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 from tensorboard.backend.event_processing.plugin_event_accumulator import EventAccumulator
 
-from everstep.service.reporting.trackers import Trackers, check_tracking, feed, needs_code_right, tracking_settings
-from everstep.service.reporting.trackers.feed import Feed, Point
-from everstep.service.reporting.trackers.tensorboard_files import TensorBoardFiles
-from everstep.service.spec.tracking_schema import TrackingSpec
+from everstep.service.spec.sections import TrackingSpec
+from everstep.service.trackers import feed
+from everstep.service.trackers.feed import Feed, Point
+from everstep.service.trackers.settings import check_tracking, needs_code_right, tracking_settings
+from everstep.service.trackers.tensorboard_files import TensorBoardFiles
+from everstep.service.trackers.trackers import Trackers
 from everstep.workers.contract.errors import InputError
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 from tests.support.specs import wait_for
 
 
@@ -58,7 +60,7 @@ def test_tensorboard_can_be_turned_off(tmp_path):
 
 @pytest.mark.slow
 def test_tensorboard_files_on_s3_are_few_and_whole(s3, tmp_path):
-    folder = place_of(s3.new_folder())
+    folder = storage_path(s3.new_folder())
     files = TensorBoardFiles(folder)
     files.send([point(1, 1)], None)
     files.send([point(step, step) for step in range(2, 7000)], None)

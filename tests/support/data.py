@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from everstep.service.spec.resolving import resolve
-from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, Source, Tally
+from everstep.service.runs.resolving import resolve
+from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, Source, TokenCounts
 from everstep.workers.data.batches import UNTRAINED, Batches
 from everstep.workers.data.epochs import Epochs
 from everstep.workers.data.row_tables import Cutting, rows_of
@@ -24,7 +24,7 @@ TEMPLATE = (
 
 
 def numbered_config(token_counts, seq_len, **fields):
-    tallies = [Tally(rows_per_epoch(count, seq_len), count) for count in token_counts]
+    tallies = [TokenCounts(rows_per_epoch(count, seq_len), count) for count in token_counts]
     sources = tuple(Source("", DataKind.TEXT, 0, 0, tally) for tally in tallies)
     data = DataConfig((), seq_len, sum(token_counts), None, sources=sources, mixtures=(MixturePhase(1, (1,)),))
     return dataclasses.replace(data, **fields)

@@ -1,8 +1,8 @@
 """The trainer with two traits of GPU nodes: a fork may be of no use, and a snapshot is copied later."""
 
 from everstep.workers.trainer import loop
-from everstep.workers.trainer.copiers import HostCopier
 from everstep.workers.trainer.forked import main, warm_up
+from everstep.workers.trainer.resilience.copiers import HostCopier
 
 __all__ = ["main", "warm_up", "works_in_fork"]
 

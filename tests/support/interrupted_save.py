@@ -8,9 +8,9 @@ import threading
 
 import numpy as np
 
-from everstep.service.controller.archive import Archive
+from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.journal import Journal, journal_path
-from everstep.service.recovery.retention import Keeping
+from everstep.service.recovery.cadence import RetentionPolicy
 from everstep.workers.agent.checkpoint_writer import CheckpointWriter
 from everstep.workers.agent.outbox import Outbox
 from everstep.workers.contract.layout import Layout
@@ -35,8 +35,12 @@ def save(config, step, calls_before_death=None, verified_step=0):
     generations = Generations(output)
     generation = generations.claim(max((found.step for found in list_checkpoints(output)), default=0))
     journal = Journal(output, journal_path(output, "job", generation), generations)
-    archive, pool, outbox = Archive(config, Keeping(1), generations, journal), SlotPool(1 << 30), Outbox()
-    archive.verified_step = verified_step
+    committer, pool, outbox = (
+        CheckpointCommitter(config, RetentionPolicy(1), generations, journal),
+        SlotPool(1 << 30),
+        Outbox(),
+    )
+    committer.verified_step = verified_step
     writer = CheckpointWriter(config, pool, outbox)
     for rank in range(LAYOUT.devices):
         slot_map = SlotMap(state_of(config.model.architecture, LAYOUT, rank))
@@ -49,8 +53,8 @@ def save(config, step, calls_before_death=None, verified_step=0):
         writer.enqueue(CheckpointId(step, generation), slot, [rank])
         assert writer.wait_for_backlog(rank, 0, 60)
     for told in outbox.peek(0)[1]:
-        (archive.add_failure if isinstance(told, CheckpointFailure) else archive.add_part)(told)
-    archive.close()
+        (committer.add_failure if isinstance(told, CheckpointFailure) else committer.add_part)(told)
+    committer.close()
     journal.close()
 
 

@@ -4,8 +4,7 @@ import dataclasses
 
 from everstep.service.recovery.sources import choose_source
 from everstep.workers.agent.agent import Agent, AgentSettings
-from everstep.workers.agent.environment import trainer_environment
-from everstep.workers.contract.launch import Launch, Protection, Seat
+from everstep.workers.contract.launch import Launch, Protection, RankAssignment
 from everstep.workers.contract.reports import (
     CheckpointFailure,
     CheckpointPart,
@@ -15,6 +14,7 @@ from everstep.workers.contract.reports import (
     TrainerFinished,
 )
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.processes.environment import trainer_environment
 from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.storage.generations import Generations
@@ -59,9 +59,9 @@ class LocalJob:
         self.layout, launch = layout, dataclasses.replace(launch, generation=self.generation)
         each = layout.devices // len(names)
         for number, name in enumerate(names):
-            seats = [Seat(number * each + index, f"cpu:{index}") for index in range(each)]
+            assignments = [RankAssignment(number * each + index, f"cpu:{index}") for index in range(each)]
             peer = inventories[names[(number + 1) % len(names)]].transfer
-            self.pids |= self.agents[name].launch(EPOCH, launch, seats, peer, self.budget_bytes)
+            self.pids |= self.agents[name].launch(EPOCH, launch, assignments, peer, self.budget_bytes)
         return self
 
     def heard(self, kind):

@@ -9,13 +9,13 @@ from types import SimpleNamespace
 
 import numpy as np
 
-from everstep.service.access.users import ADMIN
 from everstep.service.cluster import actors
 from everstep.service.controller import actor, fleet
 from everstep.service.controller.controller import Controller
-from everstep.service.controller.orders import EntryKind
-from everstep.service.job_driver import JobDriver
-from everstep.service.jobs import Jobs
+from everstep.service.domain.events import EntryKind
+from everstep.service.domain.users import ADMIN
+from everstep.service.leader.job_driver import JobDriver
+from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.scheduler.allocation import allocate
 from everstep.service.spec.loading import parse_spec
@@ -40,11 +40,11 @@ class ScriptedAgent(Agent):
         super().__init__(settings)
         self.say = self._outbox.put
 
-    def launch(self, epoch, launch, seats, peer, snapshot_budget_bytes):
+    def launch(self, epoch, launch, assignments, peer, snapshot_budget_bytes):
         self._pool.budget_bytes = snapshot_budget_bytes
         self.launches.append(launch)
         self.say(TrainersReady(launch.generation, time.time()))
-        return {seat.rank: 0 for seat in seats}
+        return {assignment.rank: 0 for assignment in assignments}
 
     def signal(self, epoch, signal):
         if signal is Signal.STOP:

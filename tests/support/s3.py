@@ -15,7 +15,7 @@ import botocore.session
 
 from everstep.service.cluster.machine import unused_port
 from everstep.workers.processes.linux import die_with_parent
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.remote_path import RemotePath
 from tests.support.programs import program
 from tests.support.specs import wait_for
 
@@ -122,11 +122,11 @@ def _stores_objects(client):
 
 def record_requests(monkeypatch):
     """A list that gets the method, the file's name and the options of each request to a store."""
-    requests, call = [], RemotePlace._call
+    requests, call = [], RemotePath._call
 
-    def recorded(place, method, *arguments, **options):
-        requests.append((method, place.name, options))
-        return call(place, method, *arguments, **options)
+    def recorded(path, method, *arguments, **options):
+        requests.append((method, path.name, options))
+        return call(path, method, *arguments, **options)
 
-    monkeypatch.setattr(RemotePlace, "_call", recorded)
+    monkeypatch.setattr(RemotePath, "_call", recorded)
     return requests

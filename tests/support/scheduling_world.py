@@ -8,7 +8,7 @@ from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.planner.search import plan
 from everstep.service.scheduler.allocation import Claim, allocate, devices_of
-from everstep.service.scheduler.shares import Shares, aged_usage
+from everstep.service.scheduler.claims import Shares, aged_usage
 from everstep.workers.contract.config import Precision
 from tests.support.specs import architecture
 

@@ -9,12 +9,12 @@ from pathlib import Path
 import pytest
 import yaml
 
+from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.spec.loading import parse_spec
-from everstep.service.spec.resolving import record_run, resolve
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.models import asking
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 
 ROOT = Path(__file__).parents[2]
 SHARED = ROOT.parent / "shared"
@@ -85,7 +85,7 @@ def write_spec(folder, **changes):
 def start_run(spec):
     """Makes the output folder as the service does, and gives the run's configuration."""
     resolved = resolve(spec, ())
-    place_of(spec.output).make_folder(parents=True)
+    storage_path(spec.output).make_folder(parents=True)
     record_run(spec, resolved)
     return resolved.config
 

@@ -4,14 +4,15 @@ import json
 
 import numpy as np
 
-from everstep.service.spec.resolving import record_run, resolve
+from everstep.service.runs.resolving import record_run, resolve
+from everstep.workers.contract.config import learning_rate
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.batches import Batches
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.storage.json_lines import append_lines
 from everstep.workers.storage.output import Output
-from everstep.workers.trainer.learning_rate import learning_rate
 from tests.support.specs import merged, tiny_spec
 
 DOCUMENTS = {"a": 23, "b": 7, "c": 40}
@@ -55,7 +56,7 @@ def pretend_checkpoint(spec, step, generation=1):
 
 def course(spec, first=1):
     """The rate and the documents of each step, as a trainer finds them in the output."""
-    config = Output(spec.output).require_record().config
+    config = require_record(Output(spec.output)).config
     batches = Batches.of_run(config)
     return [
         (

@@ -16,6 +16,7 @@ from everstep.service.cluster.machine import unused_port
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.layout import Layout
 from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.json_lines import read_lines
@@ -114,7 +115,7 @@ class Run:
 
     @property
     def config(self):
-        return self.output.require_record().config
+        return require_record(self.output).config
 
     def lines(self):
         return list(read_lines(self.output.steps))
@@ -195,7 +196,7 @@ class Run:
         copy = tempfile.TemporaryDirectory()
         Output(copy.name).record.write_bytes(self.output.record.read_bytes())
         Tokenizer.load(ModelSource(str(self.output.tokenizer))).save(Output(copy.name).tokenizer)
-        config = Output(copy.name).require_record().config
+        config = require_record(Output(copy.name)).config
         with copy, LocalJob(config, parent) as job:
             for layout, lines in itertools.groupby(self.steps(), layout_of):
                 job.config = ending_at(config, list(lines)[-1]["step"])

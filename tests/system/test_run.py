@@ -10,7 +10,7 @@ import sys
 import pytest
 
 from everstep.workers.state.checkpoints import list_checkpoints
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 from tests.support.reference import assert_bit_for_bit, column
 from tests.support.specs import ROOT, TINY, wait_for, write_spec
 from tests.support.system import ENDLESS, EVERSTEP, MISCHIEF, Command, Run, Service
@@ -60,11 +60,11 @@ def test_run_resumes_after_ctrl_c_and_after_a_kill_and_leaves_no_process(tmp_pat
 
 @pytest.mark.long
 def test_run_on_a_store_survives_a_kill_and_saves_before_its_time_is_up(tmp_path, s3, warm_parent):
-    folder = place_of(s3.new_folder())
+    folder = storage_path(s3.new_folder())
     (folder / "data/a.txt").overwrite(b"some text to train on, " * 500)
     (folder / "model/config.json").overwrite(json.dumps(TINY).encode())
-    places = {"output": f"{folder}/out", "model": {"from": f"{folder}/model"}, "data": {"train": f"{folder}/data"}}
-    spec, run = write_spec(tmp_path, train=ENDLESS, checkpoint={"every_steps": 20}, **places), Run(places["output"])
+    paths = {"output": f"{folder}/out", "model": {"from": f"{folder}/model"}, "data": {"train": f"{folder}/data"}}
+    spec, run = write_spec(tmp_path, train=ENDLESS, checkpoint={"every_steps": 20}, **paths), Run(paths["output"])
     with Command(tmp_path, "run", spec, "--nodes", 2, *ONE_DEVICE) as command:
         run.wait_for_event("checkpoint", 2)
         command.process.kill()

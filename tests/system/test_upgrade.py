@@ -32,6 +32,7 @@ def test_job_of_the_release_goes_on_without_losing_a_step(tmp_path, warm_parent,
             run = Run(run.output.root, new.client, run.id)
             wait_for(lambda: run.events("started")[1:], "a start with the new code")
             run.advance()
+            assert len(run.events("fault")) == loses_its_controller
             assert len(old_actors) > 1
             wait_for(lambda: not any(process.is_running() for process in old_actors), "the old actors to end")
             run.suspend()

@@ -10,14 +10,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import UNTRAINED, Batches, data_facts, describe_data
 from everstep.workers.data.chat_records import read_chats
-from everstep.workers.data.packing import pack
+from everstep.workers.data.row_tables import pack
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, trained_text, write_lines
 from tests.support.specs import SHARED, needs_shared, start_run, tiny_spec
 
@@ -63,7 +63,7 @@ def test_every_shape_in_every_format_gives_the_same_row(tmp_path, shape, suffix)
 
 
 def messages_in(path):
-    return [[turn.message for turn in read.turns] for read in read_chats(place_of(path))]
+    return [[turn.message for turn in read.turns] for read in read_chats(storage_path(path))]
 
 
 def test_nan_that_pandas_wrote_for_a_missing_field_is_no_text(tmp_path):

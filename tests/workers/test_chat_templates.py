@@ -17,7 +17,7 @@ from everstep.workers.data.chat_template import TemplateSettings
 from everstep.workers.data.encoders import ChatEncoder
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
 from everstep.workers.processes.calls import call as call_in_subprocess
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, write_lines
 from tests.support.specs import SHARED, needs_shared
 
@@ -82,7 +82,7 @@ class Family:
 
     def encode(self, messages, **fields):
         path = write_lines(self.folder / "a.jsonl", [{"messages": messages, **fields}])
-        return self.encoder.encode(list(read_chats(place_of(path))))
+        return self.encoder.encode(list(read_chats(storage_path(path))))
 
     def reference(self, messages, **fields):
         self.theirs = self.theirs or AutoTokenizer.from_pretrained(self.folder)
@@ -188,7 +188,7 @@ def test_date_in_a_template_never_changes(tmp_path):
 @needs_shared
 def test_real_tool_chats_have_one_trained_run_for_each_turn_of_the_assistant(family):
     path = SHARED / "data/corpora/glaive_toolcall_en_demo.json"
-    for raw, read in zip(json.loads(path.read_text())[:12], read_chats(place_of(path)), strict=False):
+    for raw, read in zip(json.loads(path.read_text())[:12], read_chats(storage_path(path)), strict=False):
         said = [turn for turn in raw["conversations"] if turn["from"] in ("gpt", "function_call")]
         for turn, text in zip(said, family.trained(family.encoder.encode([read])), strict=True):
             if turn["from"] == "gpt":
@@ -223,7 +223,7 @@ def said_and_told(template, folder, messages, **fields):
     added = tuple((token, number) for number, token in enumerate(tokens, 1))
     settings = TemplateSettings((("default", text),), special, added, ("</s>", 0))
     path = write_lines(folder / "a.jsonl", [{"messages": messages, **fields}])
-    (rendered,) = call_in_subprocess(RENDER, settings, list(read_chats(place_of(path))), timeout_seconds=120)
+    (rendered,) = call_in_subprocess(RENDER, settings, list(read_chats(storage_path(path))), timeout_seconds=120)
     return [(one.text[start:stop], one.text[:start]) for one in rendered.passages for start, stop in one.trained]
 
 
@@ -295,7 +295,7 @@ def test_field_that_the_template_reads_is_left_to_it_and_may_not_be_lost(tmp_pat
 
 
 def trained_under(template, folder):
-    chats = list(read_chats(place_of(write_lines(folder / "a.jsonl", [chat("q", "one", "r", "two")]))))
+    chats = list(read_chats(storage_path(write_lines(folder / "a.jsonl", [chat("q", "one", "r", "two")]))))
     encoded = ChatEncoder(Tokenizer.of_bytes().with_chat_template(template)).encode(chats)
     return bytes(encoded.tokens[encoded.trained].tolist()).decode()
 

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.service.spec.resolving import resolve
+from everstep.service.runs.resolving import resolve
 from everstep.workers.contract.data_config import SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout, ceil_div

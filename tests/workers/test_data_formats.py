@@ -20,7 +20,7 @@ from everstep.workers.data.fingerprints import fingerprint
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.tokenising import tokenise
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.remote_path import RemotePath
 
 DOCUMENTS = ["Café, au lait; oui", 'She said "hi"\n\nand\tleft \\', " [😀] {} "]
 RECORDS = [{"id": number, "text": text, "tags": [None, -1.5e-9]} for number, text in enumerate(DOCUMENTS)]
@@ -78,10 +78,10 @@ def test_encoding_and_line_ends_change_no_format(save, name):
 @pytest.mark.parametrize("suffix", PACKERS)
 def test_each_format_is_read_from_disk_and_from_a_store(save, tmp_path, name, suffix):
     content = PACKERS[suffix](FILES[name])
-    remote = RemotePlace("memory://formats", (tmp_path.name, name + suffix))
+    remote = RemotePath("memory://formats", (tmp_path.name, name + suffix))
     fsspec.filesystem("memory").pipe_file(str(remote), content)
-    for place in (save(name + suffix, content), remote):
-        assert list(read_documents(place)) == list(read_documents(place, 1000)) == DOCUMENTS
+    for path in (save(name + suffix, content), remote):
+        assert list(read_documents(path)) == list(read_documents(path, 1000)) == DOCUMENTS
 
 
 @pytest.mark.parametrize(

@@ -8,7 +8,7 @@ import tracemalloc
 import numpy as np
 import pytest
 
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import token_cache, token_files, tokenising, tokenizer
 from everstep.workers.data.encoders import ChatEncoder, TextEncoder

@@ -3,7 +3,7 @@ import os
 import pytest
 import torch
 
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.reports import ErrorKind
 from everstep.workers.storage.store_errors import store_error
 from everstep.workers.trainer.device import choose_kernels, claim_device, deterministic_kernels
@@ -28,7 +28,7 @@ def test_deterministic_kernels_are_chosen_only_when_asked_for(monkeypatch, deter
 def test_gpu_trainer_selects_its_own_among_the_jobs_gpus_on_its_node(monkeypatch):
     selected = []
     monkeypatch.setattr(torch.cuda, "set_device", selected.append)
-    assert [claim_device(Seat(5, "GPU-b"), ["GPU-a", "GPU-b"])] == selected == [torch.device("cuda", 1)]
+    assert [claim_device(RankAssignment(5, "GPU-b"), ["GPU-a", "GPU-b"])] == selected == [torch.device("cuda", 1)]
 
 
 def test_store_that_is_away_is_not_taken_for_a_bug_in_the_job():

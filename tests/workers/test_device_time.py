@@ -8,7 +8,7 @@ import torch
 
 from everstep.workers.contract.reports import Group, Phase
 from everstep.workers.processes.progress import SIZE_BYTES, Progress, read_progress
-from everstep.workers.trainer.device_time import DeviceClock, DeviceFollower
+from everstep.workers.trainer.telemetry.device_time import DeviceClock, DeviceFollower
 
 
 class Stream:

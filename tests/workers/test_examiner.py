@@ -10,10 +10,10 @@ import socket
 import psutil
 import pytest
 
-from everstep.service.cluster.doctor.scratch import scratch_folder
+from everstep.service.doctor.storage_checks import scratch_folder
 from everstep.workers.agent.examiner import Examiner
 from everstep.workers.contract.errors import EverstepError
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.probes import AllReduce, Failure
 from everstep.workers.contract.snapshots import Address
 from everstep.workers.storage import probe
@@ -61,10 +61,10 @@ def probes_of(examiner):
     return psutil.Process(examiner._parent.process.pid).children()
 
 
-def all_reduce(examiner, seat, ranks=1, rendezvous=None, meeting_seconds=60):
+def all_reduce(examiner, assignment, ranks=1, rendezvous=None, meeting_seconds=60):
     try:
         order = AllReduce(ranks, rendezvous or examiner.open_rendezvous(), meeting_seconds, 60)
-        return examiner.all_reduce(order, [seat])[seat.device]
+        return examiner.all_reduce(order, [assignment])[assignment.device]
     finally:
         examiner.end_probes()
         assert not probes_of(examiner)
@@ -87,19 +87,21 @@ def test_a_device_that_hangs_fails_and_its_process_is_ended(examiner):
 
 @pytest.mark.slow
 def test_an_all_reduce_is_timed_and_its_sums_are_checked(examiner):
-    speed = all_reduce(examiner, Seat(0, "cpu:0"))
+    speed = all_reduce(examiner, RankAssignment(0, "cpu:0"))
     assert speed.size_bytes > 1 << 16
     assert speed.latency_seconds > 0
-    assert all_reduce(examiner, Seat(0, "cpu:wrong-sum")) == Failure("gave a wrong answer: 1 of 1 sums differ")
+    assert all_reduce(examiner, RankAssignment(0, "cpu:wrong-sum")) == Failure(
+        "gave a wrong answer: 1 of 1 sums differ"
+    )
 
 
 @pytest.mark.slow
 def test_a_rank_that_cannot_connect_is_a_cause_and_one_that_waits_for_it_a_victim(examiner):
-    waiting = all_reduce(examiner, Seat(0, "cpu:0"), ranks=2, meeting_seconds=2)
+    waiting = all_reduce(examiner, RankAssignment(0, "cpu:0"), ranks=2, meeting_seconds=2)
     assert waiting == Failure("was not joined by all other ranks in 2 s", is_victim=True)
     with socket.create_server(("127.0.0.1", 0)) as mute:
         address = Address(*mute.getsockname())
-        cut_off = all_reduce(examiner, Seat(1, "cpu:0"), ranks=2, rendezvous=address, meeting_seconds=1)
+        cut_off = all_reduce(examiner, RankAssignment(1, "cpu:0"), ranks=2, rendezvous=address, meeting_seconds=1)
     assert cut_off == Failure(f"could not connect to 127.0.0.1:{address.port} in 1 s")
 
 

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from everstep.workers.agent.logins import with_own_logins
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 from everstep.workers.storage import hub_access
 
 ASK = "import json, huggingface_hub as hub; print(json.dumps([hub.get_token(), hub.constants.HF_HUB_CACHE]))"

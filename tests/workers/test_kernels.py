@@ -17,7 +17,7 @@ from benchmarks.plain_attention import plain_attention, seen_pairs
 from everstep.workers.kernels import attention
 from everstep.workers.kernels.attention import Scoring
 from everstep.workers.kernels.elementwise import fuse_elementwise
-from everstep.workers.kernels.tape import Tape
+from everstep.workers.kernels.linear import Tape
 from everstep.workers.parallel.context import Sequences, attend_sequences, chunks_of
 from everstep.workers.parallel.vocabulary import LogitTransform
 

@@ -1,7 +1,6 @@
 import pytest
 
-from everstep.workers.contract.config import Precision, Schedule, TrainConfig
-from everstep.workers.trainer.learning_rate import learning_rate
+from everstep.workers.contract.config import Precision, Schedule, TrainConfig, learning_rate
 
 REST = {"global_batch_size": 1, "precision": Precision.FP32, "seed": 0, "betas": (0, 0), "eps": 1}
 REST |= {"weight_decay": 0, "clip_grad_norm": None, "deterministic": False}

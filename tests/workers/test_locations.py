@@ -3,7 +3,7 @@ import json
 import huggingface_hub
 import pytest
 
-from everstep.service.spec.inputs import read_locations
+from everstep.service.runs.inputs import read_locations
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models import weight_files

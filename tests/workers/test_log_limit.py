@@ -1,6 +1,6 @@
 import re
 
-from everstep.workers.agent.log_limit import BURST_BYTES, BYTES_A_SECOND, LogLimit, size_bytes
+from everstep.workers.agent.logs import BURST_BYTES, BYTES_A_SECOND, LogLimit, size_bytes
 from everstep.workers.contract.reports import LogLine
 
 

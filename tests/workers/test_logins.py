@@ -6,7 +6,7 @@ from unittest import mock
 import pytest
 
 from everstep.workers.agent.logins import with_own_logins
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 
 credentials = pytest.importorskip("mlflow.utils.credentials")
 NAME, PASSWORD, TOKEN = (f"MLFLOW_TRACKING_{name}" for name in ("USERNAME", "PASSWORD", "TOKEN"))

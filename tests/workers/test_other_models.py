@@ -7,7 +7,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.build import build_from

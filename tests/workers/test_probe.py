@@ -6,7 +6,7 @@ import pytest
 
 from everstep.service.planner.choices import splits
 from everstep.service.planner.workload import workload_of
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.architecture import OWN_ATTENTION, Technique
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models.build import build_from

@@ -5,10 +5,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
-from everstep.service.spec.validation import validate
+from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_records import read_chats
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, trained_text, write_lines
 from tests.support.specs import tiny_spec
 
@@ -131,7 +131,7 @@ def test_answer_that_the_messages_have_already_is_trained_once_and_listed(tmp_pa
 def test_system_column_is_kept_beside_another_system_message(tmp_path):
     messages = [{"role": "system", "content": "one"}, *chat("q", "a")["messages"]]
     path = write_lines(tmp_path / "a.jsonl", [{"messages": messages, "system": text} for text in ("one", "two")])
-    told = [[turn.message["content"] for turn in read.turns[:-2]] for read in read_chats(place_of(path))]
+    told = [[turn.message["content"] for turn in read.turns[:-2]] for read in read_chats(storage_path(path))]
     assert told == [["one"], ["two", "one"]]
 
 
@@ -155,7 +155,7 @@ def test_packed_record_that_differs_from_the_first_is_refused(tmp_path, first, w
 
 def chats_of_table(folder, content):
     (folder / "a.csv").write_text(content)
-    return list(read_chats(place_of(folder / "a.csv")))
+    return list(read_chats(storage_path(folder / "a.csv")))
 
 
 @pytest.mark.parametrize("ending", [".00", ",00", "E+00", ".000000000000000000e+00"])

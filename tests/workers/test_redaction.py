@@ -3,7 +3,7 @@ import io
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.workers.agent.redaction import Redactor
+from everstep.workers.agent.logs import Redactor
 
 SECRET = "hf_0123456789"
 

@@ -5,11 +5,12 @@ import json
 import pytest
 from transformers import AutoModelForCausalLM
 
+from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
-from everstep.service.spec.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.output import Output
 from tests.support.data import TEMPLATE, chat, trained_text, write_lines
@@ -70,7 +71,7 @@ def runs(tmp_path_factory):
 
 def assert_exports(spec, destination):
     output = Output(spec.output)
-    export_model(output.require_record().config, list_checkpoints(output)[-1], destination)
+    export_model(require_record(output).config, list_checkpoints(output)[-1], destination)
     _, report = AutoModelForCausalLM.from_pretrained(destination, output_loading_info=True)
     assert not any(report.values())
     assert json.loads((destination / "everstep.json").read_text())["step"] == STOP

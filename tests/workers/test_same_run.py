@@ -22,7 +22,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import AdamW
+from everstep.workers.trainer.optim.optimizer import AdamW
 from tests.support.local_training import LocalJob, ending_at, train
 from tests.support.models import short_chats
 from tests.support.reference import assert_bit_for_bit, assert_same_run, column, first_model, plain_loop

@@ -6,8 +6,15 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from everstep.workers.contract.layout import Layout
-from everstep.workers.contract.schedules import Action, Work, bubble_ratio, program_of, splits_backward
-from everstep.workers.contract.stages import extra_cost, stage_layers
+from everstep.workers.contract.schedules import (
+    Action,
+    Work,
+    bubble_ratio,
+    extra_cost,
+    program_of,
+    splits_backward,
+    stage_layers,
+)
 from tests.support.specs import architecture
 
 SCHEDULES = ["gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipe"]

@@ -5,9 +5,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from everstep.service.spec.resolving import resolve
+from everstep.service.runs.resolving import resolve
 from everstep.workers.contract.data_config import SizePhase
 from everstep.workers.data.batches import Batches, batch_of_step, without_batch_of
+from everstep.workers.records.run_record import require_record
 from everstep.workers.storage.json_lines import append_lines
 from everstep.workers.storage.output import Output
 from tests.support.data import numbered, numbered_config
@@ -42,6 +43,6 @@ def test_record_of_an_earlier_format_gives_the_batches_that_it_gave(tmp_path, ve
     record["config"]["data"] = {key: data[key] for key in ("files", "seq_len", "token_count", "row_limit")} | skip
     output.record.write_text(json.dumps(record))
     append_lines(output.steps, [{"step": 1, "generation": 1}])
-    for made in (Batches.of_run(output.require_record().config), resolve(spec, ()).batches):
+    for made in (Batches.of_run(require_record(output).config), resolve(spec, ()).batches):
         texts = [bytes(made.of_step(step).input_ids.flatten().tolist()).decode() for step in range(1, 6)]
         assert texts == [text for number, text in enumerate(AS_FIRST_MADE, 1) if not (skip and number == 2)][:5]

@@ -4,7 +4,7 @@ import pytest
 from everstep.service.controller.spike_answers import accepted_batch
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Spike
-from everstep.workers.trainer.spikes import find_excess
+from everstep.workers.trainer.resilience.spikes import find_excess
 from tests.support.local_training import LocalJob
 from tests.support.specs import SHARED, needs_shared, start_run, tiny_spec
 

@@ -21,6 +21,7 @@ from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.snapshots import CheckpointId, ShardId, SnapshotId
 from everstep.workers.models import export
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state import checkpoint_files
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
@@ -30,8 +31,8 @@ from everstep.workers.state.sharding import SCALARS, computed_piece, state_of, w
 from everstep.workers.state.snapshot import SlotMap, SnapshotShard, bytes_of
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
-from everstep.workers.trainer.copiers import HostCopier
-from everstep.workers.trainer.verification import checksums_of, checksums_on_device
+from everstep.workers.trainer.resilience.copiers import HostCopier
+from everstep.workers.trainer.resilience.verification import checksums_of, checksums_on_device
 from tests.support.specs import architecture, start_run, tiny_spec
 
 SPECK = architecture(vocab_size=3, hidden_size=4, intermediate_size=3, num_hidden_layers=1, num_attention_heads=2)
@@ -352,7 +353,7 @@ def test_export_writes_the_weights_of_the_chosen_step(run, everstep, tmp_path, o
 
 def test_large_bf16_export_is_split_into_indexed_files(run, tmp_path, monkeypatch):
     monkeypatch.setattr(export, "MAX_FILE_VALUES", 20_000)
-    config, folder = run.require_record().config, tmp_path / "model"
+    config, folder = require_record(run).config, tmp_path / "model"
     config = dataclasses.replace(config, train=dataclasses.replace(config.train, precision=Precision.BF16))
     export.export_model(config, CheckpointId(2, 1), folder)
     assert_exported(folder, 2, torch.bfloat16)

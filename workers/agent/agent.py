@@ -11,21 +11,19 @@ from dataclasses import dataclass, field
 
 from everstep.workers.agent.checkpoint_writer import CheckpointWriter
 from everstep.workers.agent.code_process import CodeProcess
-from everstep.workers.agent.environment import code_environment, trainer_environment, warm_imports
 from everstep.workers.agent.gpu_watch import GpuWatch
 from everstep.workers.agent.gpus import used_memory_bytes, wait_for_memory
 from everstep.workers.agent.link_tests import measure_links
 from everstep.workers.agent.logins import with_own_logins
+from everstep.workers.agent.logs import Redactor
 from everstep.workers.agent.node_setup import prepare_node
 from everstep.workers.agent.outbox import Outbox
-from everstep.workers.agent.redaction import Redactor
 from everstep.workers.agent.slot_desk import SlotDesk
 from everstep.workers.agent.trainer_process import TrainerProcess
 from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.errors import EverstepError
-from everstep.workers.contract.launch import Launch, Seat
+from everstep.workers.contract.launch import Launch, Login, RankAssignment
 from everstep.workers.contract.link import Drill, ProfileOrder, Signal
-from everstep.workers.contract.logins import Login
 from everstep.workers.contract.reports import (
     PROTOCOL,
     AgentReport,
@@ -36,6 +34,7 @@ from everstep.workers.contract.reports import (
     TrainerError,
 )
 from everstep.workers.contract.snapshots import Address, CheckpointId, Retention, ShardId, SnapshotId, SnapshotSource
+from everstep.workers.processes.environment import code_environment, trainer_environment, warm_imports
 from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.slots import SlotPool
 from everstep.workers.state.transfer import TransferClient, TransferServer
@@ -97,7 +96,12 @@ class Agent:
         return self._report(cursor, messages)
 
     def launch(
-        self, epoch: int, launch: Launch, seats: Sequence[Seat], peer: Address | None, snapshot_budget_bytes: int
+        self,
+        epoch: int,
+        launch: Launch,
+        assignments: Sequence[RankAssignment],
+        peer: Address | None,
+        snapshot_budget_bytes: int,
     ) -> dict[int, int]:
         """Forks a trainer for each seat, and gives their pids. Follows a `halt`."""
         with self._lock:
@@ -106,19 +110,23 @@ class Agent:
             keep = tuple(filter(None, (resumed, launch.last_copied, launch.last_verified, launch.fallback)))
             self._pool.budget_bytes = snapshot_budget_bytes
             self._pool.retain(Retention(SnapshotId(launch.generation, 0), keep))
-            secret, devices = self._settings.secret, tuple(seat.device for seat in seats)
+            secret, devices = self._settings.secret, tuple(assignment.device for assignment in assignments)
             self._gpus.watch(devices)
             self._idle_gpu_bytes = used_memory_bytes(devices)
             local_shards = {slot.shard: slot.shared.path for slot in self._pool.retained()}
             client = TransferClient(peer, secret) if peer else None
-            self._desk = SlotDesk(self._pool, self._writer, self._outbox, client, [seat.rank for seat in seats])
+            self._desk = SlotDesk(
+                self._pool, self._writer, self._outbox, client, [assignment.rank for assignment in assignments]
+            )
             process_class = CodeProcess if isinstance(launch.config, CodeConfig) else TrainerProcess
-            for seat in seats:
-                listener = self._rendezvous if seat.rank == 0 else None
-                trainer = process_class(self._parent, launch, seat, devices, listener, self._outbox, self._redactor)
+            for assignment in assignments:
+                listener = self._rendezvous if assignment.rank == 0 else None
+                trainer = process_class(
+                    self._parent, launch, assignment, devices, listener, self._outbox, self._redactor
+                )
                 trainer.begin(secret, local_shards, self._desk.serve)
                 self._trainers = [*self._trainers, trainer]
-            return {trainer.seat.rank: trainer.child.pid for trainer in self._trainers}
+            return {trainer.assignment.rank: trainer.child.pid for trainer in self._trainers}
 
     def signal(self, epoch: int, signal: Signal | ProfileOrder) -> None:
         self._admit(epoch)
@@ -133,7 +141,7 @@ class Agent:
         deadline = time.monotonic() + _STACK_DEADLINE_SECONDS
         while time.monotonic() < deadline and not all("<module>" in trainer.stack() for trainer in trainers):
             time.sleep(0.01)
-        return {trainer.seat.rank: trainer.stack() for trainer in trainers}
+        return {trainer.assignment.rank: trainer.stack() for trainer in trainers}
 
     def halt(self, epoch: int, cursor: int) -> tuple[AgentReport, Inventory]:
         """Ends the generation. The report has everything that its trainers said."""
@@ -184,7 +192,9 @@ class Agent:
         self._epoch, self._heard_at = epoch, time.monotonic()
 
     def _report(self, cursor: int, messages: tuple[Message, ...]) -> AgentReport:
-        progress = tuple(trainer.progress(self._gpus.loads.get(trainer.seat.device)) for trainer in self._trainers)
+        progress = tuple(
+            trainer.progress(self._gpus.loads.get(trainer.assignment.device)) for trainer in self._trainers
+        )
         is_ready = self._prepared and self._parent.ready
         problem = self._problem and self._redactor.text(self._problem)
         return AgentReport(cursor, messages, progress, is_ready, problem, self._transfers.address, PROTOCOL)
@@ -196,7 +206,7 @@ class Agent:
         deadline = time.monotonic() + _EXIT_DEADLINE_SECONDS
         for trainer in trainers:
             if not trainer.wait(deadline - time.monotonic()):
-                raise TimeoutError(f"the trainer on {trainer.seat.device} does not end, even by SIGKILL")
+                raise TimeoutError(f"the trainer on {trainer.assignment.device} does not end, even by SIGKILL")
         wait_for_memory(self._idle_gpu_bytes if trainers else {}, deadline)
         for finished in (self._desk, self._rendezvous):
             if finished:

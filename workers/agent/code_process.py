@@ -71,7 +71,7 @@ class CodeProcess(TrainerProcess):
         super()._finish_log()
 
     def _report_exit(self, status: int) -> None:
-        generation, rank = self.launch.generation, self.seat.rank
+        generation, rank = self.launch.generation, self.assignment.rank
         if status == 0 or self._is_terminated:
             self._has_finished = True
             self._outbox.put(

@@ -10,13 +10,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.workers.agent.environment import trainer_environment
 from everstep.workers.agent.gpu_watch import check_gpus
 from everstep.workers.agent.gpus import Gpu, visible_gpus
 from everstep.workers.agent.probe_process import ProbeProcess
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.contract.gpu_reports import GpuReport
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.probes import (
     AllReduce,
     AllReduceSpeed,
@@ -27,6 +26,7 @@ from everstep.workers.contract.probes import (
     Versions,
 )
 from everstep.workers.contract.snapshots import Address
+from everstep.workers.processes.environment import trainer_environment
 from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.storage import probe as storage
 
@@ -83,7 +83,7 @@ class Examiner:
 
     def measure_devices(self, devices: tuple[str, ...], timeout_seconds: float) -> dict[str, DeviceSpeed | Failure]:
         """All at once, as in training, and each in a process of its own."""
-        orders = [ProbeOrder(Seat(0, device), (device,)) for device in devices]
+        orders = [ProbeOrder(RankAssignment(0, device), (device,)) for device in devices]
         results: dict[str, DeviceSpeed | Failure] = {}
         try:
             self._gpu_reports = check_gpus(
@@ -102,9 +102,13 @@ class Examiner:
         self._rendezvous = socket.create_server((self._host, 0), backlog=socket.SOMAXCONN)
         return Address(self._host, self._rendezvous.getsockname()[1])
 
-    def all_reduce(self, all_reduce: AllReduce, seats: Sequence[Seat]) -> dict[str, AllReduceSpeed | Failure]:
-        devices = tuple(seat.device for seat in seats)
-        return self._probe([ProbeOrder(seat, devices, all_reduce) for seat in seats], all_reduce.timeout_seconds)
+    def all_reduce(
+        self, all_reduce: AllReduce, assignments: Sequence[RankAssignment]
+    ) -> dict[str, AllReduceSpeed | Failure]:
+        devices = tuple(assignment.device for assignment in assignments)
+        return self._probe(
+            [ProbeOrder(assignment, devices, all_reduce) for assignment in assignments], all_reduce.timeout_seconds
+        )
 
     def end_probes(self) -> None:
         """Follows each all-reduce, once all nodes have answered: a rank that ended sooner could fail the others."""
@@ -122,9 +126,9 @@ class Examiner:
 
     def _probe(self, orders: Sequence[ProbeOrder], timeout_seconds: float) -> dict[str, Any]:
         for order in orders:
-            listener = self._rendezvous if order.all_reduce and order.seat.rank == 0 else None
+            listener = self._rendezvous if order.all_reduce and order.assignment.rank == 0 else None
             self._probes.append(ProbeProcess(self._parent, order, listener))
-        return {probe.order.seat.device: probe.result(timeout_seconds) for probe in self._probes}
+        return {probe.order.assignment.device: probe.result(timeout_seconds) for probe in self._probes}
 
 
 def _version_of(distribution: str) -> str:

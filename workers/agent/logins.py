@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Mapping
 from pathlib import Path
 
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 from everstep.workers.storage.hub_access import environment_for, token_of, unused_path
 
 _WANDB = ("WANDB_API_KEY", "WANDB_IDENTITY_TOKEN_FILE")

@@ -6,6 +6,7 @@ from everstep.workers.data.batches import prepare_data
 from everstep.workers.models.pretrained import Pretrained, needs_base_weights
 from everstep.workers.models.weight_files import check_same_base
 from everstep.workers.own_code.workdir import local_workdir
+from everstep.workers.records.run_record import read_any_record
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output
@@ -14,7 +15,7 @@ from everstep.workers.storage.output import Output
 def prepare_node(config: AnyConfig) -> None:
     output = Output(config.output)
     try:
-        record = output.read_any_record()
+        record = read_any_record(output)
     except OSError as error:
         raise InputError(f"output {config.output} cannot be read on this node: {error.strerror}.") from None
     if record is None or record.config.run_id != config.run_id:

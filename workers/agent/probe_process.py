@@ -9,8 +9,8 @@ import time
 from multiprocessing.connection import Connection
 from typing import Any
 
-from everstep.workers.agent.environment import visible_devices
 from everstep.workers.contract.probes import Failure, ProbeOrder, Stage
+from everstep.workers.processes.environment import visible_devices
 from everstep.workers.processes.warm_parent import WarmParent
 
 _EXIT_SECONDS = 5  # a process that is stuck in a driver survives SIGKILL
@@ -28,7 +28,7 @@ class ProbeProcess:
         self._connection.send(order)
         with theirs:
             descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
-            self._child = parent.fork(self._printed, descriptors, visible_devices(order.seat, order.node_devices))
+            self._child = parent.fork(self._printed, descriptors, visible_devices(order.assignment, order.node_devices))
 
     def result(self, timeout_seconds: float) -> Any:
         """What it measured, or a `Failure`."""

@@ -38,7 +38,7 @@ class SlotDesk:
     def serve(self, trainer: TrainerProcess, message: SlotRequest | SlotFilled | None) -> None:
         if isinstance(message, SlotRequest):
             trainer.send(self._grant(message))
-        elif filling := self._filling.pop(trainer.seat.rank, None):
+        elif filling := self._filling.pop(trainer.assignment.rank, None):
             request, slot = filling
             if message is not None:
                 self._pool.seal(slot)

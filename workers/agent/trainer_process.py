@@ -13,15 +13,14 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
-from everstep.workers.agent.environment import visible_devices
-from everstep.workers.agent.log_limit import LogLimit
+from everstep.workers.agent.logs import LogLimit, Redactor
 from everstep.workers.agent.outbox import Outbox
-from everstep.workers.agent.redaction import Redactor
-from everstep.workers.contract.launch import Launch, Seat
-from everstep.workers.contract.link import Assignment, Drill, ProfileOrder, Signal, SlotFilled, SlotGrant, SlotRequest
+from everstep.workers.contract.launch import Launch, RankAssignment
+from everstep.workers.contract.link import Drill, ProfileOrder, Signal, SlotFilled, SlotGrant, SlotRequest, TrainerSetup
 from everstep.workers.contract.reports import LogLine, RankProgress, TrainerError, TrainerExit
 from everstep.workers.contract.snapshots import ShardId
 from everstep.workers.processes import linux, progress
+from everstep.workers.processes.environment import visible_devices
 from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.slots import SharedMemory
 
@@ -35,7 +34,7 @@ class TrainerProcess:
         self,
         parent: WarmParent,
         launch: Launch,
-        seat: Seat,
+        assignment: RankAssignment,
         node_devices: tuple[str, ...],
         listener: socket.socket | None,
         outbox: Outbox,
@@ -43,10 +42,10 @@ class TrainerProcess:
     ) -> None:
         self._node_devices = node_devices
         self.launch = launch
-        self.seat = seat
+        self.assignment = assignment
         self._outbox = outbox
         self._redactor = redactor
-        self._log = LogLimit(seat.rank, launch.layout.devices, outbox.put)
+        self._log = LogLimit(assignment.rank, launch.layout.devices, outbox.put)
         self._progress = SharedMemory("progress", progress.SIZE_BYTES)
         self._stacks = SharedMemory("stacks", mmap.PAGESIZE)
         progress.Progress(self._progress.memory)  # the time until the trainer takes over counts as starting
@@ -58,10 +57,10 @@ class TrainerProcess:
         self._connection, self._printed = Connection(ours.detach()), open(printed, "rb")  # noqa: SIM115
         with theirs, open(printing, "wb"):
             descriptors = [theirs.fileno(), *([listener.fileno()] if listener else [])]
-            self.child = parent.fork(printing, descriptors, visible_devices(seat, node_devices))
+            self.child = parent.fork(printing, descriptors, visible_devices(assignment, node_devices))
         # To the trainer, a stop within a collective looks like a wait for others, who in truth wait for it.
         memory = self._progress.memory
-        self.child.is_stop_counted = lambda: seat.on_gpu or not progress.read_progress(memory).is_busy
+        self.child.is_stop_counted = lambda: assignment.on_gpu or not progress.read_progress(memory).is_busy
 
     def begin(self, secret: str, local_shards: dict[ShardId, str], on_slot: SlotTraffic) -> None:
         self._listener = threading.Thread(target=self._listen, args=[on_slot], name="trainer link", daemon=True)
@@ -69,9 +68,9 @@ class TrainerProcess:
         self._relay.start()
         self._listener.start()
         paths = self._progress.path, self._stacks.path
-        self.send(Assignment(self.launch, self.seat, self._node_devices, *paths, secret, local_shards))
+        self.send(TrainerSetup(self.launch, self.assignment, self._node_devices, *paths, secret, local_shards))
 
-    def send(self, message: Assignment | Drill | ProfileOrder | Signal | SlotGrant) -> None:
+    def send(self, message: TrainerSetup | Drill | ProfileOrder | Signal | SlotGrant) -> None:
         with self._sending, contextlib.suppress(OSError):  # its exit is reported by the listener
             self._connection.send(message)
 
@@ -105,12 +104,12 @@ class TrainerProcess:
             self._oom_kills = oom_kills
         compute_seconds = reading.pace.compute_seconds + self.child.stopped_seconds
         usage = progress.read_usage(self._progress.memory)
-        if gpu_load or self.seat.on_gpu:
+        if gpu_load or self.assignment.on_gpu:
             utilisation, celsius = gpu_load or (None, None)
             usage = dataclasses.replace(usage, utilisation=utilisation, temperature_celsius=celsius)
         return RankProgress(
             generation=self.launch.generation,
-            rank=self.seat.rank,
+            rank=self.assignment.rank,
             step=reading.step,
             phase=reading.phase,
             waiting_for=reading.waiting_for,
@@ -157,7 +156,7 @@ class TrainerProcess:
 
     def _report_exit(self, status: int) -> None:
         out_of_memory = status == -signal.SIGKILL and linux.count_oom_kills() > self._oom_kills
-        self._outbox.put(TrainerExit(self.launch.generation, self.seat.rank, time.time(), status, out_of_memory))
+        self._outbox.put(TrainerExit(self.launch.generation, self.assignment.rank, time.time(), status, out_of_memory))
 
     def _receive(self) -> Any:
         try:
@@ -169,4 +168,4 @@ class TrainerProcess:
         with self._printed:
             for line in self._redactor.lines(self._printed):
                 if _SKIPPED_LOOKUP not in line:
-                    self._hear(LogLine(time.time(), self.seat.rank, line))
+                    self._hear(LogLine(time.time(), self.assignment.rank, line))

@@ -1,1 +1,1 @@
-"""Values that cross rooms. Standard library only."""
+"""Values that cross packages. Standard library only."""

@@ -37,7 +37,7 @@ def contents_key(files: Iterable[DataFile]) -> str:
 
 
 @dataclass(frozen=True)
-class Tally:
+class TokenCounts:
     """What a source's rows hold, and which of its chats are not in them as they were written."""
 
     rows: int
@@ -71,7 +71,7 @@ class Source:
     kind: DataKind
     first_file: int  # in DataConfig.files
     file_count: int
-    tally: Tally
+    tally: TokenCounts
     held_out_share: float = 0  # a training source lacks this share of its files' content, and a held-out one is it
     row_limit: int | None = None  # of a held-out source, for the sake of its weight
     taken_at_fork: int = 0  # rows that it had given in the run that this one is a fork of
@@ -82,14 +82,16 @@ class Source:
     follows: tuple[int, ...] = ()  # the earlier sources whose epoch it goes on with, the latest first
     inherited: Inherited | None = None
     head_start_rows: int = 0  # what `follows` or `inherited` counts as, towards `train.epochs`
-    planned: Tally | None = None  # of a source that format 3 read otherwise. The run's length and weights keep to it
+    planned: TokenCounts | None = (
+        None  # of a source that format 3 read otherwise. The run's length and weights keep to it
+    )
     shift_rows: int = 0  # which keeps such a source at the same share of its epoch
     left_out: tuple[str, ...] = ()  # the first of its folder's files that are no part of it
     left_out_count: int = 0
     unused_columns: tuple[str, ...] = ()
 
     @property
-    def as_planned(self) -> Tally:
+    def as_planned(self) -> TokenCounts:
         return self.planned or self.tally
 
 

@@ -1,10 +1,17 @@
 """What a generation's trainers are started with."""
 
 from dataclasses import dataclass
+from enum import StrEnum
 
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.contract.snapshots import Address, CheckpointId, SnapshotId, SnapshotSource
+
+
+class Login(StrEnum):
+    HUGGINGFACE = "huggingface"
+    WANDB = "wandb"
+    MLFLOW = "mlflow"
 
 
 @dataclass(frozen=True)
@@ -61,7 +68,7 @@ class Launch:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankAssignment:
     """A rank and the device that it trains on: `cpu:N`, or a GPU's UUID."""
 
     rank: int

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, StrEnum, auto
 
-from everstep.workers.contract.launch import Launch, Seat
+from everstep.workers.contract.launch import Launch, RankAssignment
 from everstep.workers.contract.snapshots import Retention, ShardId
 
 
@@ -66,11 +66,11 @@ class Listening:
 
 
 @dataclass(frozen=True)
-class Assignment:
+class TrainerSetup:
     """The first message to a new trainer."""
 
     launch: Launch
-    seat: Seat
+    assignment: RankAssignment
     node_devices: tuple[str, ...]  # all that the job has on this node, in order
     progress_path: str
     stacks_path: str

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.snapshots import Address
 
 
@@ -27,7 +27,7 @@ class AllReduce:
 class ProbeOrder:
     """The one message to a probe. With no `all_reduce`, it tests its device alone."""
 
-    seat: Seat
+    assignment: RankAssignment
     node_devices: tuple[str, ...]
     all_reduce: AllReduce | None = None
 

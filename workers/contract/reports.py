@@ -267,8 +267,8 @@ class AgentReport:
     progress: tuple[RankProgress, ...]
     ready: bool  # trainers can be forked at once
     problem: str | None  # why this node can never train the job
-    transfer: Address | None = None
-    protocol: int = 1  # an agent of the first release does not say
+    transfer: Address | None
+    protocol: int
 
 
 @dataclass(frozen=True)

@@ -30,7 +30,7 @@ from everstep.workers.data.records import (
     without_nulls,
 )
 from everstep.workers.data.spans import content_id
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _START_OF_MESSAGES = re.compile(r"""\[['"]?\{\s*\\?['"](role|content|from|value)\\?['"]""")
 
@@ -51,7 +51,7 @@ class Chat:
     content_id: int = 0
 
 
-def read_chats(path: Place, sample_bytes: int | None = None) -> Iterator[Chat]:
+def read_chats(path: StoragePath, sample_bytes: int | None = None) -> Iterator[Chat]:
     if FileFormat.of(path.name).kind is Kind.TEXT:
         raise DataError(
             f"{path} is plain text by its name, so it holds no chats. "

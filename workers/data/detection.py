@@ -10,14 +10,14 @@ from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import Position, Record, parse_records
 from everstep.workers.data.streams import SampleEnded
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _SAMPLE_BYTES = 1 << 18
 _SAMPLE_FILES = 20
 _SAMPLE_RECORDS = 100
 
 
-def detect_kind(files: Iterable[Place], sample_bytes: int | None = None, wanted: str = "auto") -> DataKind | None:
+def detect_kind(files: Iterable[StoragePath], sample_bytes: int | None = None, wanted: str = "auto") -> DataKind | None:
     """By the first record. None if the sample ends before a record does. `wanted` is the spec's `data.format`."""
     if wanted in (DataKind.TEXT, DataKind.CHAT):
         return DataKind(wanted)
@@ -25,7 +25,7 @@ def detect_kind(files: Iterable[Place], sample_bytes: int | None = None, wanted:
     return DataKind.TOKENS if wanted == DataKind.TOKENS and found is not DataKind.LABELLED else found
 
 
-def find_unused_columns(files: Iterable[Place], kind: DataKind) -> tuple[str, ...]:
+def find_unused_columns(files: Iterable[StoragePath], kind: DataKind) -> tuple[str, ...]:
     """Among the first records of the first files."""
     found: dict[str, None] = {}
     for file in itertools.islice(files, _SAMPLE_FILES):
@@ -34,7 +34,7 @@ def find_unused_columns(files: Iterable[Place], kind: DataKind) -> tuple[str, ..
     return tuple(found)
 
 
-def _first_kind(files: Iterable[Place], sample_bytes: int | None) -> DataKind | None:
+def _first_kind(files: Iterable[StoragePath], sample_bytes: int | None) -> DataKind | None:
     for file in files:
         kind = FileFormat.of(file.name).kind
         if kind in (Kind.TEXT, Kind.TOKENS):
@@ -49,7 +49,7 @@ def _first_kind(files: Iterable[Place], sample_bytes: int | None) -> DataKind | 
     return DataKind.TEXT
 
 
-def column_names(file: Place, sample_bytes: int | None) -> list[str]:
+def column_names(file: StoragePath, sample_bytes: int | None) -> list[str]:
     """Of a Parquet or Arrow file, whose reader gives only the columns that it is asked for. Of others, none."""
     if FileFormat.of(file.name).kind not in (Kind.PARQUET, Kind.ARROW):
         return []
@@ -58,14 +58,14 @@ def column_names(file: Place, sample_bytes: int | None) -> list[str]:
     return parquet_records.column_names(file, sample_bytes)
 
 
-def _unread_columns(file: Place) -> dict[str, object]:
+def _unread_columns(file: StoragePath) -> dict[str, object]:
     try:
         return dict.fromkeys(column_names(file, _SAMPLE_BYTES), "?")
     except SampleEnded:
         return {}
 
 
-def _first_records(file: Place, kind: DataKind) -> list[Record]:
+def _first_records(file: StoragePath, kind: DataKind) -> list[Record]:
     """With all their columns, though not all of those are read."""
     unread, records = _unread_columns(file), list[Record]()
     needs_values = bool(unread) and kind.has_labels  # which of two columns is used depends on what they hold

@@ -23,7 +23,7 @@ from everstep.workers.data.token_records import read_token_records
 from everstep.workers.data.tokenizer import Piece, Tokenizer
 from everstep.workers.processes.calls import CallError, call
 from everstep.workers.storage.answers import version_of
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _RULES_VERSION = 4  # of how records are read and chats are rendered
 _RENDERING_SECONDS = 24 * 3600  # each chat has its own limit, in the subprocess
@@ -34,7 +34,7 @@ class Encoder(Protocol):
     key: str  # differs if the same files would give other tokens
     vocab_size: int
 
-    def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Any, int, int]]:
+    def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Any, int, int]]:
         """Each item of one file, with about how many characters it takes there, and how many documents it ends."""
 
     def encode(self, items: list[Any]) -> Encoded:
@@ -56,7 +56,7 @@ class TextEncoder:
         self._tokenizer, self._only_text = tokenizer, only_text
         self.key, self.vocab_size = f"{tokenizer.sha256} {only_text} {_RULES_VERSION}", tokenizer.vocab_size
 
-    def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Piece, int, int]]:
+    def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Piece, int, int]]:
         file = files[index]
         is_plain = FileFormat.of(file.name).kind is Kind.TEXT
         documents = [read_blocks(file)] if is_plain else ([text] for text in read_documents(file, -1, self._only_text))
@@ -83,10 +83,10 @@ class TokenCopier:
         self._end_id, self._pad_id = tokenizer.end_id, tokenizer.facts.pad_id
         self.key = f"{kind} below {vocab_size}, ended by {self._end_id}, padded with {self._pad_id}, {_RULES_VERSION}"
 
-    def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Encoded, int, int]]:
+    def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Encoded, int, int]]:
         return ((block, block.tokens.nbytes, len(block.ends)) for block in self.blocks(files, index))
 
-    def blocks(self, files: Sequence[Place], index: int, sample_bytes: int | None = None) -> Iterator[Encoded]:
+    def blocks(self, files: Sequence[StoragePath], index: int, sample_bytes: int | None = None) -> Iterator[Encoded]:
         has_records = FileFormat.of(files[index].name).kind in (Kind.JSON, Kind.TABLE, Kind.PARQUET, Kind.ARROW)
         if has_records or self.kind is DataKind.LABELLED:
             return read_token_records(files[index], self.kind, self.vocab_size, sample_bytes)
@@ -125,7 +125,7 @@ class ChatEncoder:
         tokens: TemplateTokens = self._call("template_tokens")
         return tokens
 
-    def read(self, files: Sequence[Place], index: int) -> Iterator[tuple[Chat, int, int]]:
+    def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Chat, int, int]]:
         return ((chat, chat.characters, 1) for chat in read_chats(files[index]))
 
     def encode(self, items: list[Chat]) -> Encoded:

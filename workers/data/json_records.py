@@ -9,7 +9,7 @@ from typing import TextIO
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.file_formats import FileFormat
 from everstep.workers.data.records import MAX_RECORD_CHARACTERS, Position, Record
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _DECODER = json.JSONDecoder(strict=False)  # a raw tab in a string can mean only itself
 _NOT_BLANK = re.compile(r"[^\s\ufeff]")
@@ -18,7 +18,7 @@ _LONGEST_TOKEN = 16  # of those that are no string or number: -Infinity, or a pa
 _NOT_AN_OBJECT = 'is not a JSON object. Write it as {"text": "..."}.'
 
 
-def read_json(path: Place, file: TextIO) -> Iterator[Record]:
+def read_json(path: StoragePath, file: TextIO) -> Iterator[Record]:
     cursor = _Cursor(path, file)
     if cursor.take("["):
         yield from _array(cursor)
@@ -70,7 +70,7 @@ def _invalid(position: Position, problem: str) -> InputError:
 class _Cursor:
     """Holds a block of the file, or one object if that is longer, and counts the lines that it has passed."""
 
-    def __init__(self, path: Place, file: TextIO) -> None:
+    def __init__(self, path: StoragePath, file: TextIO) -> None:
         self._path, self._file = path, file
         self._text, self._at, self._line = "", 0, 1
 

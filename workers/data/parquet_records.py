@@ -22,7 +22,7 @@ from everstep.workers.data.records import (
     without_nulls,
 )
 from everstep.workers.data.streams import SampleEnded, damaged, open_bytes
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _ROWS_AT_ONCE = 64
 _BUFFER_BYTES = 4 << 20
@@ -30,7 +30,7 @@ _SAMPLE_ROWS = 1000
 _SAMPLE_CHUNK_BYTES = 32 << 20
 
 
-def read_parquet(path: Place, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
+def read_parquet(path: StoragePath, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
     """It must have one of `columns`, and no other is read."""
     with _opened(path, sample_bytes) as file:
         names = _wanted(path, columns, file.schema_arrow.names)
@@ -39,7 +39,7 @@ def read_parquet(path: Place, columns: Sequence[str], sample_bytes: int | None) 
             yield _record(names, cells, Position(path, number, "row"))
 
 
-def read_arrow(path: Place, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
+def read_arrow(path: StoragePath, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
     """As `datasets` writes it in save_to_disk. A sample is of the first batch, whatever its size."""
     with _opened_stream(path) as stream:
         names = _wanted(path, columns, stream.schema.names)
@@ -50,7 +50,7 @@ def read_arrow(path: Place, columns: Sequence[str], sample_bytes: int | None) ->
             yield _record(names, cells, Position(path, number, "row"))
 
 
-def column_names(path: Place, sample_bytes: int | None) -> list[str]:
+def column_names(path: StoragePath, sample_bytes: int | None) -> list[str]:
     if FileFormat.of(path.name).kind is Kind.ARROW:
         with _opened_stream(path) as stream:
             return list(stream.schema.names)
@@ -58,7 +58,7 @@ def column_names(path: Place, sample_bytes: int | None) -> list[str]:
         return list(file.schema_arrow.names)
 
 
-def _wanted(path: Place, columns: Sequence[str], present: Sequence[str]) -> list[str]:
+def _wanted(path: StoragePath, columns: Sequence[str], present: Sequence[str]) -> list[str]:
     column = first_present(columns, present)
     if len(spellings(column, present)) != 1:
         raise DataError(f"{path} {why_not_one(column, present, 'column')}")
@@ -66,7 +66,7 @@ def _wanted(path: Place, columns: Sequence[str], present: Sequence[str]) -> list
 
 
 @contextlib.contextmanager
-def _opened_stream(path: Place) -> Iterator[Any]:
+def _opened_stream(path: StoragePath) -> Iterator[Any]:
     with open_bytes(path, None) as content:
         try:
             yield pyarrow.ipc.open_stream(content)
@@ -106,7 +106,7 @@ def _chunk_bytes(group: Any, names: list[str]) -> int:
 
 
 @contextlib.contextmanager
-def _opened(path: Place, sample_bytes: int | None) -> Iterator[Any]:
+def _opened(path: StoragePath, sample_bytes: int | None) -> Iterator[Any]:
     with _open_seekable(path, sample_bytes) as source:
         try:
             yield pyarrow.parquet.ParquetFile(
@@ -117,7 +117,7 @@ def _opened(path: Place, sample_bytes: int | None) -> Iterator[Any]:
 
 
 @contextlib.contextmanager
-def _open_seekable(path: Place, sample_bytes: int | None) -> Iterator[Any]:
+def _open_seekable(path: StoragePath, sample_bytes: int | None) -> Iterator[Any]:
     """Parquet's index is at its end, so a file that was compressed as a whole is unpacked to disk."""
     with open_bytes(path, sample_bytes) as content:
         if FileFormat.of(path.name).is_compressed and not _is_bare(path):
@@ -128,14 +128,14 @@ def _open_seekable(path: Place, sample_bytes: int | None) -> Iterator[Any]:
             yield _RandomAccess(path)
 
 
-def _is_bare(path: Place) -> bool:
+def _is_bare(path: StoragePath) -> bool:
     start = bytearray(4)
     path.read_into(memoryview(start), 0)
     return start == b"PAR1"
 
 
 class _RandomAccess(io.RawIOBase):
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: StoragePath) -> None:
         status = path.status()
         self._path, self._size_bytes, self._at = path, status.size_bytes if status else 0, 0
 

@@ -11,8 +11,8 @@ from everstep.workers.data.json_records import read_json
 from everstep.workers.data.records import DataError, Record, parse_records, spellings, why_not_one
 from everstep.workers.data.streams import SampleEnded, open_text
 from everstep.workers.data.table_records import read_table
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 _MAX_BYTES_A_CHARACTER = 4
 _BLOCK_CHARACTERS = 1 << 20
@@ -20,13 +20,13 @@ _NAME_OF_JSON = re.compile(r"\.(nd)?json", re.IGNORECASE)
 _START_OF_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_documents(source: Path | Place, max_characters: int = -1, only_text: bool = False) -> Iterator[str]:
+def read_documents(source: Path | StoragePath, max_characters: int = -1, only_text: bool = False) -> Iterator[str]:
     """Blank documents are left out. A record that has more to train than its text is refused, unless `only_text`.
 
     `max_characters` makes it a quick look at about that much of the file. If the look ends before the file does, its
     last document is cut short or empty, so that the file is not taken for one that holds nothing.
     """
-    path = place_of(source)
+    path = storage_path(source)
     sample_bytes = None if max_characters < 0 else max_characters * _MAX_BYTES_A_CHARACTER
     if FileFormat.of(path.name).kind is Kind.TEXT:
         documents = _whole(path, max_characters)
@@ -39,7 +39,7 @@ def read_documents(source: Path | Place, max_characters: int = -1, only_text: bo
         yield ""
 
 
-def read_records(path: Place, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
+def read_records(path: StoragePath, columns: Sequence[str], sample_bytes: int | None) -> Iterator[Record]:
     """A table or a Parquet file must have one of `columns`, and its other columns may be left out."""
     file_format = FileFormat.of(path.name)
     kind, suffix = file_format.kind, file_format.suffix.lower()
@@ -62,7 +62,7 @@ def read_records(path: Place, columns: Sequence[str], sample_bytes: int | None) 
             yield from read_table(path, file, columns) if kind is Kind.TABLE else read_json(path, file)
 
 
-def read_blocks(path: Place, characters: int = _BLOCK_CHARACTERS) -> Iterator[str]:
+def read_blocks(path: StoragePath, characters: int = _BLOCK_CHARACTERS) -> Iterator[str]:
     """Plain text, that many characters at a time."""
     file_format = FileFormat.of(path.name)
     packed = file_format.compression_suffix
@@ -79,7 +79,7 @@ def read_blocks(path: Place, characters: int = _BLOCK_CHARACTERS) -> Iterator[st
             yield block
 
 
-def _whole(path: Place, max_characters: int) -> Iterator[str]:
+def _whole(path: StoragePath, max_characters: int) -> Iterator[str]:
     text = "".join(read_blocks(path)) if max_characters < 0 else next(read_blocks(path, max_characters), "")
     if len(text) == max_characters and text.isspace():
         raise SampleEnded

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal, TypeVar
 
 from everstep.workers.contract.errors import InputError
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 T = TypeVar("T")
 # Without a limit, a quote that is never closed, or a small compressed file, could fill the memory.
@@ -40,7 +40,7 @@ class BadRecordError(Exception):
 
 @dataclass(frozen=True, slots=True)
 class Position:
-    path: Place
+    path: StoragePath
     number: int
     unit: Literal["line", "row"] = "line"
 

@@ -1,5 +1,7 @@
 """Lays a source's tokens out in rows, once, and keeps the table beside the tokens."""
 
+import bisect
+import collections
 import dataclasses
 import hashlib
 import io
@@ -9,14 +11,39 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import NDArray
 
-from everstep.workers.contract.data_config import Tally, TooLong
-from everstep.workers.data.packing import pack
+from everstep.workers.contract.data_config import TokenCounts, TooLong
+from everstep.workers.data.order import scattered
 from everstep.workers.data.rows import JoinedRows, Rows, SeparateRows
 from everstep.workers.data.spans import Integers, Spans, contains, cut_at, divided
 from everstep.workers.data.timetable import rows_per_epoch
 from everstep.workers.data.token_cache import TokenCache, locked
 from everstep.workers.storage.files import replace_file
+
+
+def pack(lengths: NDArray[np.int64], seq_len: int) -> NDArray[np.int64]:
+    """The row of each example. Longest first, each goes to the fullest row that has room for it."""
+    mixed = scattered(len(lengths))  # or a file that is sorted by topic would give rows of one topic
+    rows, row_count = np.empty_like(lengths), 0
+    by_room = collections.defaultdict[int, list[int]](list)
+    rooms: list[int] = []
+    for example in mixed[np.argsort(-lengths[mixed], kind="stable")]:
+        length = int(lengths[example])
+        at = bisect.bisect_left(rooms, length)
+        if at == len(rooms):
+            row, room, row_count = row_count, seq_len, row_count + 1
+        else:
+            room = rooms[at]
+            row = by_room[room].pop()
+            if not by_room[room]:
+                del rooms[at]
+        rows[example] = row
+        if room := room - length:
+            if not by_room[room]:
+                bisect.insort(rooms, room)
+            by_room[room].append(row)
+    return rows
 
 
 @dataclass(frozen=True)
@@ -38,20 +65,20 @@ class Selection:
 def rows_of(cache: TokenCache, cutting: Cutting, selection: Selection | None = None, verifies: bool = False) -> Rows:
     kind = JoinedRows if cutting.pack and cache.trained is None else SeparateRows
 
-    def rows(table: Integers, tally: Tally, checksum: int) -> Rows:
+    def rows(table: Integers, tally: TokenCounts, checksum: int) -> Rows:
         digest = hashlib.sha256(f"{cache.digest} {cutting.seq_len} {kind.__name__} {checksum}".encode()).hexdigest()
         return kind(cache, table, cutting.seq_len, tally, digest[:32] if cache.digest else "")
 
     if kind is JoinedRows and selection is None:  # the table is one span
         table = np.vstack([cache.everything, [0]])
-        tally = Tally(rows_per_epoch(len(cache.tokens), cutting.seq_len), len(cache.tokens), len(cache.ends))
+        tally = TokenCounts(rows_per_epoch(len(cache.tokens), cutting.seq_len), len(cache.tokens), len(cache.ends))
         return rows(table, tally, zlib.crc32(table.data))
     key = json.dumps([cache.digest, *dataclasses.astuple(cutting), selection and selection.key])
     path = cache.folder / f"rows-{hashlib.sha256(key.encode()).hexdigest()[:16]}.npy"
     try:
         table, facts = np.load(path, mmap_mode="r"), json.loads(path.with_suffix(".json").read_bytes())
         if not verifies or zlib.crc32(table.data if table.size else b"") == facts["checksum"]:
-            return rows(table, Tally(**facts["tally"]), facts["checksum"])
+            return rows(table, TokenCounts(**facts["tally"]), facts["checksum"])
     except (OSError, ValueError, EOFError):  # not made, or cut short
         pass
     spans = selection.spans() if selection else cache.everything
@@ -68,7 +95,7 @@ def rows_of(cache: TokenCache, cutting: Cutting, selection: Selection | None = N
     return rows(table, tally, facts["checksum"])
 
 
-def usable_sequences(cache: TokenCache, cutting: Cutting, sequences: Spans) -> tuple[Spans, Tally]:
+def usable_sequences(cache: TokenCache, cutting: Cutting, sequences: Spans) -> tuple[Spans, TokenCounts]:
     """Of chats, each cut to a row's length. The tally says what became of the others."""
     assert cache.trained is not None
     starts, whole = sequences[0], sequences[1] - sequences[0]
@@ -79,24 +106,24 @@ def usable_sequences(cache: TokenCache, cutting: Cutting, sequences: Spans) -> t
     is_empty = ~np.fromiter(map(np.any, masks), bool, len(starts)) & ~is_dropped
     is_kept = ~is_dropped & ~is_empty
     fates = {"cut": is_long & is_kept, "dropped": is_dropped, "empty": is_empty}
-    tally = Tally(0, int(lengths[is_kept].sum()), **{fate: int(which.sum()) for fate, which in fates.items()})
+    tally = TokenCounts(0, int(lengths[is_kept].sum()), **{fate: int(which.sum()) for fate, which in fates.items()})
     return np.stack([starts, starts + lengths])[:, is_kept], tally
 
 
-def _of_text(cache: TokenCache, cutting: Cutting, spans: Spans) -> tuple[Integers, Tally]:
+def _of_text(cache: TokenCache, cutting: Cutting, spans: Spans) -> tuple[Integers, TokenCounts]:
     pieces = cut_at(spans, cache.ends)
     tokens, examples = int(np.diff(spans, axis=0).sum()), _count_documents(cache, pieces)
     if cutting.pack:
         lengths = spans[1] - spans[0]
         rows = rows_per_epoch(tokens, cutting.seq_len) if tokens else 0
-        return np.vstack([spans, np.cumsum(lengths) - lengths]), Tally(rows, tokens, examples)
+        return np.vstack([spans, np.cumsum(lengths) - lengths]), TokenCounts(rows, tokens, examples)
     starts, stops = divided(
         np.stack([pieces[0], pieces[1] - 1]), cutting.seq_len
     )  # a row's last label is the next one's first input
-    return np.stack([starts, stops + 1, np.arange(len(starts))]), Tally(len(starts), tokens, examples)
+    return np.stack([starts, stops + 1, np.arange(len(starts))]), TokenCounts(len(starts), tokens, examples)
 
 
-def _of_chats(cache: TokenCache, cutting: Cutting, spans: Spans, is_held_out: bool) -> tuple[Integers, Tally]:
+def _of_chats(cache: TokenCache, cutting: Cutting, spans: Spans, is_held_out: bool) -> tuple[Integers, TokenCounts]:
     sequences = cache.sequences
     kept, tally = usable_sequences(cache, cutting, sequences[:, contains(spans, sequences[0])])
     rows = pack(kept[1] - kept[0], cutting.seq_len) if cutting.pack else np.arange(kept.shape[1])

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from everstep.workers.contract.data_config import Tally
+from everstep.workers.contract.data_config import TokenCounts
 from everstep.workers.data.spans import Integers, Spans, contains, cut_at, intersection, union
 from everstep.workers.data.token_cache import TokenCache
 
@@ -17,7 +17,7 @@ class Rows(ABC):
     cache: TokenCache
     table: Integers  # three lines: where each span starts, where it stops, and the key by which a row finds it
     seq_len: int
-    tally: Tally
+    tally: TokenCounts
     digest: str = ""  # of its tokens and their layout
 
     @abstractmethod

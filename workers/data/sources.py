@@ -1,5 +1,6 @@
 """Finds the files that `data.train` or `data.eval` names."""
 
+import fnmatch
 import glob
 import os
 import re
@@ -10,15 +11,54 @@ from pathlib import Path
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import DataError, about
-from everstep.workers.data.remote_sources import list_objects
 from everstep.workers.data.streams import open_text
 from everstep.workers.data.token_files import with_indexes
 from everstep.workers.storage.data_sets import CARD, Choice, choose_files
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
+from everstep.workers.storage.remote_path import RemotePath
+
+
+def list_objects(source: RemotePath, output: Output | None, field: str) -> list[StoragePath]:
+    try:
+        found = [source] if source.status() else _with_prefix(source) or _remote_matches(source)
+    except OSError as error:
+        raise InputError(f"{field} is {source}, which cannot be read ({error.strerror}).") from None
+    own = tuple(f"{path}/" for path in output.written()) if output else ()
+    files = [file for file in found if not f"{file}/".startswith(own)]
+    if not files:
+        raise InputError(f"{field} is {source}, which does not exist or is empty. Correct the URL.")
+    return files
+
+
+def _with_prefix(source: RemotePath) -> list[StoragePath]:
+    """Megatron names its two files by what they have in common."""
+    tokens = source.parent / f"{source.name}.bin"
+    return [tokens] if source.parts and tokens.status() else []
+
+
+def _remote_matches(source: RemotePath) -> list[StoragePath]:
+    """Only the part that does not exist is a pattern, so a folder may be called `data [v2]`."""
+    root = source
+    while glob.has_magic("/".join(root.parts)) and not root.exists():
+        root = root.parent
+    pattern = source.parts[len(root.parts) :]
+    return [file for file in root.files() if _is_named(str(file).removeprefix(f"{root}/").split("/"), pattern)]
+
+
+def _is_named(parts: Sequence[str], pattern: Sequence[str]) -> bool:
+    """A pattern that matches a folder names all under it. Only a dot matches the dot of a hidden name."""
+    if not pattern:
+        return not any(part.startswith(".") for part in parts)
+    if not parts:
+        return False
+    is_hidden = parts[0].startswith(".") and not pattern[0].startswith(".")
+    if pattern[0] == "**":
+        return _is_named(parts, pattern[1:]) or (not is_hidden and _is_named(parts[1:], pattern))
+    return not is_hidden and fnmatch.fnmatchcase(parts[0], pattern[0]) and _is_named(parts[1:], pattern[1:])
+
 
 SAMPLE_PREFIX = "sample:"
 PYTHON_STDLIB = "sample:python-stdlib"
@@ -30,35 +70,35 @@ _CARD_CHARACTERS = 1 << 22
 
 @dataclass(frozen=True)
 class Listing:
-    files: list[Place]
-    left_out: list[Place]  # of a folder: its other splits, its card and its metadata
+    files: list[StoragePath]
+    left_out: list[StoragePath]  # of a folder: its other splits, its card and its metadata
 
 
 def list_source(source: str, output: Output | None = None, choice: Choice = Choice()) -> Listing:
     """A folder is a data set. A file or a glob is taken as written."""
-    files, folder = list_files(source, output, choice.field), f"{place_of(source)}/"
+    files, folder = list_files(source, output, choice.field), f"{storage_path(source)}/"
     is_folder = not source.startswith(SAMPLE_PREFIX) and all(str(file).startswith(folder) for file in files)
     if not is_folder and (choice.config or choice.split):
         raise InputError(f"{choice.field} gives a config or split for {source}, which is no folder. Remove it.")
     if not is_folder:
         return Listing(files, [])
     if all(_UPLOADED.fullmatch(str(file)) and str(file) == folder + file.name for file in files):
-        return Listing(files, _left_out_of_upload(place_of(source), choice.field))
+        return Listing(files, _left_out_of_upload(storage_path(source), choice.field))
     by_name = {str(file).removeprefix(folder): file for file in files}
     with about(choice.field):
         chosen = set(choose_files(source, list(by_name), _start_of(by_name.get(CARD)), choice))
     return Listing(*([file for name, file in by_name.items() if (name in chosen) is side] for side in (True, False)))
 
 
-def list_files(source: str, output: Output | None = None, field: str = "data.train") -> list[Place]:
+def list_files(source: str, output: Output | None = None, field: str = "data.train") -> list[StoragePath]:
     """In an order that depends on the names alone. Hidden files, and what the run itself writes, are left out."""
     if source == PYTHON_STDLIB:
-        return list(map(place_of, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))))
+        return list(map(storage_path, sorted(Path(sysconfig.get_path("stdlib")).glob("*.py"))))
     if source.startswith(SAMPLE_PREFIX):
         raise InputError(f"{field} is {source}, but there is no such sample. Use {PYTHON_STDLIB}.")
     with about(field):
-        if isinstance(place := place_of(source), RemotePlace):
-            return with_indexes(list_objects(place, output, field))
+        if isinstance(path := storage_path(source), RemotePath):
+            return with_indexes(list_objects(path, output, field))
         matches = _matches(source)
         if not matches:
             raise InputError(
@@ -68,17 +108,17 @@ def list_files(source: str, output: Output | None = None, field: str = "data.tra
         files = _each_once(sorted({file for match in matches for file in _files_under(match)}), output)
         if not files:
             raise InputError(f"{field} is {source}, which is empty. Put text, JSON Lines, CSV or Parquet files in it.")
-        return with_indexes(list(map(place_of, files)))
+        return with_indexes(list(map(storage_path, files)))
 
 
-def _left_out_of_upload(folder: Place, field: str) -> list[Place]:
+def _left_out_of_upload(folder: StoragePath, field: str) -> list[StoragePath]:
     """Only the client has these files."""
     with about(field):
         names = _start_of(listed).splitlines() if (listed := folder / LEFT_OUT_OF_UPLOAD).status() else []
     return [folder / name for name in names if not {"", ".", ".."} & set(name.split("/"))]
 
 
-def _start_of(file: Place | None) -> str:
+def _start_of(file: StoragePath | None) -> str:
     if file is None:
         return ""
     with open_text(file, None) as content:
@@ -115,5 +155,5 @@ def _each_once(files: Sequence[Path], output: Output | None) -> list[Path]:
     by_real_path: dict[str, Path] = {}
     for file in files:
         by_real_path.setdefault(os.path.realpath(file), file)
-    own = tuple(f"{place}/" for place in Output(canonical(str(output.root))).written()) if output else ()
+    own = tuple(f"{path}/" for path in Output(canonical(str(output.root))).written()) if output else ()
     return [file for real, file in by_real_path.items() if not f"{real}/".startswith(own)]

@@ -13,7 +13,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.data.file_formats import FileFormat
 from everstep.workers.data.records import DataError
 from everstep.workers.storage.hub import lfs_problem
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _GZIP_START = b"\x1f\x8b"
 _ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that is to be skipped
@@ -25,7 +25,7 @@ class SampleEnded(Exception):
 
 
 @contextlib.contextmanager
-def open_bytes(path: Place, sample_bytes: int | None) -> Iterator[io.BufferedReader]:
+def open_bytes(path: StoragePath, sample_bytes: int | None) -> Iterator[io.BufferedReader]:
     """Reading on after `sample_bytes`, counted after decompression, raises SampleEnded."""
     try:
         if isinstance(path, Path) and path.exists() and not path.is_file():
@@ -42,7 +42,7 @@ def open_bytes(path: Place, sample_bytes: int | None) -> Iterator[io.BufferedRea
 
 
 @contextlib.contextmanager
-def open_text(path: Place, sample_bytes: int | None) -> Iterator[TextIO]:
+def open_text(path: StoragePath, sample_bytes: int | None) -> Iterator[TextIO]:
     try:
         with open_bytes(path, sample_bytes) as content, io.TextIOWrapper(content, _encoding(content)) as file:
             yield file
@@ -52,11 +52,11 @@ def open_text(path: Place, sample_bytes: int | None) -> Iterator[TextIO]:
         ) from None
 
 
-def damaged(path: Place, error: Exception) -> InputError:
+def damaged(path: StoragePath, error: Exception) -> InputError:
     return DataError(f"{path} is damaged or cut short ({str(error).strip()}). Copy or save it again.")
 
 
-def _decompressed(path: Place, raw: io.BufferedReader) -> contextlib.AbstractContextManager[Any]:
+def _decompressed(path: StoragePath, raw: io.BufferedReader) -> contextlib.AbstractContextManager[Any]:
     """The content decides: browsers unpack a download but keep its name, and pandas' `.parquet.gzip` is Parquet."""
     start = raw.peek(64)
     if problem := lfs_problem(start):
@@ -94,7 +94,7 @@ def _encoding(content: io.BufferedReader) -> str:
     return "utf-16" if content.peek(2).startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
-def _first_undecodable_line(path: Place) -> int:
+def _first_undecodable_line(path: StoragePath) -> int:
     line = 1
     with open_bytes(path, None) as content:
         decoder = codecs.getincrementaldecoder(_encoding(content))()

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import TextIO
 
 from everstep.workers.data.records import MAX_RECORD_CHARACTERS, Position, Record, first_present, spellings, why_not_one
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _SEPARATORS = ",;\t|"
 _NO_SEPARATOR = "\ud800"  # decoded text cannot hold it
@@ -15,7 +15,7 @@ _EXCEL_HINT = re.compile(r"sep=.\s*")
 _QUOTING = 'Put a cell that holds a separator, a line break or a " in quotes, and double each " inside.'
 
 
-def read_table(path: Place, file: TextIO, columns: Sequence[str]) -> Iterator[Record]:
+def read_table(path: StoragePath, file: TextIO, columns: Sequence[str]) -> Iterator[Record]:
     """It must have one of `columns`."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     lines = _lines(path, file)
@@ -43,7 +43,7 @@ def read_table(path: Place, file: TextIO, columns: Sequence[str]) -> Iterator[Re
             yield Record(dict(zip(header, cells, strict=True)), position)
 
 
-def _lines(path: Place, file: TextIO) -> Iterator[str]:
+def _lines(path: StoragePath, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARACTERS), ""), 1):
         if len(line) >= MAX_RECORD_CHARACTERS:
             raise Position(path, number).too_long()

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, SizePhase, Source, Tally
+from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, SizePhase, Source, TokenCounts
 from everstep.workers.contract.layout import ceil_div
 
 
@@ -34,7 +34,7 @@ def completed(config: RunConfig) -> DataConfig:
     data = config.data
     if data.sources:
         return data
-    tally = Tally(rows_per_epoch(data.token_count, data.seq_len), data.token_count)
+    tally = TokenCounts(rows_per_epoch(data.token_count, data.seq_len), data.token_count)
     return dataclasses.replace(
         data,
         sources=(Source("data.train", DataKind.TEXT, 0, len(data.files), tally),),

@@ -16,7 +16,7 @@ from everstep.workers.data.parts import Encoded
 from everstep.workers.data.records import DataError
 from everstep.workers.data.spans import content_hash, id_of
 from everstep.workers.data.streams import damaged, open_bytes
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _BLOCK_TOKENS = 1 << 18
 _INDEX_HEADER = struct.Struct("<9sQBQQ")
@@ -24,9 +24,9 @@ _INDEX_START = b"MMIDIDX\0\0", 1
 _INDEX_TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
-def with_indexes(files: Sequence[Place]) -> list[Place]:
+def with_indexes(files: Sequence[StoragePath]) -> list[StoragePath]:
     """Either file of a Megatron pair stands for both, and the index follows its tokens."""
-    paired: dict[str, Place] = {}
+    paired: dict[str, StoragePath] = {}
     for file in files:
         pair = [file.parent / f"{file.name[:-4]}{suffix}" for suffix in (".bin", ".idx")]
         is_pair = file.suffix in (".bin", ".idx") and all(member.status() for member in pair)
@@ -35,7 +35,7 @@ def with_indexes(files: Sequence[Place]) -> list[Place]:
 
 
 def read_tokens(
-    files: Sequence[Place], index: int, end_id: int, pad_id: int | None, vocab_size: int, is_sample: bool = False
+    files: Sequence[StoragePath], index: int, end_id: int, pad_id: int | None, vocab_size: int, is_sample: bool = False
 ) -> Iterator[Encoded]:
     """In blocks. An index gives none, as it is read with its tokens."""
     file = files[index]
@@ -43,7 +43,7 @@ def read_tokens(
         return
     if FileFormat.of(file.name).suffix.lower() == ".npy":
         blocks = _read_array(file, end_id, pad_id)
-    elif [place.suffix for place in files[index : index + 2]] == [".bin", ".idx"]:
+    elif [path.suffix for path in files[index : index + 2]] == [".bin", ".idx"]:
         blocks = _read_megatron(file, files[index + 1], is_sample)
     elif file.suffix == ".bin":
         raise DataError(f"{file} has no .idx beside it to give its type of number. Add that, or save it as .npy.")
@@ -69,7 +69,7 @@ def read_tokens(
             return
 
 
-def _read_array(path: Place, end_id: int, pad_id: int | None) -> Iterator[Encoded]:
+def _read_array(path: StoragePath, end_id: int, pad_id: int | None) -> Iterator[Encoded]:
     """Each row of a matrix is a document. In a flat array, the end token ends one. Padding is left out."""
     with open_bytes(path, None) as file:
         try:
@@ -119,7 +119,7 @@ def _without_padding(rows: NDArray[Any], end_id: int, pad_id: int | None) -> Enc
     return Encoded(rows[is_kept], np.cumsum(lengths[lengths > 0]))
 
 
-def _read_megatron(path: Place, index: Place, is_sample: bool) -> Iterator[Encoded]:
+def _read_megatron(path: StoragePath, index: StoragePath, is_sample: bool) -> Iterator[Encoded]:
     with open_bytes(index, None) as file:
         header = file.read(_INDEX_HEADER.size).ljust(_INDEX_HEADER.size, b"\0")
         magic, version, code, sequences, documents = _INDEX_HEADER.unpack(header)
@@ -137,7 +137,7 @@ def _read_megatron(path: Place, index: Place, is_sample: bool) -> Iterator[Encod
 
 
 def _document_ends(
-    path: Place, index: io.BufferedReader, dtype: np.dtype[Any], sequences: int, documents: int
+    path: StoragePath, index: io.BufferedReader, dtype: np.dtype[Any], sequences: int, documents: int
 ) -> NDArray[np.int64]:
     lengths = np.frombuffer(index.read(4 * sequences), "<i4")
     offsets = np.frombuffer(index.read(8 * sequences), "<i8")
@@ -150,7 +150,7 @@ def _document_ends(
 
 
 def _blocks(
-    path: Place, file: io.BufferedReader, dtype: np.dtype[Any], count: int, block_tokens: int
+    path: StoragePath, file: io.BufferedReader, dtype: np.dtype[Any], count: int, block_tokens: int
 ) -> Iterator[tuple[int, NDArray[Any]]]:
     for before in range(0, count, block_tokens):
         wanted = min(block_tokens, count - before) * dtype.itemsize
@@ -159,5 +159,5 @@ def _blocks(
         yield before, np.frombuffer(content, dtype)
 
 
-def _size_bytes(path: Place) -> int:
+def _size_bytes(path: StoragePath) -> int:
     return status.size_bytes if (status := path.status()) else 0

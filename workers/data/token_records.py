@@ -25,11 +25,11 @@ from everstep.workers.data.parts import Encoded
 from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import BadRecordError, Record, key_of, parse_records
 from everstep.workers.data.spans import content_id
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 
 def read_token_records(
-    path: Place, kind: DataKind, vocab_size: int, sample_bytes: int | None = None
+    path: StoragePath, kind: DataKind, vocab_size: int, sample_bytes: int | None = None
 ) -> Iterator[Encoded]:
     others = {key_of(name) for name in column_names(path, sample_bytes)} - NOT_MASKS  # any of them may be a mask
     needs_labels = False

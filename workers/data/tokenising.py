@@ -15,7 +15,7 @@ from everstep.workers.data.fingerprints import fingerprint, open_location
 from everstep.workers.data.parts import HERE, Progress, Tokenising, map_here
 from everstep.workers.data.records import DataError
 from everstep.workers.data.token_cache import FORMAT_VERSION, CacheWriter, TokenCache, Written, locked, tokens_folder
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _PART_CHARACTERS = 1 << 20
 _ITEM_CHARACTERS = 64  # what an item costs beyond its text
@@ -69,37 +69,37 @@ def _write(writer: CacheWriter, files: Sequence[DataFile], encoder: Encoder, how
 
 def _parts(files: Sequence[DataFile], encoder: Encoder, done: Written) -> Iterator[_Part]:
     """Those that are still to do. None holds text of a file that is not as its fingerprint says."""
-    places = [open_location(file.path) for file in files]
-    sizes = places[0].map(_size_bytes, places)
+    paths = [open_location(file.path) for file in files]
+    sizes = paths[0].map(_size_bytes, paths)
     first, part = len(done.file_documents), _Part()
     bytes_before, total_bytes = sum(sizes[:first]), max(1, sum(sizes))
     for index in range(first, len(files)):
         file, documents, characters = files[index], 0, 0
-        for number, (item, length, ended) in enumerate(encoder.read(places, index), 1):
+        for number, (item, length, ended) in enumerate(encoder.read(paths, index), 1):
             documents, characters = documents + ended, characters + length
             if index == first and number <= done.items:
                 continue
             part.items.append(item)
             part.characters += length + _ITEM_CHARACTERS
             if part.characters >= _PART_CHARACTERS:
-                _check_unchanged(file, places[index])
+                _check_unchanged(file, paths[index])
                 share = (bytes_before + min(sizes[index], _stored_bytes(file, characters))) / total_bytes
                 part.items_of_next_file, part.path, part.share = number, file.path, share
                 yield part
                 part = _Part()
-        _check_unchanged(file, places[index])
+        _check_unchanged(file, paths[index])
         part.file_documents.append(documents)
         bytes_before += sizes[index]
     part.path = files[-1].path
     yield part
 
 
-def _check_unchanged(file: DataFile, place: Place) -> None:
+def _check_unchanged(file: DataFile, place: StoragePath) -> None:
     if fingerprint(place, file).sha256 != file.sha256:
         raise DataError(f"{file.path} has changed since the run began. Restore the file.")
 
 
-def _size_bytes(place: Place) -> int:
+def _size_bytes(place: StoragePath) -> int:
     with contextlib.suppress(OSError):  # reading it will say why
         if status := place.status():
             return status.size_bytes

@@ -27,8 +27,8 @@ from everstep.workers.data.tokenizer_files import (
 )
 from everstep.workers.storage import hub
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 BYTES = "bytes"
 _FACTS = "everstep.json"  # beside a run's copy, and not in its export
@@ -78,22 +78,22 @@ class Tokenizer:
         cls, source: ModelSource, model_settings: Mapping[str, Any] | None = None, trusts_code: bool = False
     ) -> "Tokenizer":
         """As AutoTokenizer does. It is refused if an export with those settings would read it otherwise."""
-        places = find_files(source)
-        if not places:
+        paths = find_files(source)
+        if not paths:
             raise InputError(
                 f"model.tokenizer: {source.location} has no {DEFINITION} or other vocabulary. Give a folder that holds "
                 "one, or a hub id such as Org/Name. Or set model.tokenizer to bytes."
             )
         if config := hub.find_file(source, hub.CONFIG):
-            places[hub.CONFIG] = config
-        files = {name: hub.read_file(place) for name, place in places.items()}
+            paths[hub.CONFIG] = config
+        files = {name: hub.read_file(path) for name, path in paths.items()}
         return cls(*describe(files, source, model_settings, trusts_code), source.location)
 
     @classmethod
     def of_run(cls, config: RunConfig) -> "Tokenizer":
         folder = Output(config.output).tokenizer
         try:
-            files = {_name_in(folder, place): hub.read_file(place) for place in folder.files()}
+            files = {_name_in(folder, path): hub.read_file(path) for path in folder.files()}
         except OSError as error:
             raise InputError(f"{folder} cannot be read ({error.strerror}). Check its permissions.") from None
         if DEFINITION not in files:
@@ -105,13 +105,13 @@ class Tokenizer:
         files[hub.CONFIG] = json.dumps(config.model.settings).encode()
         return cls(*describe(files, ModelSource(str(folder)), None), str(folder))
 
-    def save(self, destination: Path | Place) -> None:
+    def save(self, destination: Path | StoragePath) -> None:
         """The facts come last, and say that the rest is transformers' own."""
-        folder = place_of(destination)
+        folder = storage_path(destination)
         files = self.files | {_FACTS: json.dumps(dataclasses.asdict(self.facts)).encode()}
-        for place in folder.files():
-            if _name_in(folder, place) not in (*files, hub.GENERATION_SETTINGS):
-                place.remove()
+        for path in folder.files():
+            if _name_in(folder, path) not in (*files, hub.GENERATION_SETTINGS):
+                path.remove()
         for name, content in files.items():
             (folder / name).parent.make_folder(parents=True)
             (folder / name).overwrite(content)
@@ -220,8 +220,8 @@ class Tokenizer:
         return bool(across[: len(before)] == before)
 
 
-def _name_in(folder: Place, place: Place) -> str:
-    return str(place).removeprefix(f"{folder}/")
+def _name_in(folder: StoragePath, path: StoragePath) -> str:
+    return str(path).removeprefix(f"{folder}/")
 
 
 @functools.lru_cache(maxsize=1)

@@ -11,8 +11,8 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.processes.calls import CallError, call
 from everstep.workers.storage import hub, hub_access
 from everstep.workers.storage.answers import cached_answer
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 DEFINITION = "tokenizer.json"
 SETTINGS = "tokenizer_config.json"
@@ -36,12 +36,12 @@ class TokenizerFacts:
     splits_special_tokens: bool = False
 
 
-def find_files(source: ModelSource) -> dict[str, Place]:
+def find_files(source: ModelSource) -> dict[str, StoragePath]:
     """By name, as many mirrors of the hub give no listing. None, if there is no vocabulary."""
     found = _present(source, [DEFINITION]) or _present(source, list(_OTHER_VOCABULARIES))
     if not found:
         return {}
-    more = ["tool_use.jinja"] if source.revision else (place_of(source.location) / MORE_TEMPLATES).names()
+    more = ["tool_use.jinja"] if source.revision else (storage_path(source.location) / MORE_TEMPLATES).names()
     return found | _present(source, [*_BESIDE_THE_VOCABULARY, *(f"{MORE_TEMPLATES}/{name}" for name in more)])
 
 
@@ -68,5 +68,5 @@ def describe(
     return saved, from_plain(TokenizerFacts, answer["facts"])
 
 
-def _present(source: ModelSource, names: list[str]) -> dict[str, Place]:
+def _present(source: ModelSource, names: list[str]) -> dict[str, StoragePath]:
     return {name: file for name in names if (file := hub.find_file(source, name))}

@@ -42,7 +42,7 @@ def _multiplied(inputs: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     return torch.cat([product(inputs[span], own) for span, own in zip(groups.spans, weight, strict=True)])
 
 
-def _summed_products(left: Tensor, right: Tensor, weight: Tensor, groups: Groups) -> Tensor:
+def _weight_gradients(left: Tensor, right: Tensor, weight: Tensor, groups: Groups) -> Tensor:
     if _is_fused(left, weight):
         return functional.grouped_mm(left.T, right, offs=groups.ends)
     return torch.stack([product(left[span].T, right[span].T) for span in groups.spans])
@@ -64,5 +64,5 @@ class _Grouped(torch.autograd.Function):
         if not weight.requires_grad:
             return inputs_gradient, None, None, None, None
         left, right = (gradient, ctx.saved_tensors[0].detach())[:: -1 if ctx.is_transposed else 1]
-        weight_gradient = ctx.matmuls.weight_gradient(weight, lambda: _summed_products(left, right, weight, groups))
+        weight_gradient = ctx.matmuls.weight_gradient(weight, lambda: _weight_gradients(left, right, weight, groups))
         return inputs_gradient, weight_gradient, None, None, None

@@ -9,7 +9,7 @@ from torch import Tensor
 ALIGNMENT = 16  # of each dimension of such a product
 
 
-def float8_product(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
+def float8_matmul(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:
     """Each token has a scale of its own and the weights' gradients stay in bf16, so micro-batches do not matter.
 
     A device without fp8 units rounds in the same way, and multiplies in higher precision.

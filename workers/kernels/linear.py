@@ -1,5 +1,6 @@
 """The one replacement for nn.Linear. Its backward pass can defer the weight's gradient."""
 
+import collections
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,8 +9,29 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from everstep.workers.kernels.tape import Tape
-from everstep.workers.kernels.torch_private import onednn_linear
+from everstep.workers.kernels.torch_private import onednn_linear, version_of
+
+
+class Tape:
+    def __init__(self, is_used: bool = False) -> None:
+        self.is_used, self.is_replaying = is_used, False
+        self._kept: collections.deque[list[tuple[Tensor, int]]] = collections.deque()
+
+    def keep(self, compute: Callable[[], tuple[Tensor, ...]]) -> tuple[Tensor, ...]:
+        if not self.is_used:
+            return compute()
+        if not self.is_replaying:
+            results = compute()
+            self._kept.append([(result.detach(), version_of(result)) for result in results])
+            return results
+        kept = self._kept.popleft()
+        if any(version_of(result) != version for result, version in kept):
+            raise RuntimeError("it changes the result of a matrix product in place")
+        return tuple(result for result, _ in kept)
+
+    def keep_one(self, compute: Callable[[], Tensor]) -> Tensor:
+        return self.keep(lambda: (compute(),))[0]
+
 
 _ONEDNN_FROM_OPERATIONS = 1 << 24  # below this, setting it up costs more than it gains
 
@@ -30,7 +52,7 @@ def product(left: Tensor, right: Tensor) -> Tensor:
     return functional.linear(left, right)
 
 
-def add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
+def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
     if total.dtype == left.dtype:
         total.addmm_(left, right.T)
     else:
@@ -63,13 +85,13 @@ class Linear(nn.Linear):
         if self.multiply:
             outputs = self.multiply(inputs, self.weight)
         elif self.matmuls:
-            outputs = _Product.apply(inputs, self.weight, self.matmuls, self.is_partial)  # type: ignore[no-untyped-call]
+            outputs = _Matmul.apply(inputs, self.weight, self.matmuls, self.is_partial)  # type: ignore[no-untyped-call]
         else:
             return functional.linear(inputs, self.weight, bias)
         return outputs if bias is None else outputs + bias
 
 
-class _Product(torch.autograd.Function):
+class _Matmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, inputs: Tensor, weight: Tensor, matmuls: Matmuls, is_partial: bool) -> Tensor:
         ctx.weight, ctx.matmuls, tape = weight, matmuls, matmuls.tape

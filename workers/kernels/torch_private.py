@@ -1,7 +1,9 @@
 """Every private name of PyTorch and transformers that Everstep uses."""
 
+import functools
 import importlib
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor, nn
@@ -84,3 +86,16 @@ def router_recorders(model: nn.Module) -> list[Any]:
 def fp32_names(model: Any) -> list[str]:
     """Parts of the names of the weights that transformers never casts."""
     return list(model._keep_in_fp32_modules_strict or ())
+
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def uncompiled(function: F) -> F:
+    """As torch.compiler.disable, which takes seconds to import the compiler."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **named: Any) -> Any:
+        return (torch.compiler.disable(function) if torch.compiler.is_compiling() else function)(*arguments, **named)
+
+    return cast(F, call)

@@ -20,8 +20,8 @@ from everstep.workers.state.pieces import Piece
 from everstep.workers.state.tensor_files import header_of
 from everstep.workers.storage import hub
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 MAX_FILE_VALUES = 1 << 30
 ADAPTER = "adapter"
@@ -43,10 +43,10 @@ class ModelFile:
     read: Callable[[], Iterator[bytes | memoryview]]
 
 
-def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path | Place) -> None:
+def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path | StoragePath) -> None:
     """Replaces `destination`. A folder appears only once it is whole; in a store, config.json comes last."""
     files = model_files(config, checkpoint)
-    with place_of(destination).replacing_folder() as folder:
+    with storage_path(destination).replacing_folder() as folder:
         for file in files:
             (folder / file.name).parent.make_folder()
             with (folder / file.name).writing() as sink:

@@ -18,8 +18,8 @@ from everstep.workers.state.tensor_files import WeightFile
 from everstep.workers.storage import hub
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.storage.hub_requests import HubFile, cached_file
-from everstep.workers.storage.place import Place, Readable
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import Readable, StoragePath
+from everstep.workers.storage.paths import storage_path
 
 SINGLE_FILE = "model.safetensors"
 INDEX = f"{SINGLE_FILE}.index.json"
@@ -29,7 +29,7 @@ _CONVERSION_SECONDS = 3600
 _REQUESTS_AT_ONCE = 16
 
 
-def listed_files(source: ModelSource) -> list[Place]:
+def listed_files(source: ModelSource) -> list[StoragePath]:
     """Those of a folder that are there, with their index."""
     names, index = _names(source, hub.find_file)
     return [*filter(None, [index, *(hub.find_file(source, name) for name in names)])]
@@ -85,7 +85,7 @@ def current_versions(model: ModelConfig) -> tuple[str, ...] | None:
     """None unless it is a folder that has weights now."""
     if model.source.revision or not model.pretrained:
         return None
-    folder = place_of(model.source.location)
+    folder = storage_path(model.source.location)
     return tuple(version_of(folder / name) for name in _names(model.source, hub.find_file)[0]) or None
 
 
@@ -98,7 +98,7 @@ def _required_names(source: ModelSource, find: Callable[[ModelSource, str], obje
     )
 
 
-def _names(source: ModelSource, find: Callable[[ModelSource, str], object]) -> tuple[list[str], Place | None]:
+def _names(source: ModelSource, find: Callable[[ModelSource, str], object]) -> tuple[list[str], StoragePath | None]:
     """In the order in which transformers prefers them."""
     for single in (SINGLE_FILE, _PICKLED_FILE):
         if find(source, single):
@@ -108,11 +108,11 @@ def _names(source: ModelSource, find: Callable[[ModelSource, str], object]) -> t
     return [], None
 
 
-def _indexed_names(index: Place) -> list[str]:
-    places = hub.read_json_object(index).get("weight_map")
-    if not (isinstance(places, dict) and places and all(isinstance(name, str) for name in places.values())):
+def _indexed_names(index: StoragePath) -> list[str]:
+    paths = hub.read_json_object(index).get("weight_map")
+    if not (isinstance(paths, dict) and paths and all(isinstance(name, str) for name in paths.values())):
         raise InputError(f"model.from: {index} has no weight_map of tensors to file names. Restore the file.")
-    names = sorted(set(places.values()))
+    names = sorted(set(paths.values()))
     for name in names:
         if not name.isprintable() or {"", ".."} & set(name.split("/")):
             raise InputError(f"model.from: {index} names {name!r}, outside the model's folder. Restore the file.")
@@ -120,14 +120,14 @@ def _indexed_names(index: Place) -> list[str]:
 
 
 def _undownloaded(source: ModelSource, name: str) -> Readable:
-    return place_of(path) if (path := cached_file(source, name)) else HubFile(source, name)
+    return storage_path(path) if (path := cached_file(source, name)) else HubFile(source, name)
 
 
 def _find_undownloaded(source: ModelSource, name: str) -> object:
     return _undownloaded(source, name).status()
 
 
-def _as_safetensors(pickled: Place) -> Place:
+def _as_safetensors(pickled: StoragePath) -> StoragePath:
     """Converted once on each node, so that a rank can read only its own rows."""
     folder = cache_folder() / "weights"
     converted = folder / hashlib.sha256(f"{pickled} {pickled.status()}".encode()).hexdigest()[:32]
@@ -135,10 +135,10 @@ def _as_safetensors(pickled: Place) -> Place:
     with FileLock(converted.with_suffix(".lock")):
         if not converted.exists():
             _convert(pickled, converted)
-    return place_of(converted)
+    return storage_path(converted)
 
 
-def _convert(pickled: Place, converted: Path) -> None:
+def _convert(pickled: StoragePath, converted: Path) -> None:
     local, staged = converted.with_suffix(".bin"), converted.with_suffix(".partial")
     with pickled.reading() as file:
         if problem := hub.lfs_problem(file.peek(64)):

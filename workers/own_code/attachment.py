@@ -15,7 +15,7 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
-from everstep.workers.contract.link import Assignment
+from everstep.workers.contract.link import TrainerSetup
 from everstep.workers.contract.reports import StepRecord
 from everstep.workers.kernels.torch_private import count_collectives
 from everstep.workers.processes.progress import Progress, show_collectives
@@ -27,12 +27,12 @@ _COUNTING_SECONDS = 0.2
 
 
 class Attachment:
-    def __init__(self, assignment: Assignment, connection: Connection) -> None:
-        self.assignment, self.link = assignment, AgentLink(connection)
-        memory = map_shared(assignment.progress_path)
+    def __init__(self, setup: TrainerSetup, connection: Connection) -> None:
+        self.setup, self.link = setup, AgentLink(connection)
+        memory = map_shared(setup.progress_path)
         self.progress = Progress(memory)
         faulthandler.enable()
-        faulthandler.register(signal.SIGUSR1, os.open(assignment.stacks_path, os.O_WRONLY | os.O_APPEND))
+        faulthandler.register(signal.SIGUSR1, os.open(setup.stacks_path, os.O_WRONLY | os.O_APPEND))
         threading.Thread(target=_keep_counting, args=[memory], name="everstep", daemon=True).start()
 
     def report_step(self, step: int, seconds: float, reported: Mapping[str, Any]) -> None:
@@ -43,7 +43,7 @@ class Attachment:
             if isinstance(value, numbers.Real) and math.isfinite(value)
         }
         loss, grad_norm, lr, tokens = (values.pop(name, None) for name in ("loss", "grad_norm", "lr", "tokens"))
-        generation, metrics = self.assignment.launch.generation, values or None
+        generation, metrics = self.setup.launch.generation, values or None
         self.link.send(
             StepRecord(
                 step,
@@ -61,11 +61,11 @@ class Attachment:
         )
 
 
-def hand_over(assignment: Assignment, connection: Connection) -> None:
+def hand_over(setup: TrainerSetup, connection: Connection) -> None:
     """To this process, and to those that it starts."""
     descriptors = os.dup(connection.fileno()), os.memfd_create("assignment")
     with open(descriptors[1], "wb", closefd=False) as file:
-        pickle.dump(assignment, file)
+        pickle.dump(setup, file)
     for descriptor in descriptors:
         os.set_inheritable(descriptor, True)
     os.environ[_DESCRIPTORS] = " ".join(map(str, descriptors))

@@ -21,20 +21,20 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from everstep.workers.agent.environment import THREADS
 from everstep.workers.contract.config import CodeConfig
-from everstep.workers.contract.link import Assignment
+from everstep.workers.contract.link import TrainerSetup
 from everstep.workers.contract.reports import Phase, TrainersReady
 from everstep.workers.contract.snapshots import Address
 from everstep.workers.own_code.attachment import Attachment, attach, hand_over
 from everstep.workers.own_code.commands import PYTHON, command_of_rank
 from everstep.workers.own_code.workdir import local_workdir
 from everstep.workers.processes import linux
+from everstep.workers.processes.environment import THREADS
 from everstep.workers.trainer.agent_link import AgentLink
 from everstep.workers.trainer.device import claim_device
 from everstep.workers.trainer.errors import report_of
 from everstep.workers.trainer.forked import warm_up, works_in_fork
-from everstep.workers.trainer.known_answer import check_device
+from everstep.workers.trainer.resilience.known_answer import check_device
 
 __all__ = ["main", "warm_up", "works_in_fork"]
 
@@ -45,12 +45,12 @@ _LAST_TURN_SECONDS = 0.1  # for gloo's threads, which abort the process if they 
 
 def main(descriptors: Sequence[int]) -> None:
     connection = Connection(descriptors[0])
-    assignment: Assignment = connection.recv()
-    config = assignment.launch.config
+    setup: TrainerSetup = connection.recv()
+    config = setup.launch.config
     assert isinstance(config, CodeConfig)
-    _lead_own_group(assignment.launch.rendezvous, descriptors[1] if descriptors[1:] else None)
-    _test_device(assignment, connection)
-    hand_over(assignment, connection)
+    _lead_own_group(setup.launch.rendezvous, descriptors[1] if descriptors[1:] else None)
+    _test_device(setup, connection)
+    hand_over(setup, connection)
     connection.close()
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGTERM])
     signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -58,28 +58,28 @@ def main(descriptors: Sequence[int]) -> None:
     assert attachment
     try:
         os.chdir(local_workdir(config))
-        os.environ.update(torchrun_variables(assignment))
+        os.environ.update(torchrun_variables(setup))
         _run(config, attachment)
     except Exception as error:
         traceback.print_exc()
         is_victim = any(sign in str(error) for sign in _LOST_PEER)
-        generation, rank = assignment.launch.generation, assignment.seat.rank
+        generation, rank = setup.launch.generation, setup.assignment.rank
         attachment.link.send(report_of(error, generation, rank, attachment.progress.step, is_victim))
         attachment.link.wait_for_the_end()
     sys.exit(0)
 
 
-def torchrun_variables(assignment: Assignment) -> dict[str, str]:
-    launch, rank = assignment.launch, assignment.seat.rank
+def torchrun_variables(setup: TrainerSetup) -> dict[str, str]:
+    launch, rank = setup.launch, setup.assignment.rank
     nodes = [node for node, (_, devices) in enumerate(launch.devices_by_node) for _ in devices]
     variables = {
         "RANK": rank,
-        "LOCAL_RANK": assignment.node_devices.index(assignment.seat.device),
+        "LOCAL_RANK": setup.node_devices.index(setup.assignment.device),
         "GROUP_RANK": nodes[rank],
         "ROLE_RANK": rank,
         "ROLE_NAME": "default",
         "WORLD_SIZE": len(nodes),
-        "LOCAL_WORLD_SIZE": len(assignment.node_devices),
+        "LOCAL_WORLD_SIZE": len(setup.node_devices),
         "GROUP_WORLD_SIZE": len(launch.devices_by_node),
         "ROLE_WORLD_SIZE": len(nodes),
         "MASTER_ADDR": launch.rendezvous.host,
@@ -99,7 +99,7 @@ def torchrun_variables(assignment: Assignment) -> dict[str, str]:
 
 
 def _run(config: CodeConfig, attachment: Attachment) -> None:
-    launch, rank = attachment.assignment.launch, attachment.assignment.seat.rank
+    launch, rank = attachment.setup.launch, attachment.setup.assignment.rank
     attachment.progress.enter(Phase.WORKING)
     if config.ray_train:
         from everstep.workers.own_code.ray_train import drive  # which imports Ray
@@ -178,14 +178,14 @@ def _accompany(leader: int, rendezvous: Address, listener: int | None) -> None:
         os.killpg(0, signal.SIGKILL)
 
 
-def _test_device(assignment: Assignment, connection: Connection) -> None:
+def _test_device(setup: TrainerSetup, connection: Connection) -> None:
     """In another process, so that the code finds CUDA untouched."""
     if (tester := os.fork()) == 0:
         try:
-            check_device(claim_device(assignment.seat, assignment.node_devices))
+            check_device(claim_device(setup.assignment, setup.node_devices))
         except Exception as error:
             with contextlib.suppress(OSError):
-                connection.send(report_of(error, assignment.launch.generation, assignment.seat.rank, 0, False))
+                connection.send(report_of(error, setup.launch.generation, setup.assignment.rank, 0, False))
             os._exit(1)
         os._exit(0)
     if (status := os.waitstatus_to_exitcode(os.waitpid(tester, 0)[1])) < 0:

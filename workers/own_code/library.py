@@ -32,11 +32,11 @@ from everstep.workers.state.reader import Shard
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.storage.output import Output
 from everstep.workers.trainer.agreement import Votes
-from everstep.workers.trainer.copiers import HostCopier
 from everstep.workers.trainer.errors import report_of
-from everstep.workers.trainer.restore import snapshot_shards
-from everstep.workers.trainer.snapshotter import Snapshotter
-from everstep.workers.trainer.verification import StateGuard
+from everstep.workers.trainer.resilience.copiers import HostCopier
+from everstep.workers.trainer.resilience.restore import snapshot_shards
+from everstep.workers.trainer.resilience.snapshotter import Snapshotter
+from everstep.workers.trainer.resilience.verification import StateGuard
 
 
 class Loop:
@@ -88,7 +88,7 @@ class _Protected:
             raise RuntimeError("a job has one loop of steps. Count epochs and stages within it.")
         _Protected.has_begun = True
         self._attachment, self._state, self._reported = attachment, state, reported
-        self._launch, self._rank = attachment.assignment.launch, attachment.assignment.seat.rank
+        self._launch, self._rank = attachment.setup.launch, attachment.setup.assignment.rank
         if self._launch.layout.devices > 1 and not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before Loop.steps.")
         check_supported(state)
@@ -165,9 +165,9 @@ class _Protected:
             link.send(TrainersReady(launch.generation, time.time()))
 
     def _open_shards(self, wanted: Mapping[str, Piece]) -> Iterable[Shard]:
-        source, assignment = self._launch.source, self._attachment.assignment
+        source, setup = self._launch.source, self._attachment.setup
         if isinstance(source, SnapshotSource):
-            return snapshot_shards(None, source, self._rank, assignment.local_shards, assignment.transfer_secret)
+            return snapshot_shards(None, source, self._rank, setup.local_shards, setup.transfer_secret)
         assert isinstance(source, CheckpointId)
         shards = CheckpointFiles(Output(self._launch.config.output), source).open()
         for shard in shards:

@@ -18,13 +18,13 @@ from ray.exceptions import RayActorError
 from ray.train.torch import TorchConfig, TorchTrainer
 from ray.util.queue import Queue
 
-from everstep.workers.agent.environment import JOB_VARIABLES, visible_devices
 from everstep.workers.contract.config import CodeConfig
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 from everstep.workers.contract.reports import TrainersReady, WorkerFailed, WorkerStarted
 from everstep.workers.own_code.attachment import Attachment
 from everstep.workers.own_code.ray_private import give_worker_a_gpu
 from everstep.workers.own_code.workdir import local_workdir
+from everstep.workers.processes.environment import JOB_VARIABLES, visible_devices
 from everstep.workers.storage.output import Output
 
 train: Any = ray.train  # its annotations are those of an older version
@@ -34,7 +34,7 @@ _FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
-class _Seating:
+class _RankDevices:
     config: CodeConfig
     generation: int
     devices_by_node: dict[str, tuple[str, ...]]
@@ -49,16 +49,16 @@ class _Report:
 
 
 def drive(config: CodeConfig, attachment: Attachment) -> None:
-    launch, output = attachment.assignment.launch, Output(config.output)
+    launch, output = attachment.setup.launch, Output(config.output)
     ray.init(log_to_driver=True)
     environment = {name: os.environ[name] for name in [*json.loads(os.environ[JOB_VARIABLES]), "EVERSTEP_OUTPUT"]}
     news = Queue(actor_options={"num_cpus": 0})
-    seating = _Seating(config, launch.generation, dict(launch.devices_by_node), environment, news)
+    rank_devices = _RankDevices(config, launch.generation, dict(launch.devices_by_node), environment, news)
     nodes = [{"ray.io/node-id": node_id} for node_id, devices in launch.devices_by_node for _ in devices]
     trainer = TorchTrainer(
         _run_loop,
         train_loop_config={"name": config.ray_train},
-        torch_config=_SeatingConfig(seating, "nccl" if attachment.assignment.seat.on_gpu else "gloo"),
+        torch_config=_RankDevicesConfig(rank_devices, "nccl" if attachment.setup.assignment.on_gpu else "gloo"),
         # The job's reservations hold the devices, and a bundle cannot be empty.
         scaling_config=train.ScalingConfig(
             num_workers=len(nodes), resources_per_worker={"CPU": 0, "memory": 1}, label_selector=nodes
@@ -82,7 +82,7 @@ def drive(config: CodeConfig, attachment: Attachment) -> None:
 
 def _relay(news: Queue, attachment: Attachment, output: Output) -> None:
     """Each report is a step. After a restart, they count on from the one whose checkpoint Ray Train resumes."""
-    generation, saved = attachment.assignment.launch.generation, output.ray_train / _SAVED_STEP
+    generation, saved = attachment.setup.launch.generation, output.ray_train / _SAVED_STEP
     step = saved_step = json.loads(saved.read_bytes())["step"] if saved.status() else 0
     since = time.monotonic()
     while (message := news.get()) is not None:
@@ -119,35 +119,37 @@ class _Reporter(ray.train.UserCallback):
         self._news.put((rank, summary[:500], has_died(rank)))
 
 
-class _SeatingConfig(TorchConfig):
+class _RankDevicesConfig(TorchConfig):
     """Seats each worker before it joins the process group."""
 
-    def __init__(self, seating: _Seating, backend: str) -> None:
+    def __init__(self, rank_devices: _RankDevices, backend: str) -> None:
         super().__init__(backend=backend)
-        self.seating = seating
+        self.rank_devices = rank_devices
 
     @property
     def backend_cls(self) -> type:
         class Backend(super().backend_cls):  # type: ignore[misc]
             share_cuda_visible_devices = False
 
-            def on_start(self, worker_group: Any, backend_config: _SeatingConfig) -> None:
-                worker_group.execute(_take_seat, seating=backend_config.seating)
+            def on_start(self, worker_group: Any, backend_config: _RankDevicesConfig) -> None:
+                worker_group.execute(_take_rank, rank_devices=backend_config.rank_devices)
                 super().on_start(worker_group, backend_config)
 
         return Backend
 
 
-def _take_seat(seating: _Seating) -> None:
+def _take_rank(rank_devices: _RankDevices) -> None:
     context, node_id = train.get_context(), ray.get_runtime_context().get_node_id()
-    devices, index = seating.devices_by_node[node_id], context.get_local_rank()
-    seat = Seat(context.get_world_rank(), devices[index])
-    os.environ.update(seating.environment | visible_devices(seat, devices))
-    if seat.on_gpu:
+    devices, index = rank_devices.devices_by_node[node_id], context.get_local_rank()
+    assignment = RankAssignment(context.get_world_rank(), devices[index])
+    os.environ.update(rank_devices.environment | visible_devices(assignment, devices))
+    if assignment.on_gpu:
         give_worker_a_gpu(index)
-    os.chdir(workdir := local_workdir(seating.config))
+    os.chdir(workdir := local_workdir(rank_devices.config))
     sys.path.insert(0, str(workdir))
-    seating.news.put(WorkerStarted(seating.generation, seat.rank, node_id, seat.device, os.getpid()))
+    rank_devices.news.put(
+        WorkerStarted(rank_devices.generation, assignment.rank, node_id, assignment.device, os.getpid())
+    )
 
 
 def _run_loop(config: dict[str, str]) -> None:

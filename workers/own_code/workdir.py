@@ -10,12 +10,12 @@ from filelock import FileLock
 from everstep.workers.contract.config import CodeConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.files import cache_folder
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.paths import storage_path
 
 
 def local_workdir(config: CodeConfig) -> Path:
     """One in a store is copied to the node, once for each run."""
-    source = place_of(config.workdir)
+    source = storage_path(config.workdir)
     if not source.is_remote:
         if not os.path.isdir(config.workdir):
             raise InputError(f"workdir {config.workdir} is not on this node. Use a folder that all nodes mount.")
@@ -24,7 +24,7 @@ def local_workdir(config: CodeConfig) -> Path:
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
-            with place_of(folder).replacing_folder() as copy:
+            with storage_path(folder).replacing_folder() as copy:
                 for file in source.files():
                     target = Path(str(copy), str(file).removeprefix(f"{source}/"))
                     target.parent.mkdir(parents=True, exist_ok=True)

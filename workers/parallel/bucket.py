@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from everstep.workers.contract.architecture import Parameter
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.parallel.groups import Pending
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
-from everstep.workers.parallel.team import Pending
 from everstep.workers.state.sharding import Holding, computed_piece, is_sharded
 
 

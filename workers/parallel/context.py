@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from everstep.workers.kernels.attention import Block, Scoring, attend, attend_backward
-from everstep.workers.kernels.tape import Tape
-from everstep.workers.parallel.team import Team
+from everstep.workers.kernels.linear import Tape
+from everstep.workers.parallel.groups import ProcessGroup
 
 
 def chunks_of(length: int, ranks: int, rank: int) -> tuple[range, ...]:
@@ -29,17 +29,17 @@ def chunks_of(length: int, ranks: int, rank: int) -> tuple[range, ...]:
 class Sequences:
     """Where they lie in a micro-batch's whole rows. A rank's tokens are its chunks of each row, end to end."""
 
-    def __init__(self, position_ids: NDArray[np.int64], team: Team) -> None:
-        self.team, self._length = team, position_ids.shape[1]
+    def __init__(self, position_ids: NDArray[np.int64], group: ProcessGroup) -> None:
+        self.group, self._length = group, position_ids.shape[1]
         self.bounds = [np.append(np.union1d([0], np.flatnonzero(row == 0)), self._length) for row in position_ids]
-        self.are_whole_rows = team.size == 1 and all(len(bounds) == 2 for bounds in self.bounds)
+        self.are_whole_rows = group.size == 1 and all(len(bounds) == 2 for bounds in self.bounds)
 
     def blocks(self, turn: int, window: int | None) -> Iterator[Block]:
         """What meets once the keys have been passed on `turn` times. Nothing that is wholly masked does."""
         if turn == 0:
             yield self._diagonal
-        holder, reach = (self.team.index - turn) % self.team.size, window or self._length
-        for row, bounds in enumerate(self.bounds if self.team.size > 1 else ()):
+        holder, reach = (self.group.index - turn) % self.group.size, window or self._length
+        for row, bounds in enumerate(self.bounds if self.group.size > 1 else ()):
             for (own, queries), (theirs, keys) in itertools.product(self._chunks(row), self._chunks(row, holder)):
                 # Only the sequence of the first query can have begun in an earlier chunk.
                 after = int(bounds.searchsorted(queries.start, "right"))
@@ -61,7 +61,7 @@ class Sequences:
 
     def _chunks(self, row: int, rank: int | None = None) -> Iterator[tuple[int, range]]:
         """With what turns a column of the row into a place among the rank's tokens."""
-        chunks = chunks_of(self._length, self.team.size, self.team.index if rank is None else rank)
+        chunks = chunks_of(self._length, self.group.size, self.group.index if rank is None else rank)
         for number, chunk in enumerate(chunks):
             yield (row * len(chunks) + number) * len(chunk) - chunk.start, chunk
 
@@ -80,15 +80,15 @@ def attend_sequences(
     return mixed
 
 
-def _round_trip(keys: Tensor, values: Tensor, team: Team) -> Iterator[tuple[int, Tensor, Tensor]]:
+def _round_trip(keys: Tensor, values: Tensor, group: ProcessGroup) -> Iterator[tuple[int, Tensor, Tensor]]:
     """Each rank's keys and values in turn. The next travel while these are used."""
-    width, pairs = keys.shape[-1], torch.cat([keys, values], dim=-1) if team.size > 1 else keys
-    for turn in range(team.size - 1):
-        arriving = team.start_passing_on(pairs)
+    width, pairs = keys.shape[-1], torch.cat([keys, values], dim=-1) if group.size > 1 else keys
+    for turn in range(group.size - 1):
+        arriving = group.start_passing_on(pairs)
         yield turn, keys, values
         pairs = arriving()
         keys, values = pairs[..., :width], pairs[..., width:]
-    yield team.size - 1, keys, values
+    yield group.size - 1, keys, values
 
 
 def _merge(mixed: Tensor, log_sums: Tensor, part: Tensor | None, part_sums: Tensor) -> None:
@@ -105,7 +105,7 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     results = (
         (block, *attend(queries[block.queries], keys[block.keys], values[block.keys], block, scoring))
-        for turn, keys, values in _round_trip(own_keys, own_values, sequences.team)
+        for turn, keys, values in _round_trip(own_keys, own_values, sequences.group)
         for block in sequences.blocks(turn, scoring.window)
     )
     _, mixed, log_sums = next(results)  # the diagonal has all queries
@@ -130,17 +130,17 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         queries, own_keys, own_values, sinks, mixed, log_sums = ctx.saved_tensors
-        team, totals = ctx.sequences.team, list[Tensor]()
-        for turn, keys, values in _round_trip(own_keys, own_values, team):
+        group, totals = ctx.sequences.group, list[Tensor]()
+        for turn, keys, values in _round_trip(own_keys, own_values, group):
             for block in ctx.sequences.blocks(turn, ctx.scoring.window):
                 asking, asked = block.queries, block.keys
                 sides = gradient[asking], queries[asking], keys[asked], values[asked], mixed[asking]
                 parts = attend_backward(*sides, log_sums[:, asking], block, ctx.scoring)
                 for total, span, part in zip(totals, (asking, asked, asked), parts, strict=False):
                     total[span] += part
-                totals = totals or [part.float() if team.size > 1 else part for part in parts]
-            if team.size > 1:  # they follow their keys, and at last reach home
-                arrived = team.start_passing_on(torch.cat(totals[1:], dim=-1))()
+                totals = totals or [part.float() if group.size > 1 else part for part in parts]
+            if group.size > 1:  # they follow their keys, and at last reach home
+                arrived = group.start_passing_on(torch.cat(totals[1:], dim=-1))()
                 totals[1:] = arrived.split([keys.shape[-1], values.shape[-1]], dim=-1)
         of_sinks = None
         if sinks is not None:

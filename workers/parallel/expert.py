@@ -12,10 +12,9 @@ from torch import Tensor
 
 from everstep.workers.kernels.experts import Groups, grouped_linear
 from everstep.workers.kernels.linear import Matmuls
-from everstep.workers.kernels.torch_private import gated
-from everstep.workers.kernels.uncompiled import uncompiled
+from everstep.workers.kernels.torch_private import gated, uncompiled
+from everstep.workers.parallel.groups import ProcessGroup
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.parallel.team import Team
 from everstep.workers.parallel.tensor import gather, gathered, scatter_sum
 
 
@@ -40,16 +39,16 @@ class GroupedExperts:
         return scatter_sum((by_token * weights[..., None].to(hidden.dtype)).sum(dim=1), tp, self._matmuls)
 
     def _dispatch(self, tokens: Tensor, counts: Tensor) -> Tensor:
-        team = self._mesh.ep
-        coming = team.start_all_to_all(counts)().view(team.size, -1)  # from each rank, for each expert here
-        with team.progress.waiting(team.kind):  # on a GPU, this is where the host waits for the others
-            giving, taking = counts.view(team.size, -1).sum(dim=1).tolist(), coming.sum(dim=1).tolist()
-        arrived = _AllToAll.apply(tokens, giving, taking, team)  # type: ignore[no-untyped-call]
-        experts = torch.arange(coming.shape[1], device=tokens.device).repeat(team.size)
+        group = self._mesh.ep
+        coming = group.start_all_to_all(counts)().view(group.size, -1)  # from each rank, for each expert here
+        with group.progress.waiting(group.kind):  # on a GPU, this is where the host waits for the others
+            giving, taking = counts.view(group.size, -1).sum(dim=1).tolist(), coming.sum(dim=1).tolist()
+        arrived = _AllToAll.apply(tokens, giving, taking, group)  # type: ignore[no-untyped-call]
+        experts = torch.arange(coming.shape[1], device=tokens.device).repeat(group.size)
         order = experts.repeat_interleave(coming.flatten(), output_size=len(arrived)).argsort(stable=True)
         back = order.argsort()
         outputs = self._run(_permuted(arrived, order, back), coming.sum(dim=0))
-        returned: Tensor = _AllToAll.apply(_permuted(outputs, back, order), taking, giving, team)  # type: ignore[no-untyped-call]
+        returned: Tensor = _AllToAll.apply(_permuted(outputs, back, order), taking, giving, group)  # type: ignore[no-untyped-call]
         return returned
 
     def _run(self, tokens: Tensor, counts: Tensor) -> Tensor:
@@ -96,10 +95,10 @@ class _Permute(torch.autograd.Function):
 
 class _AllToAll(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tokens: Tensor, giving: list[int], taking: list[int], team: Team) -> Tensor:
-        ctx.way_back, ctx.team = (taking, giving), team
-        return team.start_all_to_all(tokens.contiguous(), (giving, taking))()
+    def forward(ctx: Any, tokens: Tensor, giving: list[int], taking: list[int], group: ProcessGroup) -> Tensor:
+        ctx.way_back, ctx.group = (taking, giving), group
+        return group.start_all_to_all(tokens.contiguous(), (giving, taking))()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None]:
-        return ctx.team.start_all_to_all(gradient.contiguous(), ctx.way_back)(), None, None, None
+        return ctx.group.start_all_to_all(gradient.contiguous(), ctx.way_back)(), None, None, None

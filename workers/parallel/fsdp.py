@@ -9,15 +9,15 @@ from torch import Tensor
 
 from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.parallel.bucket import Bucket, Part
+from everstep.workers.parallel.groups import ProcessGroup
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.parallel.team import Team
 from everstep.workers.state.sharding import Holding, holdings_of
 
 Unit = int | str  # a layer's number, or the name of the embedding or the head
 OUTSIDE_BLOCKS = ""  # all other parameters, which the model uses when it likes
 
 
-class Shards:
+class ShardedParameters:
     def __init__(self, shape: Architecture, mesh: Mesh, dtype: torch.dtype) -> None:
         self._shape, self._mesh = shape, mesh
         holdings = holdings_of(shape, mesh.layout, mesh.rank)
@@ -72,7 +72,7 @@ class Shards:
             if gradients := [gradient for is_expert, gradient in unsplit if is_expert is of_experts]:
                 self._sum_over_tp(gradients, sharing.replicas)
 
-    def _sum_over_tp(self, gradients: list[Tensor], replicas: Team) -> None:
+    def _sum_over_tp(self, gradients: list[Tensor], replicas: ProcessGroup) -> None:
         """Each TP rank has applied these weights to its own tokens or heads."""
         joined = self._mesh.tp.all_reduce(torch.cat([gradient.view(-1) for gradient in gradients]))
         if self._mesh.tp.size > 2:  # two groups may add in different orders, and their replicas would drift

@@ -9,7 +9,7 @@ import torch.distributed as dist
 
 from everstep.workers.contract.layout import Coordinates, Layout
 from everstep.workers.contract.reports import Group
-from everstep.workers.parallel.team import Team
+from everstep.workers.parallel.groups import ProcessGroup
 from everstep.workers.parallel.trace import Trace
 from everstep.workers.processes.progress import Progress
 
@@ -21,8 +21,8 @@ TIMEOUT = datetime.timedelta(hours=2)
 class Sharing:
     """The ranks that compute with the same weights: each of `shards` has a part, and each of `replicas` the same."""
 
-    shards: Team
-    replicas: Team
+    shards: ProcessGroup
+    replicas: ProcessGroup
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Mesh:
     device: torch.device
     progress: Progress
     trace: Trace
-    alone: Team
-    world: Team
-    tp: Team
-    cp: Team
-    pp: Team
-    ep: Team
-    pipeline_ends: Team  # the ranks with the first and the last stage
+    alone: ProcessGroup
+    world: ProcessGroup
+    tp: ProcessGroup
+    cp: ProcessGroup
+    pp: ProcessGroup
+    ep: ProcessGroup
+    pipeline_ends: ProcessGroup  # the ranks with the first and the last stage
     dense: Sharing
     experts: Sharing
 
@@ -58,14 +58,14 @@ def join_mesh(layout: Layout, rank: int, device: torch.device, store: dist.Store
             timeout=TIMEOUT,
             device_id=device if on_gpu else None,  # so that subgroups split from one communicator
         )
-        return _form_teams(layout, rank, device, progress)
+        return _form_groups(layout, rank, device, progress)
 
 
-def _form_teams(layout: Layout, rank: int, device: torch.device, progress: Progress) -> Mesh:
+def _form_groups(layout: Layout, rank: int, device: torch.device, progress: Progress) -> Mesh:
     trace, places = Trace(), [(layout.coordinates(other), layout.copy_number(other)) for other in range(layout.devices)]
     groups: dict[object, dist.ProcessGroup | None] = {(tuple(range(layout.devices)),): dist.group.WORLD}
 
-    def team(kind: Group, key: Callable[[Coordinates, int], Hashable]) -> Team:
+    def group(kind: Group, key: Callable[[Coordinates, int], Hashable]) -> ProcessGroup:
         """The ranks whose key is this one's. Teams with the same ranks share their connections."""
         members: dict[Hashable, list[int]] = {}
         for other, place in enumerate(places):
@@ -77,12 +77,12 @@ def _form_teams(layout: Layout, rank: int, device: torch.device, progress: Progr
         elif partition and partition not in groups:
             groups[partition] = dist.new_subgroups_by_enumeration(list(map(list, partition)), timeout=TIMEOUT)[0]
         own = members[key(*places[rank])]
-        return Team(kind, len(own), own.index(rank), groups.get(partition), progress, trace)
+        return ProcessGroup(kind, len(own), own.index(rank), groups.get(partition), progress, trace)
 
     def sharing(apart: int, shards: int) -> Sharing:
         return Sharing(
-            team(Group.DP, lambda at, copy: (at.tp, at.pp, copy % apart, copy // apart // shards)),
-            team(Group.DP, lambda at, copy: (at.tp, at.pp, copy % apart, copy // apart % shards)),
+            group(Group.DP, lambda at, copy: (at.tp, at.pp, copy % apart, copy // apart // shards)),
+            group(Group.DP, lambda at, copy: (at.tp, at.pp, copy % apart, copy // apart % shards)),
         )
 
     last = next(pp_rank for pp_rank in range(layout.pp) if layout.stages - 1 in layout.stages_of(pp_rank))
@@ -92,13 +92,13 @@ def _form_teams(layout: Layout, rank: int, device: torch.device, progress: Progr
         device,
         progress,
         trace,
-        alone=Team(Group.DP, 1, 0, None, progress, trace),
-        world=team(Group.WORLD, lambda *_: ()),
-        tp=team(Group.TP, lambda at, copy: (at.pp, copy)),
-        cp=team(Group.CP, lambda at, _: (at.tp, at.pp, at.dp)),
-        pp=team(Group.PP, lambda at, copy: (at.tp, copy)),
-        ep=team(Group.EP, lambda at, copy: (at.tp, at.pp, copy // layout.ep)),
-        pipeline_ends=team(Group.PP, lambda at, copy: (at.tp, copy, 0 if at.pp == last else at.pp)),
+        alone=ProcessGroup(Group.DP, 1, 0, None, progress, trace),
+        world=group(Group.WORLD, lambda *_: ()),
+        tp=group(Group.TP, lambda at, copy: (at.pp, copy)),
+        cp=group(Group.CP, lambda at, _: (at.tp, at.pp, at.dp)),
+        pp=group(Group.PP, lambda at, copy: (at.tp, copy)),
+        ep=group(Group.EP, lambda at, copy: (at.tp, at.pp, copy // layout.ep)),
+        pipeline_ends=group(Group.PP, lambda at, copy: (at.tp, copy, 0 if at.pp == last else at.pp)),
         dense=sharing(1, layout.shards),
         experts=sharing(layout.ep, layout.expert_shards),
     )

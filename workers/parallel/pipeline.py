@@ -7,8 +7,8 @@ from typing import Protocol, TypeVar
 from torch import Tensor
 
 from everstep.workers.contract.schedules import Action, Transfer, Work, program_of
+from everstep.workers.parallel.groups import Pending
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.parallel.team import Pending
 
 Rows = TypeVar("Rows", contravariant=True)
 

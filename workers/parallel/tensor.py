@@ -14,15 +14,15 @@ from torch import Tensor, nn
 from everstep.workers.contract.architecture import Parameter, Role
 from everstep.workers.contract.layout import even_share
 from everstep.workers.kernels.linear import Matmuls
-from everstep.workers.kernels.uncompiled import uncompiled
-from everstep.workers.parallel.team import Team
+from everstep.workers.kernels.torch_private import uncompiled
+from everstep.workers.parallel.groups import ProcessGroup
 
 _TOKENS = -2
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 def apply_tensor_parallel(
-    model: nn.Module, parameters: Iterable[Parameter], mixers: Iterable[str], team: Team, matmuls: Matmuls
+    model: nn.Module, parameters: Iterable[Parameter], mixers: Iterable[str], group: ProcessGroup, matmuls: Matmuls
 ) -> None:
     """`mixers` are the paths of the modules that need whole rows, even if none of their weights is split."""
     split = [found for found in parameters if found.role is Role.LINEAR and found.tp_dim is not None]
@@ -36,17 +36,17 @@ def apply_tensor_parallel(
         if weight.tp_dim == 1:
             for partial in filter(None, [linear, getattr(linear, "lora_B", None)]):
                 partial.is_partial = True
-            linear.register_forward_hook(functools.partial(_summing, team, matmuls))
+            linear.register_forward_hook(functools.partial(_summing, group, matmuls))
         if weight.tp_joins and weight.tp_dim == 1:
-            linear.register_forward_pre_hook(lambda _, inputs: (own_part(inputs[0], team, -1),))
+            linear.register_forward_pre_hook(lambda _, inputs: (own_part(inputs[0], group, -1),))
         elif weight.tp_joins:
-            linear.register_forward_hook(lambda _, __, outputs: gather(outputs, team, -1))
+            linear.register_forward_hook(lambda _, __, outputs: gather(outputs, group, -1))
     for path, is_summed in sums_up.items():
         module = model.get_submodule(path)
-        module.register_forward_pre_hook(functools.partial(_entering, team), with_kwargs=True)
+        module.register_forward_pre_hook(functools.partial(_entering, group), with_kwargs=True)
         if not is_summed:
             module.register_forward_hook(
-                lambda _, __, outputs: with_hidden(outputs, own_part(hidden_in(outputs), team))
+                lambda _, __, outputs: with_hidden(outputs, own_part(hidden_in(outputs), group))
             )
 
 
@@ -68,62 +68,64 @@ def with_hidden_argument(arguments: tuple[Any, ...], named: dict[str, Any], hidd
     return ((hidden, *arguments[1:]), named) if arguments else ((), named | {"hidden_states": hidden})
 
 
-def own_part(whole: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
-    own = even_share(whole.shape[dim], team.size, team.index)
+def own_part(whole: Tensor, group: ProcessGroup, dim: int = _TOKENS) -> Tensor:
+    own = even_share(whole.shape[dim], group.size, group.index)
     return whole.narrow(dim, own.start, len(own)).clone(memory_format=torch.contiguous_format)
 
 
 @uncompiled
-def gather(own: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
+def gather(own: Tensor, group: ProcessGroup, dim: int = _TOKENS) -> Tensor:
     """All ranks' parts. The backward pass sums the ranks' gradients."""
-    return own if team.size == 1 else _exchange(own, team, dim, gathered, _scattered)
+    return own if group.size == 1 else _exchange(own, group, dim, gathered, _scattered)
 
 
 @uncompiled
-def scatter_sum(part: Tensor, team: Team, matmuls: Matmuls) -> Tensor:
+def scatter_sum(part: Tensor, group: ProcessGroup, matmuls: Matmuls) -> Tensor:
     """This rank's tokens of the sum of all ranks' parts."""
 
-    def taped(part: Tensor, team: Team, dim: int) -> Tensor:
-        return matmuls.tape.keep_one(lambda: _scattered(part, team, dim))
+    def taped(part: Tensor, group: ProcessGroup, dim: int) -> Tensor:
+        return matmuls.tape.keep_one(lambda: _scattered(part, group, dim))
 
-    return part if team.size == 1 else _exchange(part, team, _TOKENS, taped, gathered)
+    return part if group.size == 1 else _exchange(part, group, _TOKENS, taped, gathered)
 
 
-def gathered(own: Tensor, team: Team, dim: int = _TOKENS) -> Tensor:
+def gathered(own: Tensor, group: ProcessGroup, dim: int = _TOKENS) -> Tensor:
     dim %= own.ndim
-    whole = team.start_all_gather(own.contiguous()[None])()
+    whole = group.start_all_gather(own.contiguous()[None])()
     return whole.movedim(0, dim).flatten(dim, dim + 1).detach()
 
 
-def _scattered(part: Tensor, team: Team, dim: int) -> Tensor:
+def _scattered(part: Tensor, group: ProcessGroup, dim: int) -> Tensor:
     dim %= part.ndim
-    by_rank = part.unflatten(dim, (team.size, -1)).movedim(dim, 0)
-    summed = team.start_reduce_scatter(by_rank.to(torch.float32, memory_format=torch.contiguous_format).contiguous())()
+    by_rank = part.unflatten(dim, (group.size, -1)).movedim(dim, 0)
+    summed = group.start_reduce_scatter(by_rank.to(torch.float32, memory_format=torch.contiguous_format).contiguous())()
     return summed[0].to(part.dtype).detach()
 
 
-def _entering(team: Team, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
-    return with_hidden_argument(arguments, named, gather(hidden_argument(arguments, named), team))
+def _entering(group: ProcessGroup, _: nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> Arguments:
+    return with_hidden_argument(arguments, named, gather(hidden_argument(arguments, named), group))
 
 
-def _summing(team: Team, matmuls: Matmuls, linear: Any, _: object, part: Tensor) -> Tensor:
-    total = scatter_sum(part, team, matmuls)
+def _summing(group: ProcessGroup, matmuls: Matmuls, linear: Any, _: object, part: Tensor) -> Tensor:
+    total = scatter_sum(part, group, matmuls)
     return total if linear.bias is None else total + linear.bias
 
 
-Collective = Callable[[Tensor, Team, int], Tensor]
+Collective = Callable[[Tensor, ProcessGroup, int], Tensor]
 
 
-def _exchange(tensor: Tensor, team: Team, dim: int, forward: Collective, backward: Collective) -> Tensor:
-    result: Tensor = _Exchange.apply(tensor, team, dim, forward, backward)  # type: ignore[no-untyped-call]
+def _exchange(tensor: Tensor, group: ProcessGroup, dim: int, forward: Collective, backward: Collective) -> Tensor:
+    result: Tensor = _Exchange.apply(tensor, group, dim, forward, backward)  # type: ignore[no-untyped-call]
     return result
 
 
 class _Exchange(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, tensor: Tensor, team: Team, dim: int, forward: Collective, backward: Collective) -> Tensor:
-        ctx.go_back = lambda gradient: backward(gradient, team, dim)
-        return forward(tensor, team, dim)
+    def forward(
+        ctx: Any, tensor: Tensor, group: ProcessGroup, dim: int, forward: Collective, backward: Collective
+    ) -> Tensor:
+        ctx.go_back = lambda gradient: backward(gradient, group, dim)
+        return forward(tensor, group, dim)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None, None, None]:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from everstep.workers.contract.layout import ceil_div, even_share
-from everstep.workers.kernels.linear import add_product, product
-from everstep.workers.parallel.team import Team
+from everstep.workers.kernels.linear import add_matmul, product
+from everstep.workers.parallel.groups import ProcessGroup
 
 # The most logits that exist at once. A GPU needs larger products to be kept busy.
 CHUNK_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
@@ -51,23 +51,23 @@ class Head:
     transform: LogitTransform
 
 
-class Vocabulary:
-    def __init__(self, size: int, team: Team) -> None:
-        self._size, self._team = size, team
-        self._own = even_share(size, team.size, team.index)
+class VocabParallel:
+    def __init__(self, size: int, group: ProcessGroup) -> None:
+        self._size, self._group = size, group
+        self._own = even_share(size, group.size, group.index)
 
     def embed(self, ids: Tensor, weight: Tensor, pad_id: int | None, total: Callable[[], Tensor] | None) -> Tensor:
         """`total` gives the sum of the weight's gradient, if it is trained."""
         rows, is_own = self._rows_of(ids)
         embedded = weight.detach()[rows]
-        if self._team.size > 1:
-            embedded = self._team.all_reduce(embedded * is_own[..., None])
+        if self._group.size > 1:
+            embedded = self._group.all_reduce(embedded * is_own[..., None])
         if total is None:
             return embedded
         counts = is_own if pad_id is None else is_own & (ids != pad_id)
 
         def add_gradient(gradient: Tensor) -> None:
-            summed = self._team.all_reduce(gradient.to(torch.float32, copy=self._team.size > 1).contiguous())
+            summed = self._group.all_reduce(gradient.to(torch.float32, copy=self._group.size > 1).contiguous())
             total().index_add_(0, rows.flatten(), (summed * counts[..., None]).flatten(0, -2))
 
         result: Tensor = _Embedded.apply(torch.empty(0, requires_grad=True), [embedded], add_gradient)  # type: ignore[no-untyped-call]
@@ -77,7 +77,7 @@ class Vocabulary:
         self, hidden: Tensor, targets: Tensor, head: Head, scale: float | Tensor | None
     ) -> tuple[Tensor, Tensor]:
         """Each token's loss and, with a `scale` for all or for each, this rank's part of their gradient by `hidden`."""
-        at_once = max(1, CHUNK_VALUES[hidden.device.type] // ceil_div(self._size, self._team.size))
+        at_once = max(1, CHUNK_VALUES[hidden.device.type] // ceil_div(self._size, self._group.size))
         chunks, transform = max(1, ceil_div(len(hidden), at_once)), head.transform
         own = slice(self._own.start, self._own.stop)
         loss, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
@@ -89,7 +89,7 @@ class Vocabulary:
             slopes = logits.div_(transform.soft_cap).square_().neg_().add_(1) if transform.soft_cap else None
             del logits
             columns, is_own = (tensor[:, None] for tensor in self._rows_of(targets[tokens]))
-            loss[tokens] = -self._team.all_reduce(logs.gather(-1, columns) * is_own)[:, 0]
+            loss[tokens] = -self._group.all_reduce(logs.gather(-1, columns) * is_own)[:, 0]
             if scale is not None:
                 gradient = logs.exp_().scatter_add_(-1, columns, -is_own.float())
                 factor = (scale[tokens, None] if isinstance(scale, Tensor) else scale) * transform.scale
@@ -103,16 +103,16 @@ class Vocabulary:
                 gradient = gradient.to(hidden.dtype)
                 hidden_gradient[tokens] = product(gradient, head.weight.T)
                 if head.weight_gradient is not None:
-                    add_product(head.weight_gradient, gradient.T, hidden[tokens].T)
+                    add_matmul(head.weight_gradient, gradient.T, hidden[tokens].T)
                 del gradient
             del logs, slopes
         return loss, hidden_gradient
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         logs = logits.log_softmax(dim=-1, dtype=torch.float32)
-        if self._team.size > 1:  # so far they are shares of this rank's tokens only
+        if self._group.size > 1:  # so far they are shares of this rank's tokens only
             own_total = (logits.amax(dim=-1).double() - logs.amax(dim=-1))[None]
-            logs += (own_total - self._team.start_all_gather(own_total)().logsumexp(dim=0)).float().T
+            logs += (own_total - self._group.start_all_gather(own_total)().logsumexp(dim=0)).float().T
         return logs
 
     def _rows_of(self, ids: Tensor) -> tuple[Tensor, Tensor]:

@@ -16,8 +16,8 @@ from collections.abc import Mapping
 from multiprocessing.connection import Connection, Pipe
 from typing import Any
 
-from everstep.workers.agent.environment import without_credentials
 from everstep.workers.contract.errors import EverstepError
+from everstep.workers.processes.environment import without_credentials
 
 _IDLE_SECONDS = 60
 _SETTINGS = {

@@ -20,11 +20,10 @@ from everstep.workers.contract.reports import FileChecksum
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state.older_checkpoints import with_fused_experts
 from everstep.workers.state.pieces import Piece
-from everstep.workers.state.read_ahead import ReadAhead, read_span
 from everstep.workers.state.reader import Shard, Values, read_parts
-from everstep.workers.state.tensor_files import header_for
+from everstep.workers.state.tensor_files import ReadAhead, header_for, read_span
 from everstep.workers.storage.output import Output, check_version
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -48,7 +47,7 @@ class FileEntry:
     pieces: tuple[StoredPiece, ...]
 
 
-def checkpoint_of(path: Place) -> CheckpointId | None:
+def checkpoint_of(path: StoragePath) -> CheckpointId | None:
     """The checkpoint that a file belongs to, by its name."""
     match = re.fullmatch(r"step-(\d+)/g(\d+)\.(\w+)-.*", f"{path.parent.name}/{path.name}")
     return CheckpointId(int(match[1]), int(match[2]), match[3]) if match else None
@@ -57,7 +56,7 @@ def checkpoint_of(path: Place) -> CheckpointId | None:
 class CheckpointFiles:
     def __init__(self, output: Output, checkpoint: CheckpointId) -> None:
         self.id = checkpoint
-        self.folder: Place = output.checkpoints / f"step-{checkpoint.step:08d}"
+        self.folder: StoragePath = output.checkpoints / f"step-{checkpoint.step:08d}"
         self.manifest = self._path(MANIFEST)
 
     def write_shard(self, number: int, pieces: Sequence[Piece], source: Shard) -> FileEntry:
@@ -106,7 +105,7 @@ class CheckpointFiles:
         shards = enumerate(original.open())
         self.commit([self.write_index(at, [self.write_shard(at, shard.pieces, shard)]) for at, shard in shards])
 
-    def paths(self) -> list[Place]:
+    def paths(self) -> list[StoragePath]:
         return list(self.folder.glob(self._path("*").name))
 
     def open(self) -> list["CheckpointShard"]:
@@ -144,12 +143,12 @@ class CheckpointFiles:
             raise DamagedStateError(str(self.folder / index.name), "fails its checksum")
         return [CheckpointShard(self.folder, from_plain(FileEntry, entry)) for entry in json.loads(content)["files"]]
 
-    def _path(self, name: str) -> Place:
+    def _path(self, name: str) -> StoragePath:
         return self.folder / f"g{self.id.generation:06d}.{self.id.attempt}-{name}"
 
 
 class CheckpointShard:
-    def __init__(self, folder: Place, entry: FileEntry) -> None:
+    def __init__(self, folder: StoragePath, entry: FileEntry) -> None:
         self.path = folder / entry.name
         self.size_bytes = entry.size_bytes
         self.pieces = [stored.piece for stored in entry.pieces]
@@ -203,7 +202,7 @@ def _signed(body: dict[str, Any]) -> bytes:
     return json.dumps({**body, "crc32": zlib.crc32(json.dumps(body).encode())}).encode()
 
 
-def _read(path: Place) -> bytes:
+def _read(path: StoragePath) -> bytes:
     try:
         return path.read_bytes()
     except FileNotFoundError:

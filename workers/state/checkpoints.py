@@ -8,7 +8,7 @@ from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles, c
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 
 def list_checkpoints(output: Output, generations: Generations | None = None) -> list[CheckpointId]:
@@ -53,7 +53,7 @@ def steps_made(output: Output) -> int:
     return max([logged, *(checkpoint.step for checkpoint in list_checkpoints(output, generations))])
 
 
-def surplus_files(output: Output, kept: Collection[CheckpointId], generations: Generations) -> list[Place]:
+def surplus_files(output: Output, kept: Collection[CheckpointId], generations: Generations) -> list[StoragePath]:
     """Files of old, abandoned and half-written checkpoints, up to the newest kept step. Manifests come first.
 
     Files of later generations are never named, so the list is safe to act on however late. Nor are those that a
@@ -72,7 +72,7 @@ def surplus_files(output: Output, kept: Collection[CheckpointId], generations: G
     return sorted(surplus, key=lambda path: not path.name.endswith(MANIFEST))
 
 
-def remove_files(paths: Collection[Place]) -> None:
+def remove_files(paths: Collection[StoragePath]) -> None:
     for path in paths:
         path.remove()
     for folder in sorted({path.parent for path in paths}, key=str, reverse=True):  # the innermost first

@@ -14,7 +14,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 FORMAT_VERSION = 1
 HOLD_SECONDS = 300  # after which a reader that has died no longer counts
@@ -99,7 +99,7 @@ def _not_kept(output: Output, checkpoints: Collection[CheckpointId]) -> set[Chec
     return {checkpoint for checkpoint in checkpoints if _stem(checkpoint) not in kept}
 
 
-def _mark(output: Output, checkpoint: CheckpointId, kind: str) -> Place:
+def _mark(output: Output, checkpoint: CheckpointId, kind: str) -> StoragePath:
     return output.pins / f"{_stem(checkpoint)}.{kind}"
 
 

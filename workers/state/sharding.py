@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.contract.layout import Layout, ceil_div, even_share
-from everstep.workers.contract.stages import stage_layers
+from everstep.workers.contract.schedules import stage_layers
 from everstep.workers.state.pieces import MOMENTS, Piece
 
 # Each begins as zeros, also where a checkpoint is too old to have it.

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.output import Output, check_version
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 FORMAT_VERSION = 1
 
@@ -31,18 +31,18 @@ class Generations:
 
     def claim(self, resume_step: int, rollback: str | None = None) -> int:
         number = self.newest + 1
-        claim, place = _Claim(resume_step, time.time(), rollback), self._place(number)
+        claim, path = _Claim(resume_step, time.time(), rollback), self._place(number)
         content = json.dumps({"version": FORMAT_VERSION, "generation": number, **vars(claim)}).encode()
         self._folder.make_folder()
         # Set first: another thread must not take this very claim for someone else's.
         self.newest = number
         try:
-            place.create(content)
+            path.create(content)
         except FileExistsError:
             self.newest = number - 1
-            if not self._is_own(place):
+            if not self._is_own(path):
                 raise SupersededError from None
-            self._claims = dict([*self._claims.items(), _read_claim(place)])
+            self._claims = dict([*self._claims.items(), _read_claim(path)])
             self.newest = number
             return self.claim(resume_step, rollback)
         except OSError:
@@ -54,8 +54,8 @@ class Generations:
 
     def check_current(self) -> None:
         successor = self.newest + 1
-        while (place := self._place(successor)).exists() and self.newest < successor:
-            if not self._is_own(place):
+        while (path := self._place(successor)).exists() and self.newest < successor:
+            if not self._is_own(path):
                 raise SupersededError
             successor += 1
 
@@ -82,19 +82,19 @@ class Generations:
     def began_at(self) -> float:
         return min((claim.time for claim in self._claims.values()), default=time.time())
 
-    def _is_own(self, claim: Place) -> bool:
+    def _is_own(self, claim: StoragePath) -> bool:
         return bool(self._unanswered) and claim.read_bytes() in self._unanswered
 
-    def _place(self, generation: int) -> Place:
+    def _place(self, generation: int) -> StoragePath:
         return self._folder / f"{generation:06d}.json"
 
 
-def _read_claim(place: Place) -> tuple[int, _Claim]:
+def _read_claim(path: StoragePath) -> tuple[int, _Claim]:
     try:
-        claim = json.loads(place.read_bytes())
-        check_version(place, claim["version"], FORMAT_VERSION)
+        claim = json.loads(path.read_bytes())
+        check_version(path, claim["version"], FORMAT_VERSION)
         return int(claim["generation"]), _Claim(int(claim["resume_step"]), claim["time"], claim.get("rollback"))
     except (ValueError, KeyError, TypeError) as error:
         raise InputError(
-            f"output holds {place}, which is not the record of a generation ({error!r}). Restore the file."
+            f"output holds {path}, which is not the record of a generation ({error!r}). Restore the file."
         ) from None

@@ -13,8 +13,8 @@ from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.hub_requests import download
 from everstep.workers.storage.locations import is_url
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 CONFIG = "config.json"
 GENERATION_SETTINGS = "generation_config.json"
@@ -30,19 +30,19 @@ def pin(location: str, revision: str, file_name: str) -> ModelSource | None:
     return ModelSource(location, path.parent.name) if path else None
 
 
-def find_file(source: ModelSource, name: str) -> Place | None:
+def find_file(source: ModelSource, name: str) -> StoragePath | None:
     if source.revision is None:
-        place = place_of(source.location) / name
+        place = storage_path(source.location) / name
         try:
             return place if place.status() else None
         except OSError as error:
             raise InputError(f"{source.location} cannot be read ({error.strerror}).") from None
 
     path = download(source, name)
-    return place_of(path) if path else None
+    return storage_path(path) if path else None
 
 
-def require_file(source: ModelSource, name: str) -> Place:
+def require_file(source: ModelSource, name: str) -> StoragePath:
     path = find_file(source, name)
     if path is None:
         raise InputError(f"model.from: {source.location} lacks {name}. Restore the file.")
@@ -65,7 +65,7 @@ def lfs_problem(start: bytes) -> str | None:
     return None
 
 
-def read_file(path: Place) -> bytes:
+def read_file(path: StoragePath) -> bytes:
     try:
         content = path.read_bytes()
     except OSError as error:
@@ -75,7 +75,7 @@ def read_file(path: Place) -> bytes:
     return content
 
 
-def read_json_object(path: Place) -> dict[str, Any]:
+def read_json_object(path: StoragePath) -> dict[str, Any]:
     try:
         content = json.loads(read_file(path))
     except (ValueError, RecursionError) as error:

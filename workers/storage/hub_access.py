@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from everstep.workers.contract.errors import InputError
-from everstep.workers.contract.logins import Login
+from everstep.workers.contract.launch import Login
 from everstep.workers.storage.files import cache_folder
 
 # As in the hub's library: None is the login of the process's account, if it has one, and False is no token at all.

@@ -9,8 +9,8 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.storage import hub_access
 from everstep.workers.storage.data_sets import Choice, choose_files
 from everstep.workers.storage.hub_requests import GATED_FIX, retried
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 
 HUB_PREFIX = "hub:"
 _ANSWER_SECONDS = 10
@@ -33,14 +33,16 @@ def list_dataset(name: str, revision: str, choice: Choice) -> tuple[dict[str, in
     return {f"{HUB_PREFIX}{name}@{info.sha}/{file}": sizes[file] for file in files}, sorted(sizes.keys() - files)
 
 
-def fetch(location: str) -> Place:
+def fetch(location: str) -> StoragePath:
     from huggingface_hub import hf_hub_download
 
     name, _, rest = location.removeprefix(HUB_PREFIX).partition("@")
     commit, _, file = rest.partition("/")
     with _asking(f"{file} of {name} cannot be fetched: the hub"):
         access = hub_access.access()
-        return place_of(retried(lambda: hf_hub_download(name, file, repo_type="dataset", revision=commit, **access)))
+        return storage_path(
+            retried(lambda: hf_hub_download(name, file, repo_type="dataset", revision=commit, **access))
+        )
 
 
 @contextlib.contextmanager

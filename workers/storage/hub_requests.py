@@ -12,7 +12,7 @@ from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.storage.hub_access import access
-from everstep.workers.storage.place import FileStatus
+from everstep.workers.storage.path import FileStatus
 
 T = TypeVar("T")
 GATED_FIX = (

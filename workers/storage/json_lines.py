@@ -9,19 +9,19 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from everstep.workers.storage.place import Place
-from everstep.workers.storage.places import place_of
+from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.paths import storage_path
 from everstep.workers.storage.segments import SegmentWriter, last_segment, read_segments
 
 _TAIL_BYTES = 1 << 16
 
 
 class LineWriter:
-    def __init__(self, log: Path | Place) -> None:
-        self._log = place_of(log)
+    def __init__(self, log: Path | StoragePath) -> None:
+        self._log = storage_path(log)
         self._segments = SegmentWriter(self._log)
 
-    def append(self, records: Iterable[dict[str, Any]]) -> Place:
+    def append(self, records: Iterable[dict[str, Any]]) -> StoragePath:
         """Gives the file that they went to. After an error, such as a full disk, give the same records first."""
         content = "".join(json.dumps(record) + "\n" for record in records).encode()
         if isinstance(self._log, Path):
@@ -31,26 +31,26 @@ class LineWriter:
         return self._log
 
 
-def append_lines(log: Path | Place, records: Iterable[dict[str, Any]]) -> None:
+def append_lines(log: Path | StoragePath, records: Iterable[dict[str, Any]]) -> None:
     """Append all the records or none of them."""
     LineWriter(log).append(records)
 
 
-def read_lines(log: Path | Place) -> Iterator[dict[str, Any]]:
-    place = place_of(log)
-    if not isinstance(place, Path):
-        yield from (json.loads(line) for segment in read_segments(place) for line in segment.splitlines())
-    elif place.exists():
-        with open(place, "rb") as file:
+def read_lines(log: Path | StoragePath) -> Iterator[dict[str, Any]]:
+    path = storage_path(log)
+    if not isinstance(path, Path):
+        yield from (json.loads(line) for segment in read_segments(path) for line in segment.splitlines())
+    elif path.exists():
+        with open(path, "rb") as file:
             yield from (json.loads(line) for line in file if line.endswith(b"\n"))
 
 
-def read_last_line(log: Path | Place) -> dict[str, Any] | None:
-    place = place_of(log)
-    if isinstance(place, Path):
-        line = _last_line_of_file(place)
+def read_last_line(log: Path | StoragePath) -> dict[str, Any] | None:
+    path = storage_path(log)
+    if isinstance(path, Path):
+        line = _last_line_of_file(path)
     else:
-        segment = last_segment(place)
+        segment = last_segment(path)
         line = segment.read_bytes().rstrip(b"\n").rpartition(b"\n")[2] if segment else None
     record: dict[str, Any] | None = None if line is None else json.loads(line)
     return record

@@ -9,14 +9,14 @@ import threading
 import time
 import uuid
 
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.remote_path import RemotePath
 
 _REFRESH_SECONDS = 5.0
 _LEASE_SECONDS = 20.0
 
 
 class Lease:
-    def __init__(self, own: RemotePlace) -> None:
+    def __init__(self, own: RemotePath) -> None:
         """`own` has just been written."""
         self._own = own
         self._released = threading.Event()
@@ -35,11 +35,11 @@ class Lease:
             self._own.remove()
 
 
-def take_shared(folder: RemotePlace) -> Lease:
+def take_shared(folder: RemotePath) -> Lease:
     return Lease(_announce(folder))
 
 
-def take_alone(folder: RemotePlace) -> Lease | None:
+def take_alone(folder: RemotePath) -> Lease | None:
     """None once another lease is seen to be refreshed. One that is not is waited out."""
     deadline = time.monotonic() + 2 * _LEASE_SECONDS
     first_seen: dict[str, float] = {}
@@ -55,13 +55,13 @@ def take_alone(folder: RemotePlace) -> Lease | None:
         time.sleep(random.uniform(0.02, 0.2) * _REFRESH_SECONDS)  # rivals must not keep meeting
 
 
-def _announce(folder: RemotePlace) -> RemotePlace:
+def _announce(folder: RemotePath) -> RemotePath:
     own = folder / uuid.uuid4().hex
     own.overwrite(b"lease")
     return own
 
 
-def _live_others(own: RemotePlace) -> dict[str, float]:
+def _live_others(own: RemotePath) -> dict[str, float]:
     """When each was written. Those that have run out are removed."""
     live, now = {}, own.modified()
     for name in set(own.parent.names()) - {own.name}:

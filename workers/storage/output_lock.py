@@ -9,7 +9,7 @@ from typing import BinaryIO
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage import lease
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.remote_place import RemotePlace
+from everstep.workers.storage.remote_path import RemotePath
 
 # The processes of a run that was just killed take a moment to go.
 _PATIENCE_SECONDS = 1.5
@@ -26,7 +26,7 @@ class OutputLock:
         """With `first`, make the folder if need be, and refuse one that anyone else holds."""
         mark = output.lock
         try:
-            held = _take_lease(mark, first) if isinstance(mark, RemotePlace) else _lock_file(mark, first)
+            held = _take_lease(mark, first) if isinstance(mark, RemotePath) else _lock_file(mark, first)
         except OSError as error:
             raise InputError(f"output {output.root} cannot be written: {error.strerror}. Choose another.") from None
         if held is None:
@@ -42,14 +42,14 @@ class OutputLock:
 def check_not_in_use(output: Output) -> None:
     mark = output.lock
     try:
-        may_be_held = bool(mark.names()) if isinstance(mark, RemotePlace) else os.access(mark, os.W_OK)
+        may_be_held = bool(mark.names()) if isinstance(mark, RemotePath) else os.access(mark, os.W_OK)
     except OSError as error:
         raise InputError(f"output {output.root} cannot be used: {error.strerror}. Choose another output.") from None
     if may_be_held:
         OutputLock(output, first=True).release()
 
 
-def _take_lease(folder: RemotePlace, first: bool) -> lease.Lease | None:
+def _take_lease(folder: RemotePath, first: bool) -> lease.Lease | None:
     if not first:
         return lease.take_shared(folder)
     folder.parent.check_create()

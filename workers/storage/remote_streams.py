@@ -4,7 +4,7 @@ import io
 from collections.abc import Callable
 from typing import Any
 
-from everstep.workers.storage.place import FileStatus, Place
+from everstep.workers.storage.path import FileStatus, StoragePath
 from everstep.workers.storage.store_errors import store_error, translated
 
 BLOCK_BYTES = 32 << 20  # S3 takes 10,000 parts, which makes 335 GB
@@ -14,8 +14,8 @@ _FIRST_BLOCK_BYTES = 256 << 10
 class Download(io.RawIOBase):
     """Blocks start small, for those who only look at the beginning."""
 
-    def __init__(self, place: Place, status: FileStatus, fetch: Callable[[int, int], bytes]) -> None:
-        self._place, self._status, self._fetch = place, status, fetch
+    def __init__(self, path: StoragePath, status: FileStatus, fetch: Callable[[int, int], bytes]) -> None:
+        self._place, self._status, self._fetch = path, status, fetch
         self._fetched_bytes = 0
         self._block = memoryview(b"")
 

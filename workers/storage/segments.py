@@ -7,19 +7,19 @@ import contextlib
 import re
 from collections.abc import Iterator
 
-from everstep.workers.storage.place import Place
+from everstep.workers.storage.path import StoragePath
 
 _SEGMENTS_IN_A_FOLDER = 1000
 
 
 class SegmentWriter:
-    def __init__(self, log: Place) -> None:
+    def __init__(self, log: StoragePath) -> None:
         self._log = log
         self._next_number: int | None = None
         self._may_have_arrived = False
         self._arrived_bytes = 0  # of an append that failed
 
-    def append(self, content: bytes) -> Place:
+    def append(self, content: bytes) -> StoragePath:
         """After an error, call it again with the same content, and any more after that. None of it is stored twice."""
         if self._next_number is None:
             last = last_segment(self._log)
@@ -40,20 +40,20 @@ class SegmentWriter:
                 return segment
 
 
-def read_segments(log: Place) -> Iterator[bytes]:
+def read_segments(log: StoragePath) -> Iterator[bytes]:
     for folder in _folders(log):
         for segment in _segments(folder):
             with contextlib.suppress(FileNotFoundError):  # a journal drops what has been handed over
                 yield segment.read_bytes()
 
 
-def last_segment(log: Place) -> Place | None:
+def last_segment(log: StoragePath) -> StoragePath | None:
     return next((segments[-1] for folder in reversed(_folders(log)) if (segments := _segments(folder))), None)
 
 
-def _folders(log: Place) -> list[Place]:
+def _folders(log: StoragePath) -> list[StoragePath]:
     return [log / name for name in log.names() if name.isdecimal()]
 
 
-def _segments(folder: Place) -> list[Place]:
+def _segments(folder: StoragePath) -> list[StoragePath]:
     return [folder / name for name in folder.names() if re.fullmatch(r"\d+\.jsonl", name)]

@@ -18,6 +18,7 @@ from everstep.workers.contract.reports import StepRecord, TrainerMessage
 from everstep.workers.contract.snapshots import Address
 from everstep.workers.parallel.mesh import join_mesh
 from everstep.workers.processes.progress import Progress
+from everstep.workers.records.run_record import require_record
 from everstep.workers.storage.output import Output
 from everstep.workers.trainer.device import choose_kernels, claim_core
 from everstep.workers.trainer.loop import Trainer
@@ -47,7 +48,7 @@ def main() -> None:
     for size in ("--tp", "--pp", "--micro-batch-size"):
         parser.add_argument(size, type=int, default=1)
     options = parser.parse_args()
-    config = Output(options.output).require_record().config
+    config = require_record(Output(options.output)).config
     choose_kernels(config.train.deterministic)
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

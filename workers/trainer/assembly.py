@@ -3,7 +3,8 @@
 import contextlib
 import functools
 import json
-from collections.abc import Callable, Iterator
+import os
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,16 +14,18 @@ from torch.utils.checkpoint import checkpoint
 from everstep.workers.contract.architecture import Architecture, Role
 from everstep.workers.contract.config import ModelConfig, Precision, RunConfig
 from everstep.workers.kernels.elementwise import fuse_elementwise
-from everstep.workers.kernels.float8 import ALIGNMENT, float8_product
-from everstep.workers.kernels.linear import Linear, Matmuls
-from everstep.workers.kernels.tape import Tape
+from everstep.workers.kernels.float8 import ALIGNMENT, float8_matmul
+from everstep.workers.kernels.linear import Linear, Matmuls, Tape
+from everstep.workers.kernels.torch_private import set_recompile_limit
 from everstep.workers.models.build import build, build_from, replace_tensors, stored_tensors
 from everstep.workers.models.lora import add_adapters
 from everstep.workers.parallel.expert import GroupedExperts
-from everstep.workers.parallel.fsdp import Shards
+from everstep.workers.parallel.fsdp import ShardedParameters
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.tensor import apply_tensor_parallel
-from everstep.workers.trainer.balance import Balance
+from everstep.workers.storage.files import cache_folder
+from everstep.workers.trainer.load_balancing import LoadBalancing
+from everstep.workers.trainer.micro_batches import MicroBatch
 from everstep.workers.trainer.sequences import SequenceKeeper
 
 _built_ahead: list[tuple[Any, Any]] = []
@@ -65,7 +68,13 @@ class Assembly:
     on_head: Callable[[Tensor], Tensor]
 
     def __init__(
-        self, config: RunConfig, model: Any, mesh: Mesh, shards: Shards, dtype: torch.dtype, balance: Balance | None
+        self,
+        config: RunConfig,
+        model: Any,
+        mesh: Mesh,
+        shards: ShardedParameters,
+        dtype: torch.dtype,
+        balance: LoadBalancing | None,
     ) -> None:
         shape, layout = config.model.architecture, mesh.layout
         self.model, self.matmuls, self._shape = model, Matmuls(), shape
@@ -81,7 +90,7 @@ class Assembly:
             balance.watch(model, layers)
         if shape.lora:
             add_adapters(model, shape.lora, {name: part.weight for name, part in shards.parts.items()})
-        self._choose_products(config, shards, mesh)
+        self._choose_matmuls(config, shards, mesh)
         blocks = [model.get_submodule(path) for path in shape.blocks]
         if layout.tp > 1:
             children = (
@@ -99,8 +108,8 @@ class Assembly:
     def _call_block(self, layer: int, *arguments: Any, **named: Any) -> Any:
         return self.on_block(layer, arguments, named)
 
-    def _choose_products(self, config: RunConfig, shards: Shards, mesh: Mesh) -> None:
-        in_float8 = float8_product(mesh.device) if config.train.precision is Precision.FP8 else None
+    def _choose_matmuls(self, config: RunConfig, shards: ShardedParameters, mesh: Mesh) -> None:
+        in_float8 = float8_matmul(mesh.device) if config.train.precision is Precision.FP8 else None
         for part in shards.parts.values():
             found = part.parameter
             if (found.role is Role.LINEAR or found.is_adapter) and not found.is_expert:
@@ -153,7 +162,9 @@ def compiles(config: RunConfig, mesh: Mesh) -> bool:
     return mesh.layout.compile and (config.model.architecture.support.packs or is_one_sequence)
 
 
-def _install(model: nn.Module, shape: Architecture, shards: Shards, dtype: torch.dtype, device: torch.device) -> None:
+def _install(
+    model: nn.Module, shape: Architecture, shards: ShardedParameters, dtype: torch.dtype, device: torch.device
+) -> None:
     """A weight that this rank lacks, or that only the chunked loss reads, is zeros that take no memory."""
     apart = (shape.embedding, shape.head) if shape.support.chunks_loss else ()
     stored, zero = stored_tensors(model), torch.zeros((), dtype=dtype, device=device)
@@ -183,3 +194,16 @@ def _redirect_lookup(embedding: Any, look_up: Callable[[Tensor], Tensor]) -> Non
     kind = type(embedding)
     embedding.__class__ = _Lookup if kind is nn.Embedding else type(kind.__name__, (kind, _Lookup), {})
     embedding.look_up = look_up
+
+
+class Compiler:
+    def __init__(self) -> None:
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache_folder() / "compiled")  # which the next generation finds
+        os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # a pool's processes would outlive a killed trainer
+        set_recompile_limit(256)  # beyond it, a block would quietly run uncompiled
+        self._known: set[Hashable] = set()
+
+    def meets_new_case(self, micro_batches: Sequence[MicroBatch], is_training: bool) -> bool:
+        mode, known = (is_training, torch.are_deterministic_algorithms_enabled()), len(self._known)
+        self._known |= {(*mode, rows.sequences.are_whole_rows) for rows in micro_batches}
+        return len(self._known) > known

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import torch
 import torch.utils.deterministic
 
-from everstep.workers.contract.launch import Seat
+from everstep.workers.contract.launch import RankAssignment
 
 # Each is read once, as its library starts. The user's own values stand.
 _GPU_SETTINGS = {
@@ -18,11 +18,11 @@ _GPU_SETTINGS = {
 }
 
 
-def claim_device(seat: Seat, node_devices: Sequence[str]) -> torch.device:
+def claim_device(assignment: RankAssignment, node_devices: Sequence[str]) -> torch.device:
     """The agent has made `node_devices` the visible ones."""
-    if not seat.on_gpu:
+    if not assignment.on_gpu:
         return claim_core()
-    device = torch.device("cuda", node_devices.index(seat.device))
+    device = torch.device("cuda", node_devices.index(assignment.device))
     torch.cuda.set_device(device)
     return device
 

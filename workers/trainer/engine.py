@@ -8,18 +8,18 @@ from torch import Tensor, nn
 from everstep.workers.contract.architecture import Role
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.reports import Phase
+from everstep.workers.data.batches import Batches
 from everstep.workers.kernels.float8 import ALIGNMENT
-from everstep.workers.parallel.fsdp import Shards
+from everstep.workers.parallel.fsdp import ShardedParameters
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.pipeline import run_pipeline
-from everstep.workers.trainer.assembly import Assembly, compiles, model_of
-from everstep.workers.trainer.balance import Balance
-from everstep.workers.trainer.compiling import Compiler
-from everstep.workers.trainer.loss_scale import LossScale
+from everstep.workers.trainer.agreement import Agreement, Votes, agree
+from everstep.workers.trainer.assembly import Assembly, Compiler, compiles, model_of
+from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch, Share, cut
-from everstep.workers.trainer.objective import NextToken
+from everstep.workers.trainer.objective import LossAccumulator, NextToken
+from everstep.workers.trainer.optim.loss_scale import LossScale
 from everstep.workers.trainer.stage import Stage
-from everstep.workers.trainer.tally import Tally
 
 _DTYPES = {
     Precision.FP32: torch.float32,
@@ -39,12 +39,12 @@ class Engine:
         self._compiler = Compiler() if compiles(config, mesh) else None
         if layout.compile and not self._compiler:
             print("The blocks are not compiled: this model runs each sequence as a row, whose shapes keep changing.")
-        self._tally = Tally(torch.zeros(0, dtype=torch.float64, device=mesh.device))
-        self.shards = Shards(shape, mesh, self._dtype)
+        self._losses = LossAccumulator(torch.zeros(0, dtype=torch.float64, device=mesh.device))
+        self.shards = ShardedParameters(shape, mesh, self._dtype)
         self.loss_scale = LossScale(config, mesh)
-        self.balance = Balance(shape, shape.experts, mesh, self._tally) if shape.experts else None
+        self.balance = LoadBalancing(shape, shape.experts, mesh, self._losses) if shape.experts else None
         self._assembly = Assembly(config, model or model_of(config.model), mesh, self.shards, self._dtype, self.balance)
-        shared = self._assembly, self.shards, mesh, self._tally, NextToken(), self.balance
+        shared = self._assembly, self.shards, mesh, self._losses, NextToken(), self.balance
         self._stages = {number: Stage(config, number, *shared) for number in layout.stages_of(mesh.at.pp)}
         self.timed_modules, self.timed_share = self._typical_modules()
 
@@ -79,25 +79,25 @@ class Engine:
 
     def row_losses(self) -> Tensor:
         """Of the last pass, summed, for each row of the global batch. All ranks take part."""
-        return self._mesh.world.all_reduce(self._tally.row_losses * (self._mesh.at.tp == 0))
+        return self._mesh.world.all_reduce(self._losses.row_losses * (self._mesh.at.tp == 0))
 
     def evaluate(self, share: Share) -> Tensor:
         return self._run(share, None)
 
     def _run(self, share: Share, scale: float | None) -> Tensor:
-        mesh, tally = self._mesh, self._tally
-        tally.row_losses = tally.row_losses.new_zeros(share.global_batch_size + self._micro_batch_size)
-        tally.scale = scale
-        if self._assembly.model.training != tally.is_training:
-            self._assembly.model.train(tally.is_training)
+        mesh, losses = self._mesh, self._losses
+        losses.row_losses = losses.row_losses.new_zeros(share.global_batch_size + self._micro_batch_size)
+        losses.scale = scale
+        if self._assembly.model.training != losses.is_training:
+            self._assembly.model.train(losses.is_training)
         micro_batches = cut(share, mesh, self._micro_batch_size, self._alignment, self._shape.support.packs)
         phase = mesh.progress.phase
-        if self._compiler and self._compiler.meets_new_case(micro_batches, tally.is_training):
+        if self._compiler and self._compiler.meets_new_case(micro_batches, losses.is_training):
             mesh.progress.enter(Phase.COMPILING)
-        self.shards.begin_pass(tally.is_training)
-        run_pipeline(self._stages, micro_batches, mesh, self._new_hidden, tally.is_training)
+        self.shards.begin_pass(losses.is_training)
+        run_pipeline(self._stages, micro_batches, mesh, self._new_hidden, losses.is_training)
         mesh.progress.enter(phase)
-        return tally.row_losses.sum()
+        return losses.row_losses.sum()
 
     def _new_hidden(self, rows: MicroBatch) -> Tensor:
         (count, length), (*streams, widths) = rows.input_ids.shape, self._shape.support.streams
@@ -118,3 +118,14 @@ class Engine:
             return [self._assembly.blocks[layer] for layer in layers], 1
         share = sum(found.size for found in largest) / (len(layers) * shape.active_block_parameter_count)
         return [self._assembly.model.get_submodule(found.module) for found in largest], share
+
+
+def evaluate(engine: Engine, batches: Batches, mesh: Mesh, batch_size: int) -> Agreement:
+    loss_sum, tokens = torch.zeros((), dtype=torch.float64, device=mesh.device), 0
+    for first in range(0, batches.held_out_rows, batch_size):
+        size = min(batch_size, batches.held_out_rows - first)
+        own = mesh.layout.replica_rows(size, mesh.at.dp)
+        rows = batches.held_out(range(first + own.start, first + own.stop))
+        loss_sum += engine.evaluate(Share(rows, own.start, size))
+        tokens += rows.trained_tokens
+    return agree(mesh, loss_sum, torch.zeros_like(loss_sum), tokens, Votes())

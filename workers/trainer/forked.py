@@ -11,21 +11,21 @@ from multiprocessing.connection import Connection
 import torch
 import torch.distributed as dist
 
-from everstep.workers.agent.environment import WARM_IMPORTS, WARM_MODEL
-from everstep.workers.contract.link import Assignment
+from everstep.workers.contract.link import TrainerSetup
 from everstep.workers.contract.reports import Group
 from everstep.workers.parallel.mesh import TIMEOUT, join_mesh
 from everstep.workers.processes import linux
+from everstep.workers.processes.environment import WARM_IMPORTS, WARM_MODEL
 from everstep.workers.processes.progress import Progress
 from everstep.workers.state.slots import map_shared
 from everstep.workers.trainer.agent_link import AgentLink
 from everstep.workers.trainer.assembly import build_ahead
 from everstep.workers.trainer.device import choose_kernels, claim_device
-from everstep.workers.trainer.device_time import DeviceFollower, mark_cuda_stream
 from everstep.workers.trainer.errors import report_of
-from everstep.workers.trainer.gauges import core_flops
-from everstep.workers.trainer.known_answer import check_device, questions
 from everstep.workers.trainer.loop import Trainer
+from everstep.workers.trainer.resilience.known_answer import check_device, questions
+from everstep.workers.trainer.telemetry.device_time import DeviceFollower, mark_cuda_stream
+from everstep.workers.trainer.telemetry.gauges import core_flops
 
 # np.unique imports the last at its first call.
 _ALWAYS_NEEDED = ("transformers.models.auto.modeling_auto", "transformers.models.llama.modeling_llama", "numpy.ma")
@@ -56,24 +56,24 @@ def works_in_fork() -> bool:
 def main(descriptors: Sequence[int]) -> None:
     """Takes the line to the agent and, on rank 0, the listening socket of the rendezvous."""
     connection = Connection(descriptors[0])
-    assignment: Assignment = connection.recv()
-    link, progress = AgentLink(connection), Progress(map_shared(assignment.progress_path))
+    setup: TrainerSetup = connection.recv()
+    link, progress = AgentLink(connection), Progress(map_shared(setup.progress_path))
     faulthandler.enable()
-    faulthandler.register(signal.SIGUSR1, os.open(assignment.stacks_path, os.O_WRONLY | os.O_APPEND))
+    faulthandler.register(signal.SIGUSR1, os.open(setup.stacks_path, os.O_WRONLY | os.O_APPEND))
     try:
-        _train(assignment, descriptors[1] if descriptors[1:] else None, link, progress)
+        _train(setup, descriptors[1] if descriptors[1:] else None, link, progress)
     except Exception as error:
-        generation, is_waiting = assignment.launch.generation, progress.waiting_for is not None
-        link.send(report_of(error, generation, assignment.seat.rank, progress.step, is_waiting))
+        generation, is_waiting = setup.launch.generation, progress.waiting_for is not None
+        link.send(report_of(error, generation, setup.assignment.rank, progress.step, is_waiting))
         link.wait_for_the_end()
 
 
-def _train(assignment: Assignment, listener: int | None, link: AgentLink, progress: Progress) -> None:
-    launch, seat = assignment.launch, assignment.seat
+def _train(setup: TrainerSetup, listener: int | None, link: AgentLink, progress: Progress) -> None:
+    launch, assignment = setup.launch, setup.assignment
     choose_kernels(launch.run.train.deterministic)
-    device = claim_device(seat, assignment.node_devices)
+    device = claim_device(assignment, setup.node_devices)
     check_device(device)
-    if seat.on_gpu:
+    if assignment.on_gpu:
         DeviceFollower(progress, mark_cuda_stream).start(device)
     # The store looks up the name of each address for its log, and a slow name server would hold up every recovery.
     with progress.waiting(Group.WORLD), linux.without_dns():
@@ -85,9 +85,9 @@ def _train(assignment: Assignment, listener: int | None, link: AgentLink, progre
             wait_for_workers=False,
             master_listen_fd=listener,
         )
-    trainer = Trainer(launch, join_mesh(launch.layout, seat.rank, device, store, progress), link)
-    trainer.load(assignment.local_shards, assignment.transfer_secret)
-    at = launch.layout.coordinates(seat.rank)
-    print(f"DP {at.dp}, PP {at.pp}, TP {at.tp} on {seat.device} trains from step {launch.resume_step + 1}")
+    trainer = Trainer(launch, join_mesh(launch.layout, assignment.rank, device, store, progress), link)
+    trainer.load(setup.local_shards, setup.transfer_secret)
+    at = launch.layout.coordinates(assignment.rank)
+    print(f"DP {at.dp}, PP {at.pp}, TP {at.tp} on {assignment.device} trains from step {launch.resume_step + 1}")
     trainer.train()
     link.wait_for_the_end()

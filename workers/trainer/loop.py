@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 import torch
 
+from everstep.workers.contract.config import learning_rate
 from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.reports import (
     Evaluation,
@@ -26,21 +27,20 @@ from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, state_of
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
-from everstep.workers.trainer.balance import read_balance
-from everstep.workers.trainer.copiers import CudaCopier, HostCopier
-from everstep.workers.trainer.device_time import DeviceClock, mark_cuda_stream
-from everstep.workers.trainer.drills import DrillableEngine
-from everstep.workers.trainer.evaluation import evaluate
-from everstep.workers.trainer.gauges import Gauges
-from everstep.workers.trainer.learning_rate import learning_rate
+from everstep.workers.trainer.engine import evaluate
+from everstep.workers.trainer.load_balancing import read_balance
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.optimizer import AdamW, Optimizer
-from everstep.workers.trainer.profiling import Profiler
-from everstep.workers.trainer.replay import Pass, Replayer
-from everstep.workers.trainer.restore import restore
-from everstep.workers.trainer.snapshotter import Snapshotter
-from everstep.workers.trainer.spikes import SpikeWatch, suspect_rows
-from everstep.workers.trainer.verification import StateGuard
+from everstep.workers.trainer.optim.optimizer import AdamW, Optimizer
+from everstep.workers.trainer.resilience.copiers import CudaCopier, HostCopier
+from everstep.workers.trainer.resilience.drills import DrillableEngine
+from everstep.workers.trainer.resilience.replay import Pass, Replayer
+from everstep.workers.trainer.resilience.restore import restore
+from everstep.workers.trainer.resilience.snapshotter import Snapshotter
+from everstep.workers.trainer.resilience.spikes import SpikeWatch, suspect_rows
+from everstep.workers.trainer.resilience.verification import StateGuard
+from everstep.workers.trainer.telemetry.device_time import DeviceClock, mark_cuda_stream
+from everstep.workers.trainer.telemetry.gauges import Gauges
+from everstep.workers.trainer.telemetry.profiling import Profiler
 
 
 class Trainer:

@@ -16,7 +16,7 @@ from everstep.workers.processes import linux
 from everstep.workers.trainer.device import claim_device
 from everstep.workers.trainer.errors import classify
 from everstep.workers.trainer.forked import works_in_fork as works_in_fork
-from everstep.workers.trainer.known_answer import check_device
+from everstep.workers.trainer.resilience.known_answer import check_device
 
 _MULTIPLY_SECONDS = {"cpu": 0.1, "cuda": 2.0}  # a GPU that is badly cooled takes a moment to slow down
 _MATRIX_SIDE = {"cpu": 512, "cuda": 8192}
@@ -37,11 +37,11 @@ def main(descriptors: Sequence[int]) -> None:
     try:
         if order.all_reduce:
             store = _meet(order.all_reduce, descriptors[1] if descriptors[1:] else None, connection.send)
-            device = claim_device(order.seat, order.node_devices)
-            _join(store, order.seat.rank, order.all_reduce.ranks, device)
+            device = claim_device(order.assignment, order.node_devices)
+            _join(store, order.assignment.rank, order.all_reduce.ranks, device)
             connection.send(measure_all_reduce(device))
         else:
-            connection.send(measure_device(claim_device(order.seat, order.node_devices)))
+            connection.send(measure_device(claim_device(order.assignment, order.node_devices)))
     except WrongAnswerError as error:
         connection.send(Failure(f"gave a wrong answer: {error}"))
     except Exception as error:

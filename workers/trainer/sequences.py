@@ -12,8 +12,7 @@ from everstep.workers.contract.architecture import OWN_ATTENTION, Architecture
 from everstep.workers.data.batches import Batch
 from everstep.workers.kernels.attention import Scoring, attend_rows
 from everstep.workers.kernels.linear import Matmuls
-from everstep.workers.kernels.torch_private import use_attention
-from everstep.workers.kernels.uncompiled import uncompiled
+from everstep.workers.kernels.torch_private import uncompiled, use_attention
 from everstep.workers.parallel.context import Sequences, attend_sequences
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.tensor import hidden_argument, hidden_in, own_part, with_hidden

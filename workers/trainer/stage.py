@@ -15,12 +15,11 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.schedules import splits_backward
-from everstep.workers.contract.stages import stage_layers
+from everstep.workers.contract.schedules import splits_backward, stage_layers
 from everstep.workers.data.batches import batch_of_step
 from everstep.workers.kernels.torch_private import run_backward
 from everstep.workers.models.build import seed_of
-from everstep.workers.parallel.fsdp import OUTSIDE_BLOCKS, Shards, Unit
+from everstep.workers.parallel.fsdp import OUTSIDE_BLOCKS, ShardedParameters, Unit
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.tensor import (
     gather,
@@ -29,12 +28,11 @@ from everstep.workers.parallel.tensor import (
     own_part,
     with_hidden_argument,
 )
-from everstep.workers.parallel.vocabulary import Head, LogitTransform, Vocabulary
+from everstep.workers.parallel.vocabulary import Head, LogitTransform, VocabParallel
 from everstep.workers.trainer.assembly import Assembly
-from everstep.workers.trainer.balance import Balance
+from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch
-from everstep.workers.trainer.objective import Objective
-from everstep.workers.trainer.tally import Tally
+from everstep.workers.trainer.objective import LossAccumulator, Objective
 
 Deferred = list[Callable[[], None]]
 
@@ -62,19 +60,19 @@ class Stage:
         config: RunConfig,
         number: int,
         assembly: Assembly,
-        shards: Shards,
+        shards: ShardedParameters,
         mesh: Mesh,
-        tally: Tally,
+        losses: LossAccumulator,
         objective: Objective,
-        balance: Balance | None,
+        balance: LoadBalancing | None,
     ) -> None:
         self._config, self._assembly, self._shards, self._mesh = config, assembly, shards, mesh
-        self._tally, self._objective, self._balance = tally, objective, balance
+        self._losses, self._objective, self._balance = losses, objective, balance
         self._shape = shape = config.model.architecture
         self._layers = stage_layers(shape, mesh.layout.stages)[number]
         self._is_first, self._is_last = number == 0, number == mesh.layout.stages - 1
         self._vocabulary, self._head = (
-            Vocabulary(shape.vocab_size, mesh.tp),
+            VocabParallel(shape.vocab_size, mesh.tp),
             shape.embedding if shape.tied else shape.head,
         )
         self._transform: LogitTransform | None = None
@@ -84,7 +82,7 @@ class Stage:
         self._deferred: collections.deque[dict[int, Deferred]] = collections.deque()
 
     def forward(self, rows: MicroBatch, hidden: Tensor | None) -> Tensor | None:
-        assembly, is_training = self._assembly, self._tally.is_training
+        assembly, is_training = self._assembly, self._losses.is_training
         self._turn_to(current := _Pass(rows, None if hidden is None else hidden.requires_grad_(is_training)), True)
         self._shards.fetch(OUTSIDE_BLOCKS)
         self._seed(-1)
@@ -126,9 +124,9 @@ class Stage:
         return None if current.inputs is None else current.inputs.grad
 
     def weights(self, rows: MicroBatch) -> None:
-        for layer, products in self._deferred.popleft().items():
-            while products:
-                products.pop()()
+        for layer, matmuls in self._deferred.popleft().items():
+            while matmuls:
+                matmuls.pop()()
             self._shards.reduce(layer, rows.is_last)
 
     def _turn_to(self, current: _Pass, is_forward: bool) -> None:
@@ -151,7 +149,7 @@ class Stage:
             return torch.zeros((*ids.shape, table.weight.shape[1]), dtype=table.weight.dtype, device=ids.device)
         self._shards.fetch(name, then=0)
         (bucket,) = self._shards.units[name]
-        total = bucket.whole_gradient if bucket.is_trained and self._tally.is_training else None
+        total = bucket.whole_gradient if bucket.is_trained and self._losses.is_training else None
         hidden = self._vocabulary.embed(ids, self._shards.parts[name].weight, table.padding_idx, total)
         self._shards.release(name)
         return hidden
@@ -229,10 +227,10 @@ class Stage:
         current.outputs = trained = by_token.flatten(0, 1).index_select(0, rows.trained_at)
         cross_entropy = functools.partial(self._in_chunks if is_chunked else self._at_once, trained)
         self._shards.fetch(self._head)
-        self._tally.add(rows, self._objective.token_losses(rows, cross_entropy, self._tally.scale))
+        self._losses.add(rows, self._objective.token_losses(rows, cross_entropy, self._losses.scale))
         self._shards.release(self._head)
         # A tied head on the first rank goes with the embedding.
-        if self._tally.is_training and not (self._shape.tied and self._mesh.at.pp == 0):
+        if self._losses.is_training and not (self._shape.tied and self._mesh.at.pp == 0):
             self._shards.reduce(self._head, rows.is_last)
 
     def _in_chunks(self, hidden: Tensor, scale: float | Tensor | None) -> Tensor:

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import pytest
 
-from everstep.service.job_state import Wish
-from everstep.service.spec.own_code import check_may_restart
-from everstep.service.spec.script_history import read_history
+from everstep.service.domain.job_state import DesiredState
+from everstep.service.runs.own_code import check_may_restart
+from everstep.service.runs.records import read_history
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.reports import ErrorKind, RankState, TrainerError, TrainerExit
 from everstep.workers.state.checkpoints import list_checkpoints
@@ -42,7 +42,7 @@ def preempt(service, job):
         (drain, "as for a drain"),
         (preempt, "which has a higher priority."),
         (lambda service, job: service.kill_controller(job), "controller was lost."),
-        (lambda service, job: service.jobs.suspend(job, Wish.PAUSE), "The service was stopped"),
+        (lambda service, job: service.jobs.suspend(job, DesiredState.PAUSE), "The service was stopped"),
     ],
     ids=["kill", "exception", "drain", "preemption", "lost controller", "service stops"],
 )

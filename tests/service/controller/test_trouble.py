@@ -6,10 +6,10 @@ import time
 import pytest
 
 from everstep.service.controller import job_log
-from everstep.service.controller.chronicle import Chronicle
 from everstep.service.controller.controller import Controller
-from everstep.service.controller.errands import Errands
-from everstep.service.controller.orders import EntryKind
+from everstep.service.controller.requests import Requests
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.domain.events import EntryKind
 from everstep.workers.contract.reports import LogLine
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
@@ -47,7 +47,7 @@ def saved_job(service):
 def test_controller_that_raises_is_replaced_and_loses_no_step(service, monkeypatch):
     job = service.start()
     service.train(job, 1)
-    break_method(monkeypatch, Chronicle, "step", times=1)
+    break_method(monkeypatch, StatusRecorder, "step", times=1)
     service.agent(job).step(2)
     assert service.wait_for_start(job, 2).resume_step == 2
     (fault,) = (event for event in service.records(job) if event["kind"] == "fault")
@@ -56,7 +56,7 @@ def test_controller_that_raises_is_replaced_and_loses_no_step(service, monkeypat
     assert any("Traceback" in line["text"] for line in service.records(job, EntryKind.LOG))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(Chronicle, "step"), (Errands, "run"), (Controller, "_tend_nodes")])
+@pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_tend_nodes")])
 def test_job_whose_controllers_keep_raising_is_saved_before_it_fails(service, monkeypatch, owner, name):
     job = service.start()
     service.train(job, 1)

@@ -18,7 +18,7 @@ def watch(event, arguments):
     if event not in ("open", "os.link", "os.remove"):
         return
     path, thread = str(arguments[event == "os.link"]), threading.current_thread().name
-    if event != "open" and thread.startswith("archive") and path.endswith("manifest.json"):
+    if event != "open" and thread.startswith("committer") and path.endswith("manifest.json"):
         with contextlib.suppress(FileNotFoundError):
             os.rename(f"{FOLDER}/{'commit' if event == 'os.link' else 'prune'}", f"{FOLDER}/stopped")
             os.kill(os.getpid(), signal.SIGSTOP)

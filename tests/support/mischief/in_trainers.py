@@ -14,7 +14,7 @@ from everstep.workers.data.batches import batch_of_step
 from everstep.workers.kernels import elementwise
 from everstep.workers.trainer import forked
 from everstep.workers.trainer.engine import Engine
-from everstep.workers.trainer.optimizer import AdamW
+from everstep.workers.trainer.optim.optimizer import AdamW
 
 forward_backward, mlp_forward, update = Engine.forward_backward, elementwise._swiglu, AdamW.update
 train, matmul = forked._train, torch.matmul
@@ -88,10 +88,10 @@ def mischievous_update(optimizer, *arguments):
         flipped(next(weight for weight in weights if weight.ndim == 1) if kind == "norm-update" else weights[0], 20)
 
 
-def noting_train(assignment, *arguments):
+def noting_train(setup, *arguments):
     global device, data
-    device, data = assignment.seat.device, assignment.launch.config.data
-    train(assignment, *arguments)
+    device, data = setup.assignment.device, setup.launch.config.data
+    train(setup, *arguments)
 
 
 Engine.forward_backward, elementwise._swiglu, AdamW.update = mischievous, mischievous_mlp, mischievous_update

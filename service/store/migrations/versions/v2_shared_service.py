@@ -1,13 +1,14 @@
 """Users, their tokens and secrets; the lead, and what services tell each other; summaries for charts."""
 
-import dataclasses
+import hashlib
+import itertools
+import os
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
 
 import sqlalchemy as sa
 from alembic import op
-
-from everstep.service.store.charts import summarise
-from everstep.service.store.digests import output_key
-from everstep.service.tally import Tally
 
 revision = "2"
 down_revision = "1"
@@ -98,18 +99,39 @@ def _extend_histories() -> None:
         topic = sa.cast(notes.c.record[field].as_string(), sa.String(32))
         op.execute(notes.update().where(notes.c.kind == kind).values(topic=topic))
     op.create_index("ix_notes_topic", "notes", ["job", "kind", "topic", "number"])
-    op.create_table(
+    summaries = op.create_table(
         "summaries",
         sa.Column("job", sa.Integer, sa.ForeignKey("jobs.number"), primary_key=True),
         sa.Column("span", sa.BigInteger, primary_key=True),
         sa.Column("last", sa.BigInteger, primary_key=True),
         sa.Column("point", sa.JSON, nullable=False),
     )
-    connection = op.get_bind()
-    for job, first, last in connection.exec_driver_sql(
-        "SELECT job, min(step), max(step) FROM steps GROUP BY job"
-    ).all():
-        summarise(connection, job, first, last)
+    steps = sa.table("steps", sa.column("job"), sa.column("step"), sa.column("record", sa.JSON))
+    for job in op.get_bind().scalars(sa.select(steps.c.job).distinct()).all():
+        records = (
+            op.get_bind().scalars(sa.select(steps.c.record).where(steps.c.job == job).order_by(steps.c.step)).all()
+        )
+        span = 4
+        while span <= records[-1]["step"]:
+            groups = itertools.groupby(records, lambda record, span=span: -(-record["step"] // span) * span)  # type: ignore[misc]
+            rows = [{"job": job, "span": span, "last": last, "point": _point(list(own))} for last, own in groups]
+            op.bulk_insert(summaries, [row for row in rows if row["last"] <= records[-1]["step"]])
+            span *= 4
+
+
+def _point(records: list[dict[str, Any]]) -> dict[str, Any]:
+    curves = {name: [one[name] for one in records if one.get(name) is not None] for name in ("loss", "grad_norm", "lr")}
+    curves["tokens_per_second"] = [one["tokens"] / one["seconds"] for one in records if one.get("seconds")]
+    extremes = {name: [min(own), sum(own) / len(own), max(own)] for name, own in curves.items() if own}
+    return {"step": records[-1]["step"], "steps": len(records), "time": records[-1].get("time"), "curves": extremes}
+
+
+def _totals(events: Sequence[dict[str, Any]]) -> dict[str, Any]:
+    pauses = [event["seconds"] for event in events if event["kind"] == "recovered"]
+    saved = [{key: one[key] for key in ("step", "time", "seconds")} for one in events if one["kind"] == "checkpoint"]
+    faults = Counter(event["cause"] for event in events if event["kind"] == "fault")
+    last = saved[-1] if saved else None
+    return {"faults": faults, "recoveries": len(pauses), "recovery_seconds": sum(pauses), "checkpoint": last}
 
 
 def _extend_jobs() -> None:
@@ -125,9 +147,8 @@ def _extend_jobs() -> None:
     connection, held = op.get_bind(), set[str]()
     for number, state, spec in connection.execute(sa.select(jobs.c.number, jobs.c.state, jobs.c.spec)).all():
         events = sa.select(notes.c.record).where(notes.c.job == number, notes.c.kind == "event")
-        tally = Tally().counting(connection.scalars(events.order_by(notes.c.number)))
-        key = output_key(spec["output"])
-        values = {"output_key": key, "tally": dataclasses.asdict(tally)}
+        key = hashlib.sha256(os.path.realpath(spec["output"]).encode(errors="surrogatepass")).hexdigest()
+        values = {"output_key": key, "tally": _totals(connection.scalars(events.order_by(notes.c.number)).all())}
         if state in _ACTIVE and key not in held:
             values["held_output_key"] = key
             held.add(key)

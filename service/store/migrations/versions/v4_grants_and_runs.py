@@ -1,4 +1,4 @@
-"""What an admin has granted a user, which act of a job is checked, and which part of its output is a job's own."""
+"""Users' grants; a job's submitted spec, its checked operation, and which part of its output is its own."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -13,7 +13,10 @@ def upgrade() -> None:
     op.add_column("jobs", sa.Column("run_id", sa.String(64)))
     op.add_column("jobs", sa.Column("base_generation", sa.Integer))
     op.add_column("jobs", sa.Column("taken_over_by", sa.String(32)))
-    op.add_column("jobs", sa.Column("checked_act", sa.String(32)))
+    op.add_column("jobs", sa.Column("checked_operation", sa.String(32)))
+    op.add_column("jobs", sa.Column("submitted_spec", sa.JSON, nullable=False, server_default="{}"))
+    op.execute("UPDATE jobs SET submitted_spec = spec WHERE idempotency_key IS NOT NULL")
+    op.drop_column("jobs", "submitted_sha256")
     op.execute(
         "UPDATE jobs SET taken_over_by = (SELECT later.id FROM jobs AS later WHERE later.output_key = jobs.output_key"
         " AND later.started_at > jobs.ended_at ORDER BY later.started_at LIMIT 1) WHERE epoch > 0"

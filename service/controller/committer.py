@@ -1,0 +1,182 @@
+"""The controller's dealings with checkpoints: it commits, prunes and exports them, off its own loop."""
+
+import contextlib
+import functools
+import threading
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from everstep.service.controller.journal import Journal
+from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
+from everstep.workers.contract.config import AnyConfig, RunConfig
+from everstep.workers.contract.errors import DamagedStateError, EverstepError
+from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.models.export import export_model
+from everstep.workers.state.checkpoint_files import CheckpointFiles, CheckpointShard
+from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
+from everstep.workers.state.pins import pruning
+from everstep.workers.storage.generations import Generations, SupersededError
+from everstep.workers.storage.output import Output
+
+
+class CheckpointCommitter:
+    def __init__(
+        self, config: AnyConfig, retention: RetentionPolicy, generations: Generations, journal: Journal
+    ) -> None:
+        self._config = config
+        self._output = Output(config.output)
+        self._retention = retention
+        self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
+        self._generations = generations
+        self._journal = journal
+        self._committed = list_checkpoints(self._output, generations)
+        self._inherited = set(self._committed)
+        self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
+        self._commits: list[tuple[int, Future[None]]] = []
+        self._looked_at: CheckpointId | None = None
+        self._thread = ThreadPoolExecutor(1, "committer")
+        self._lock = threading.RLock()
+        self.failures: dict[CheckpointId, str] = {}
+        self.damage: list[str] = []
+        self.save_seconds = 0.0
+        self.error: BaseException | None = None  # of a commit, for the controller to raise
+        self.verified_step = 0
+
+    @property
+    def newest(self) -> CheckpointId | None:
+        usable = self._usable()
+        return usable[-1] if usable else None
+
+    @property
+    def newest_step(self) -> int:
+        return newest.step if (newest := self.newest) else 0
+
+    @property
+    def committing_step(self) -> int:
+        return max((step for step, commit in self._commits if not commit.done()), default=0)
+
+    def looks_whole(self, checkpoint: CheckpointId) -> bool:
+        """Finds missing and short files before a generation is claimed, so that restoring them still helps."""
+        if checkpoint != self._looked_at:
+            try:
+                self._output.root.map(CheckpointShard.check_header, CheckpointFiles(self._output, checkpoint).open())
+            except DamagedStateError as error:
+                self.mark_damaged(checkpoint, str(error))
+                return False
+            self._looked_at = checkpoint
+        return True
+
+    def is_in_place(self, checkpoint: CheckpointId) -> bool:
+        """False for one that was deleted since its commit, which is then forgotten. It may raise OSError."""
+        self._generations.check_current()
+        if (manifest := CheckpointFiles(self._output, checkpoint).manifest).exists():
+            return True
+        self.mark_damaged(checkpoint, f"{manifest} is missing")
+        return False
+
+    def saved_step(self) -> int | None:
+        """As `newest_step`, but by what storage holds now. None if that cannot be read."""
+        try:
+            while (newest := self.newest) and not self.is_in_place(newest):
+                pass
+        except (OSError, SupersededError):
+            return None
+        return self.newest_step
+
+    def add_part(self, part: CheckpointPart) -> None:
+        if part.checkpoint in self.failures:
+            self._thread.submit(self._remove_uncommitted, part.checkpoint)
+            return
+        parts = self._parts.setdefault(part.checkpoint, [])
+        parts.append(part)
+        if sum(len(part.ranks) for part in parts) == part.total_ranks:
+            commit = self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+            commit.add_done_callback(self._note_error)
+            self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
+
+    def add_failure(self, failure: CheckpointFailure) -> None:
+        checkpoint = failure.checkpoint
+        with self._lock:
+            if checkpoint in self.failures or checkpoint.step <= self.newest_step:
+                return
+            self.failures[checkpoint] = failure.reason
+        message = f"The checkpoint of step {checkpoint.step} was not written: {failure.reason}."
+        self._journal.event("checkpoint_failed", checkpoint.step, message)
+        # On a full disk, the next attempt needs this one's space.
+        self._thread.submit(self._remove_uncommitted, checkpoint)
+
+    def mark_damaged(self, checkpoint: CheckpointId, problem: str) -> None:
+        with self._lock:
+            self._committed = [other for other in self._committed if other != checkpoint]
+        self.damage.append(problem)
+        message = f"The checkpoint of step {checkpoint.step} is damaged and is skipped: {problem}."
+        self._journal.event("checkpoint_damaged", checkpoint.step, message)
+
+    def export(self, checkpoint: CheckpointId) -> Future[None]:
+        return self._thread.submit(self._export, checkpoint)
+
+    def close(self) -> None:
+        """Waits for what is under way."""
+        self._thread.submit(lambda: None).result()
+
+    def _note_error(self, commit: Future[None]) -> None:
+        self.error = self.error or commit.exception()
+
+    def _usable(self) -> list[CheckpointId]:
+        return [found for found in self._committed if self._generations.counts(found.generation, found.step)]
+
+    def _commit(self, checkpoint: CheckpointId, parts: list[CheckpointPart]) -> None:
+        if checkpoint.step <= self.newest_step or not self._generations.counts(checkpoint.generation, checkpoint.step):
+            return
+        files = CheckpointFiles(self._output, checkpoint)
+        try:
+            self._journal.flush(sync_steps=True)  # or a resume from here would leave a gap in the log
+            self._generations.check_current()
+            files.commit([part.index for part in sorted(parts, key=lambda part: part.ranks)])
+        except SupersededError:
+            return
+        except OSError as error:
+            self.add_failure(CheckpointFailure(checkpoint, str(error)))
+            return
+        self.save_seconds = max(part.seconds for part in parts)
+        with self._lock:
+            self._committed = [*self._usable(), checkpoint]
+            self.failures = {failed: why for failed, why in self.failures.items() if failed.step > checkpoint.step}
+        message = f"Step {checkpoint.step} is saved in {files.folder}."
+        self._journal.event("checkpoint", checkpoint.step, message, path=str(files.folder), seconds=self.save_seconds)
+        self._prune()
+
+    def _prune(self) -> None:
+        # What cannot be removed now is found again after the next commit.
+        with contextlib.suppress(OSError, EverstepError, SupersededError):
+            # A generation may have begun from an earlier step while this checkpoint was being committed.
+            if not (usable := self._usable()):
+                return
+            ages = {found.step: self._committed_at(found) - self._generations.began_at for found in usable}
+            worthy = steps_to_keep(ages, self._retention, self.verified_step)
+            self._generations.check_current()
+            with pruning(self._output, [found for found in usable if found.step not in worthy]) as doomed:
+                with self._lock:
+                    self._committed = [found for found in self._committed if found not in doomed]
+                surplus = surplus_files(self._output, set(usable) - doomed, self._generations)
+                self._generations.check_current()
+                remove_files(surplus)
+
+    def _remove_uncommitted(self, checkpoint: CheckpointId) -> None:
+        files = CheckpointFiles(self._output, checkpoint)
+        with contextlib.suppress(OSError, SupersededError):
+            self._generations.check_current()  # another run in this place would have files of the same names
+            if not files.manifest.exists():
+                remove_files(files.paths())
+
+    def _export(self, checkpoint: CheckpointId) -> None:
+        assert isinstance(self._config, RunConfig)
+        self._generations.check_current()
+        if checkpoint in self._inherited:  # no trainer will read it, and the export reads only its weights
+            for shard in CheckpointFiles(self._output, checkpoint).open():
+                shard.verify()
+        try:
+            export_model(self._config, checkpoint, self._output.model)
+        except Exception:
+            self._generations.check_current()  # a deleted output explains any error
+            raise

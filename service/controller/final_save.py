@@ -1,0 +1,77 @@
+"""Takes a job whose trainers have stopped to safety: its state to storage and, at its end, its model."""
+
+import time
+import uuid
+from concurrent.futures import Future
+
+from everstep.service.controller.committer import CheckpointCommitter
+from everstep.service.controller.fleet import Fleet
+from everstep.service.recovery.sources import Source
+from everstep.workers.contract.errors import DamagedStateError, EverstepError
+from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
+
+_RETRY_SECONDS = 5.0
+
+
+class FinalSave:
+    """No method waits. Call it again until it returns True; `problem` says what holds it up."""
+
+    def __init__(self, fleet: Fleet, committer: CheckpointCommitter) -> None:
+        self._fleet = fleet
+        self._committer = committer
+        self._saving: tuple[CheckpointId, Source] | None = None
+        self._exporting: Future[None] | None = None
+        self._confirmed: CheckpointId | None = None
+        self._retry_at = 0.0
+        self._problem = ""
+        self.export_failure: str | None = None  # one that waiting would not mend
+
+    @property
+    def problem(self) -> str | None:
+        return self._problem if time.monotonic() < self._retry_at else None
+
+    def save(self, source: Source) -> bool:
+        if not isinstance(source.state, SnapshotSource) or source.step <= self._committer.newest_step:
+            self._saving = None
+            return True
+        # The source is another after more steps, or once a node that held some of it is lost.
+        if self._saving and self._saving[1].shards_by_node != source.shards_by_node:
+            self._saving = None
+        if self._saving and (failure := self._committer.failures.get(self._saving[0])):
+            self._saving = None
+            self._deferred(f"step {source.step} cannot be saved: {failure}")
+        if self._saving is None and time.monotonic() >= self._retry_at:
+            checkpoint = CheckpointId(source.step, source.state.snapshot.generation, uuid.uuid4().hex[:6])
+            self._saving = checkpoint, source
+            self._fleet.call("save", {node: [checkpoint, shards] for node, shards in source.shards_by_node.items()})
+        return False
+
+    def confirm(self) -> bool:
+        """That the newest checkpoint is still there, before the state in memory is given up for it."""
+        newest = self._committer.newest
+        if newest and newest != self._confirmed and time.monotonic() >= self._retry_at:
+            try:
+                self._confirmed = newest if self._committer.is_in_place(newest) else None
+            except OSError as error:
+                self._deferred(f"step {newest.step} cannot be found: {error.strerror}")
+        return newest in (None, self._confirmed)
+
+    def export(self, checkpoint: CheckpointId) -> bool:
+        if self._exporting is None and time.monotonic() >= self._retry_at:
+            self._exporting = self._committer.export(checkpoint)
+        if self._exporting is None or not self._exporting.done():
+            return False
+        finished, self._exporting = self._exporting, None
+        try:
+            finished.result()
+            return True
+        except DamagedStateError as error:
+            self._committer.mark_damaged(checkpoint, str(error))
+        except EverstepError as error:
+            self.export_failure = f"Its last step is saved, but the model cannot be exported: {error}"
+        except OSError as error:
+            self._deferred(f"the model cannot be written: {error}")
+        return False
+
+    def _deferred(self, problem: str) -> None:
+        self._problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS

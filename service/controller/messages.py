@@ -1,0 +1,69 @@
+"""What the service and a controller exchange."""
+
+from dataclasses import dataclass, field
+
+from everstep.service.domain.events import Entry
+from everstep.service.domain.job_state import DesiredState, JobStatus, Operation
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.scheduler.allocation import Devices
+from everstep.service.trackers.settings import TrackingSettings
+from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.launch import Login
+
+UPGRADED = "it was of another release"  # a way to lose a controller that is no fault
+
+
+@dataclass(frozen=True)
+class ControllerSettings:
+    job_id: str
+    epoch: int  # counts the job's controllers
+    config: AnyConfig
+    secret: str
+    status: JobStatus = field(default_factory=JobStatus)  # as the service last knew it
+    replaces_lost_controller: bool = False
+    environment: dict[str, str] = field(default_factory=dict)
+    checkpoint_every_steps: int | None = None
+    checkpoints_kept: int = 3
+    hang_timeout_seconds: float | None = None
+    verifies_state: bool = True
+    outlives_service: bool = True
+    replay_every_steps: int | None = None
+    skips_non_finite: bool = False
+    secrets: dict[str, str] = field(default_factory=dict, repr=False)
+    name: str = ""
+    tracking: TrackingSettings | None = None
+    milestone_every_steps: int | None = None
+    on_spike: str = "alert"
+    compiles: bool = False
+    withheld_logins: tuple[Login, ...] = ()
+    resume_command: tuple[str, ...] = ()
+    request: str = ""  # names the submission or resume by which a user last asked the job to run
+    has_run: bool = False  # since that request
+    how_lost: str = ""  # the controller that this one replaces
+    failure: str | None = None  # with one, the controller only saves the job, which then fails for this reason
+
+
+@dataclass(frozen=True)
+class Directives:
+    wish: DesiredState
+    demand: Demand
+    nodes: tuple[Node, ...]  # reserved for the job
+    preempted: frozenset[str] = frozenset()  # nodes that will soon be gone
+    spares: tuple[Node, ...] = ()  # reserved too, and kept warm
+    term: int = 0  # of the leader that gives them
+    acts: tuple[Operation, ...] = ()
+    pause_reason: str = ""  # why the wish is PAUSE
+
+
+@dataclass(frozen=True)
+class StatusReport:
+    """A status that has ended comes only with the journal's last entries."""
+
+    status: JobStatus
+    entries: tuple[Entry, ...]
+    in_use: Devices  # must stay reserved, whatever the orders say
+    unreachable: frozenset[str]
+    slowdowns: tuple[tuple[tuple[str, str], float], ...]  # as in the scheduler's Claim
+    suspends_itself: bool
+    crash: str | None  # the exception that has stopped the controller, which is then as good as lost

@@ -1,0 +1,251 @@
+"""Keeps a job's status, and words what happens to it as events."""
+
+import dataclasses
+import math
+import shlex
+import statistics
+import time
+from collections.abc import Sequence
+from typing import Any
+
+from everstep.service.controller.generation import Generation
+from everstep.service.controller.journal import Journal
+from everstep.service.controller.messages import ControllerSettings
+from everstep.service.controller.tracking import Tracking
+from everstep.service.domain.events import QUARANTINED, SKIPPED, Cause
+from everstep.service.domain.job_state import JobState, JobStatus, Worker
+from everstep.service.health.diagnosis import Diagnosis
+from everstep.service.health.quarantine import STRIKES, Strike
+from everstep.service.recovery.sources import Tier
+from everstep.workers.contract.config import AnyConfig, RunConfig
+from everstep.workers.contract.launch import Protection
+from everstep.workers.contract.reports import Evaluation, LogLine, RankProgress, StepRecord, WorkerFailed, WorkerStarted
+from everstep.workers.data.batches import data_facts, describe_data
+from everstep.workers.data.summary import data_notes
+from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.json_lines import read_last_line
+from everstep.workers.storage.output import Output
+
+_STEP_LOG_SECONDS = 10
+_LARGEST_LOSS = 700  # whose exponential a float holds
+_TIERS = {Tier.MEMORY: "memory", Tier.PEER: "a peer's copy", Tier.STORAGE: "storage"}
+
+
+class StatusRecorder:
+    def __init__(
+        self,
+        config: AnyConfig,
+        settings: ControllerSettings,
+        journal: Journal,
+        generations: Generations,
+        stored_step: int,
+    ) -> None:
+        self._config, status = config, settings.status
+        self._tracking = Tracking(settings, journal)
+        self._journal = journal
+        last = read_last_line(Output(config.output).steps) or {"generation": 0, "step": 0, "loss": None}
+        self._last_logged = self._last_evaluated = (last["generation"], last["step"])
+        self._last_logged_at = last.get("time", 0)
+        self.furthest_step = max(generations.not_rolled_back(last["generation"], last["step"]), stored_step)
+        self.verified_step: int = min(last.get("verified_step", self.furthest_step), self.furthest_step)
+        loss = last["loss"] if last["step"] == self.furthest_step else None
+        self._status = dataclasses.replace(
+            status, state=JobState.STARTING, reason=None, workers=(), step=self.furthest_step, loss=loss
+        )
+        if settings.replaces_lost_controller:  # which may have died before it told of its last one
+            self.update(generation=generations.newest)
+        self._clock_began: float | None = None
+        self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
+        self._kept: tuple[bool, bool] | None = None
+        self._fault_at: float | None = None
+        self._step_logged_at = 0.0
+        self.faults = 0
+        self.last_fault: Diagnosis | None = None  # since the last launch
+
+    @property
+    def status(self) -> JobStatus:
+        if self._clock_began is None:
+            return self._status
+        return dataclasses.replace(self._status, elapsed_seconds=time.time() - self._clock_began)
+
+    @property
+    def has_trained(self) -> bool:
+        return self._trained_layout is not None
+
+    def update(self, **changes: Any) -> None:
+        self._status = dataclasses.replace(self._status, **changes)
+
+    def measure(self, generation: Generation, progress: Sequence[RankProgress]) -> None:
+        self._status = generation.meter.read(self._status, progress, time.monotonic())
+
+    def step(self, record: StepRecord, generation: Generation | None) -> bool:
+        """True if the job has never been this far."""
+        # Two nodes tell each step, and a new controller is told again. Ray Train repeats steps within a generation.
+        is_repeated_by_code = not isinstance(self._config, RunConfig) and record.time > self._last_logged_at
+        if (record.generation, record.step) <= self._last_logged and not is_repeated_by_code:
+            return False
+        self._last_logged, self._last_logged_at = (record.generation, record.step), record.time
+        record = generation.meter.completed(record) if generation else record
+        self._journal.step(record)
+        self._tracking.step(record)
+        self.verified_step = record.verified_step
+        is_new = record.step > self.furthest_step
+        self.furthest_step = max(self.furthest_step, record.step)
+        seconds = (
+            statistics.median(generation.step_seconds) if generation and generation.step_seconds else record.seconds
+        )
+        self.update(
+            step=record.step,
+            loss=record.loss,
+            step_seconds=seconds,
+            tokens_per_second=record.tokens / seconds or None,
+            mfu=generation.meter.mfu(record.tokens / seconds) if generation else self._status.mfu,
+            useful_seconds=self._status.useful_seconds + record.seconds * is_new,
+        )
+        if not isinstance(self._config, RunConfig):
+            return is_new
+        if record.time - self._step_logged_at >= _STEP_LOG_SECONDS or record.step == self._config.train.steps:
+            self._step_logged_at = record.time
+            text = (
+                f"step {record.step}: loss {record.loss:.4f}, gradient norm {record.grad_norm:.3f}, lr {record.lr:.3g}"
+            )
+            self._journal.log(LogLine(record.time, None, text))
+        return is_new
+
+    def evaluation(self, result: Evaluation) -> None:
+        if (result.generation, result.step) > self._last_evaluated:
+            self._last_evaluated = result.generation, result.step
+            is_finite = result.loss < _LARGEST_LOSS
+            figures = {"loss": result.loss, "perplexity": math.exp(result.loss)} if is_finite else {}
+            told = "{loss:.4f}, and perplexity {perplexity:,.2f}".format(**figures) if is_finite else str(result.loss)
+            message = f"After step {result.step}, held-out loss is {told}."
+            self._journal.event("evaluation", result.step, message, **figures, tokens=result.tokens)
+            self._tracking.evaluation(result.step, figures)
+
+    def worker_news(self, news: WorkerStarted | WorkerFailed) -> None:
+        """Of Ray Train's."""
+        workers = {worker.rank: worker for worker in self._status.workers}
+        if isinstance(news, WorkerStarted):
+            workers[news.rank] = Worker(news.rank, news.node_id, news.device, news.pid, news.rank, 0, 0, 0)
+            self.update(workers=tuple(workers.values()))
+        elif worker := workers.get(news.rank):
+            cause = Cause.CRASH if news.has_died else Cause.USER_ERROR
+            summary = f"Ray Train's worker {news.rank} failed: {news.summary}"
+            self.finding(Diagnosis(cause, summary, news.rank, worker.node_id), worker.device)
+
+    def launched(self, generation: Generation, protection: Protection) -> None:
+        state = JobState.RECOVERING if self._fault_at else JobState.STARTING
+        state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
+        self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
+        self.last_fault = None
+        kept = protection.snapshots, protection.peer_copies
+        lacks_copies = len(generation.plan.nodes) > 1 and not protection.peer_copies
+        if kept != self._kept and (lacks_copies or not protection.snapshots):
+            what, when = (
+                ("copies of peers' snapshots", "a lost node") if protection.snapshots else ("snapshots", "a fault")
+            )
+            self._event("unprotected", f"Host memory cannot hold {what}, so {when} will be recovered from storage.")
+        self._kept = kept
+
+    def training(self, generation: Generation, since: float) -> None:
+        layout, source = generation.plan.layout, generation.source
+        details = {"layout": dataclasses.asdict(layout), "devices": layout.devices, "generation": generation.number}
+        where = f"{layout} on {_count(len(generation.plan.nodes), 'node')}"
+        resumes_itself = generation.runs_own_code and not source.state
+        steps_lost = 0 if resumes_itself else self._status.step - source.step
+        self.update(state=JobState.RUNNING, reason=None, step=source.step + resumes_itself * self._status.step)
+        if not resumes_itself:
+            self._tracking.rewind(source.step)
+        self._clock_began = self._clock_began or since - self._status.elapsed_seconds
+        if self._trained_layout is None:
+            facts = {"data": data_facts(self._config)} if isinstance(self._config, RunConfig) else {}
+            beginning = f"Resuming after step {source.step}" if source.step else "Starting"
+            notes = data_notes(self._config.data.sources) if isinstance(self._config, RunConfig) else []
+            message = " ".join([f"{beginning} with {where}: {self._scope()}.", *notes])
+            self._event("started", message, **details, **facts)
+        elif layout != self._trained_layout:
+            before = self._trained_layout
+            others = (f"{name} {value}" for name, value in vars(layout).items() if value != getattr(before, name))
+            change = f"after {before}" if str(before) != str(layout) else f"now with {' and '.join(others)}"
+            self._event("resized", f"Going on with {where}, {change}.", **details)
+        if self._fault_at is not None:
+            seconds = max(0.0, since - self._fault_at)
+            origin = _TIERS[source.tier] if source.step else "the first weights"
+            message = (
+                f"Its code was started again after {seconds:.2f} s."
+                if resumes_itself
+                else f"Training again from {origin} after {seconds:.2f} s, with {_count(steps_lost, 'step')} to repeat."
+            )
+            self._event("recovered", message, source=source.tier, seconds=seconds, steps_lost=steps_lost, **details)
+        self._trained_layout, self._fault_at = layout, None
+
+    def fault(self, diagnosis: Diagnosis, noticed_at: float, device: str | None = None) -> None:
+        self.faults, self.last_fault = self.faults + 1, diagnosis
+        self.interrupted(_sentence(diagnosis.summary), noticed_at - diagnosis.unnoticed_seconds)
+        self.finding(diagnosis, device)
+
+    def finding(self, diagnosis: Diagnosis, device: str | None = None) -> None:
+        """A fault that does not stop the training."""
+        culprit = {"rank": diagnosis.rank, "node_id": diagnosis.node_id, "device": device}
+        message = _sentence(diagnosis.summary)
+        self._event("fault", message, cause=diagnosis.cause, **culprit, evidence=dict(diagnosis.evidence))
+
+    def interrupted(self, reason: str, since: float) -> None:
+        self._fault_at = self._fault_at or since
+        self.update(state=JobState.RECOVERING, reason=reason)
+
+    def skipped(self, step: int, batch: int, why: str) -> None:
+        message = f"Batch {batch} is left out for good, as {why}. Step {step} gets the next."
+        self._event(SKIPPED, message, batch=batch)
+
+    def waiting(self, reason: str) -> None:
+        if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
+            self.update(state=JobState.QUEUED, reason=reason)
+            self._event("waiting", reason)
+
+    def quarantined(self, culprit: Strike, fault: Diagnosis) -> None:
+        node = culprit.node_id[:8]
+        what = f"Device {culprit.device} of node {node}" if culprit.device else f"Node {node}"
+        why = ":" if culprit.cause is Cause.DEVICE else f" after {STRIKES} faults in a row. The last:"
+        message = f"{what} is quarantined{why} {fault.summary}."
+        self._event(QUARANTINED, message, node_id=culprit.node_id, device=culprit.device, after=fault.cause)
+
+    def unfit_node(self, node_id: str, problem: str) -> None:
+        self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)
+
+    def ended(self, state: JobState, reason: str | None, saved_step: int | None) -> None:
+        """`saved_step` is None if the output cannot be read."""
+        saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
+        has_model = isinstance(self._config, RunConfig)
+        saved = saved if saved_step or has_model else "Everstep holds none of its state."
+        saved = "Its output cannot be read." if saved_step is None else saved
+        messages = {
+            JobState.SUCCEEDED: f"The model is in {Output(self._config.output).model}."
+            if has_model
+            else "Its code has ended.",
+            JobState.SUSPENDED: f"Stopped. {saved}",
+            JobState.CANCELLED: f"Cancelled. {saved}",
+        }
+        self._event(state.value, reason or messages[state])
+        self._tracking.close()
+        self._journal.close()
+        self._status, self._clock_began = dataclasses.replace(self.status, state=state, reason=reason, workers=()), None
+        self._journal.has_new_event.set()
+
+    def _event(self, kind: str, message: str, **details: Any) -> None:
+        self._journal.event(kind, self._status.step, message, **details)
+
+    def _scope(self) -> str:
+        if not isinstance(config := self._config, RunConfig):
+            return config.ray_train or shlex.join(config.command)
+        shape = config.model.architecture
+        trained = f", of which LoRA trains {shape.trained_count():,}," if shape.lora else ""
+        return f"{describe_data(config)}, {shape.parameter_count():,} parameters{trained} in {config.train.precision}"
+
+
+def _sentence(summary: str) -> str:
+    return f"{summary[0].upper()}{summary[1:]}."
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

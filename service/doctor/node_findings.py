@@ -1,0 +1,62 @@
+"""Judges what the nodes say of themselves."""
+
+import collections
+import dataclasses
+from collections.abc import Iterator, Mapping
+
+from everstep.service.doctor.findings import Check, Finding, Status, size
+from everstep.workers.agent.examiner import NodeFacts
+from everstep.workers.contract.probes import Failure, Versions
+
+_SHM_NEEDED_BYTES = 256 << 20
+_NAMES = {"everstep": "Everstep", "python": "Python", "torch": "PyTorch", "transformers": "transformers"}
+
+
+def judge_answer(node_id: str, address: str, answer: NodeFacts | Failure, gpus_in_ray: int) -> Finding:
+    figures = {"address": address}
+    if isinstance(answer, Failure):
+        fix = "Check that it is up, that Ray's ports on it are open to this machine, and that it has this Everstep."
+        message = f"Node {node_id[:8]} at {address} {answer.problem}. {fix}"
+    elif len(answer.gpus) < gpus_in_ray:
+        message = (
+            f"Ray counts {gpus_in_ray} GPUs on node {node_id[:8]} at {address}, but NVML shows {len(answer.gpus)}. "
+            "Run nvidia-smi there, and check CUDA_VISIBLE_DEVICES. A GPU that fell off the bus needs a reboot."
+        )
+    else:
+        return Finding(Check.NODE, Status.OK, f"Answers at {address}.", node_id, figures=figures)
+    return Finding(Check.NODE, Status.FAILED, message, node_id, figures=figures)
+
+
+def judge_dead(node_id: str, address: str) -> Finding:
+    """Only a warning, as Ray goes on listing a node that was taken away for good."""
+    message = f"Ray lost node {node_id[:8]} at {address}. If it should be up, check its network and start Ray on it."
+    return Finding(Check.NODE, Status.WARNING, message, node_id, figures={"address": address})
+
+
+def judge_versions(versions: Mapping[str, Versions], own: Versions) -> Iterator[Finding]:
+    """PyTorch is held to what most nodes have: the command's machine may have no GPUs, and another build."""
+    torches = collections.Counter(found.torch for found in versions.values())
+    usual = max(torches, key=lambda torch: (torches[torch], torch == own.torch), default=own.torch)
+    expected = dataclasses.asdict(dataclasses.replace(own, torch=usual))
+    for node_id, node_versions in versions.items():
+        found = dataclasses.asdict(node_versions)
+        figures = {f"{name}_version": version for name, version in found.items()}
+        if odd := [name for name in found if found[name] != expected[name]]:
+            has = ", and ".join(f"{_NAMES[name]} {found[name]} in place of {expected[name]}" for name in odd)
+            status, message = Status.FAILED, f"Node {node_id[:8]} has {has}. Install the same on all nodes."
+        else:
+            status, message = Status.OK, ", ".join(f"{_NAMES[name]} {found[name]}" for name in found) + "."
+        yield Finding(Check.VERSIONS, status, message, node_id, figures=figures)
+
+
+def judge_shared_memory(node_id: str, facts: NodeFacts, has_gpus: bool) -> Finding:
+    figures = {"size_bytes": facts.shm_size_bytes, "free_bytes": facts.shm_free_bytes}
+    message = f"/dev/shm has {size(facts.shm_free_bytes)} free of {size(facts.shm_size_bytes)}."
+    if facts.shm_free_bytes >= _SHM_NEEDED_BYTES:
+        return Finding(Check.SHARED_MEMORY, Status.OK, message, node_id, figures=figures)
+    if facts.shm_size_bytes < _SHM_NEEDED_BYTES:
+        fix = "Give it 1 GB or more: --shm-size in Docker, or an emptyDir with `medium: Memory` in a pod."
+    else:
+        fix = "Remove what ended processes left there, or make it larger."
+    status, harm = (Status.FAILED, "NCCL needs more.") if has_gpus else (Status.WARNING, "GPUs would need more.")
+    return Finding(Check.SHARED_MEMORY, status, f"{message} {harm} {fix}", node_id, figures=figures)

@@ -1,0 +1,1 @@
+"""Plain values: jobs, events, users and settings."""

@@ -1,0 +1,44 @@
+"""What an admin has set for a service."""
+
+import secrets
+from dataclasses import dataclass, field
+from typing import Annotated
+
+from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+
+from everstep.service.domain.home import home_folder
+from everstep.service.domain.users import Roots
+from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.files import cache_folder
+
+
+class WorkerGroup(BaseModel, extra="forbid", frozen=True):
+    devices: Annotated[int, Field(ge=1, le=4096)]  # of each node
+    max_nodes: Annotated[int, Field(ge=0)]
+    labels: dict[str, str] = {}
+
+
+def parse_groups(text: str) -> tuple[WorkerGroup, ...]:
+    try:
+        return TypeAdapter(tuple[WorkerGroup, ...]).validate_json(text)
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        raise InputError(
+            f"--worker-groups, at {'.'.join(map(str, first['loc'])) or 'its start'}: {first['msg']}. "
+            'Write it as [{"devices": 8, "max_nodes": 16, "labels": {}}].'
+        ) from None
+
+
+def default_roots() -> Roots:
+    return Roots(str(home_folder() / "users"), private=(str(home_folder()), str(cache_folder())))
+
+
+@dataclass(frozen=True)
+class Settings:
+    roots: Roots = field(default_factory=default_roots)
+    secret_key: str = field(default_factory=secrets.token_urlsafe, repr=False)
+    webhooks: tuple[str, ...] = field(default=(), repr=False)
+    webhook_secret: str | None = field(default=None, repr=False)
+    gpus_only: bool = False
+    worker_groups: tuple[WorkerGroup, ...] = ()
+    max_upload_bytes: int = 100 * 10**9  # of one file

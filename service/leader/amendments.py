@@ -1,0 +1,201 @@
+"""Checks updates and rollbacks while a job trains, and carries them out once it has no controller.
+
+An act stays in the database until the last step of `amend`, and each step may be repeated. Nothing trains in between.
+So whoever dies, and whenever, the act is done in full.
+"""
+
+import dataclasses
+import logging
+from collections.abc import Sequence
+from concurrent.futures import CancelledError
+from pathlib import Path
+
+from everstep.service.domain.events import ROLLED_BACK, Entry, service_event
+from everstep.service.domain.job_state import DesiredState, Operation, OperationKind
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.provenance import (
+    POINTS_OF_A_BRANCH,
+    abandon_in_earlier_jobs,
+    exported_checkpoint,
+    run_columns,
+)
+from everstep.service.runs.resolving import Resolved, record_run, resolve
+from everstep.service.spec.changes import with_change, with_skips
+from everstep.service.spec.fields import shown
+from everstep.service.spec.schema import JobSpec
+from everstep.service.store.database import OUTAGES
+from everstep.service.store.store import Change, Job, Store
+from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
+from everstep.workers.data.parts import Tokenising
+from everstep.workers.state import pins
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, remove_files, steps_made
+from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.json_lines import LineWriter, read_last_line
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.store_errors import is_outage
+
+_log = logging.getLogger(__name__)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Amendment:
+    spec: JobSpec
+    made: int  # the steps that stay
+    at_step: int  # from which an update holds
+
+
+def check_next_act(jobs: Jobs, job: Job, how: Tokenising) -> None:
+    """Does all that `amend` would, but for the writing. One that is refused here never stops the job."""
+    output, operation = Output(str(job.spec.output)), job.unchecked_operations[0]
+    try:
+        amendment = _Amendment(job.spec, steps_made(output), 0)
+        for earlier in (one for one in job.acts[: job.acts.index(operation) + 1] if one.needs_a_stop):
+            amendment = _amendment(amendment.spec, amendment.made, earlier, output)
+        jobs.check(amendment.spec, jobs.owner_of(job), made=amendment.made)
+        with jobs.hub_access(job.spec, jobs.owner_of(job)):
+            _resolved(jobs.store, amendment, output, how, goes_back=operation.kind is OperationKind.ROLLBACK)
+        verdict = Change(columns={"checked_act": operation.id})
+    except Exception as error:
+        verdict = Change(entries=_refusal(job, operation, error))
+    # Without a controller, the act is in the hands of `amend`.
+    jobs.store.change(job, lambda now: verdict if now.has_controller and operation in now.acts else Change())
+    if operation not in jobs.get(job.id).acts:
+        pins.let_go(output, operation.id)
+
+
+def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool:
+    """False if the act is refused. The caller has the output's lock."""
+    output = Output(str(job.spec.output))
+    try:
+        amendment = _amendment(job.spec, steps_made(output), operation, output)
+        goes_back = operation.kind is OperationKind.ROLLBACK or amendment.made < job.status.step
+        resolved = _resolved(store, amendment, output, how, goes_back)
+    except Exception as error:
+        if Generations(output).has_rollback(operation.id):  # what is begun must be finished
+            raise
+        entries = _logged(output, operation, _refusal(job, operation, error))
+        ends_again = {"wish": DesiredState.CANCEL} if operation.revives and len(job.acts) == 1 else {}
+        store.change(job, lambda _: Change(None, entries, ends_again))
+        pins.let_go(output, operation.id)
+        return False
+    store.confirm_lead()
+    if (now := store.job(job.id)) and operation in now.acts:  # or the job was cancelled meanwhile
+        _carry_out(store, job, operation, output, amendment, resolved, goes_back)
+    pins.let_go(output, operation.id)
+    return True
+
+
+def check_whole(output: Output, step: int) -> None:
+    """Before all later checkpoints are given up for it."""
+    checkpoint = find_checkpoint(output, step, "to_step")
+    try:
+        CheckpointFiles(output, checkpoint).check()
+    except DamagedStateError as error:
+        others = ", ".join(str(found.step) for found in list_checkpoints(output) if found != checkpoint)
+        raise InputError(f"the checkpoint of step {step} is damaged: {error}. Use {others or 'step 0'}.") from None
+
+
+def record_notices(store: Store, job: Job, output: Output, notices: Sequence[str]) -> None:
+    """As events, unless an act has just given them."""
+    if notices and (read_last_line(output.events) or {}).get("message") not in notices:
+        entries = _notice_entries(notices, steps_made(output))
+        LineWriter(output.events).append(entry.record for entry in entries if "kind" in entry.record)
+        store.update(job, entries=entries)
+
+
+def _notice_entries(notices: Sequence[str], step: int) -> list[Entry]:
+    return [entry for notice in notices for entry in service_event("notice", step, notice)]
+
+
+def _amendment(spec: JobSpec, made: int, operation: Operation, output: Output) -> _Amendment:
+    if operation.kind is OperationKind.ROLLBACK:
+        back_to = find_checkpoint(output, operation.step, "to_step").step if operation.step else 0
+        if back_to > made:
+            raise InputError(f"to_step is {back_to}, but an earlier act takes the run back to step {made}.")
+        return _Amendment(with_skips(spec, operation.skip), back_to, back_to + 1)
+    at_step = operation.step or made + 1
+    earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
+    spec = with_change(spec, at_step, operation.settings or {}, Path.cwd())
+    return _Amendment(spec, made if at_step > made else max(earlier, default=0), at_step)
+
+
+def _resolved(store: Store, amendment: _Amendment, output: Output, how: Tokenising, goes_back: bool) -> Resolved:
+    resolved = resolve(amendment.spec, store.cluster.view().nodes, how, made=amendment.made)
+    if goes_back and amendment.made:
+        check_whole(output, amendment.made)
+    return resolved
+
+
+def _refusal(job: Job, operation: Operation, error: Exception) -> list[Entry]:
+    """Raises an error that says nothing of the act, which is then tried again."""
+    if is_outage(error) or isinstance(error, (*OUTAGES, CancelledError)):
+        raise error
+    if not isinstance(error, EverstepError | OSError):
+        _log.error("The %s of job %s could not be checked.", operation.kind, job.id, exc_info=error)
+    message = f"The {operation.kind} that {operation.user} asked for is not made: {error}"
+    return service_event("refused", job.status.step, message, act=operation.id, user=operation.user)
+
+
+def _carry_out(
+    store: Store,
+    job: Job,
+    operation: Operation,
+    output: Output,
+    amendment: _Amendment,
+    resolved: Resolved,
+    goes_back: bool,
+) -> None:
+    spec, back_to, entries = amendment.spec, amendment.made, list[Entry]()
+    columns: dict[str, object] = {"total_steps": None}
+    if goes_back:
+        Generations(output).claim(back_to, rollback=operation.id)
+    if back_to or goes_back:  # or there is no run yet
+        record_run(resolved.spec, resolved)
+        spec, columns = resolved.spec, {"total_steps": resolved.config.train.steps, **run_columns(output)}
+    if goes_back:
+        _remove_abandoned_model(output, back_to)
+        abandon_in_earlier_jobs(store, job, output, back_to)
+        branch = store.chart(job, back_to + 1, None, POINTS_OF_A_BRANCH)
+        details = {"skip": operation.skip, "from_step": job.status.step, "abandoned": branch}
+        entries += service_event(ROLLED_BACK, back_to, _why_back(operation, amendment), **details)
+    if operation.kind is OperationKind.UPDATE:
+        what = ", ".join(f"{field} to {shown(value)}" for field, value in (operation.settings or {}).items())
+        message = f"{operation.user} set {what}, from step {amendment.at_step} on."
+        entries += service_event("updated", back_to, message, at_step=amendment.at_step, set=operation.settings)
+    if back_to or goes_back:
+        entries += _notice_entries(resolved.notices, back_to)
+    logged = _logged(output, operation, entries)
+
+    def decide(now: Job) -> Change:
+        plain = spec.plain() | {"resources": now.plain_spec["resources"]}  # it may have been resized meanwhile
+        status = dataclasses.replace(now.status, step=back_to, loss=None) if goes_back else None
+        return Change(status, logged, {"spec": plain, **columns})
+
+    store.change(job, decide)
+
+
+def _why_back(operation: Operation, amendment: _Amendment) -> str:
+    if operation.kind is OperationKind.UPDATE:
+        passed = f"The job had passed step {amendment.at_step} before it could stop"
+        return f"{passed}, so it goes back to step {amendment.made}."
+    without = "".join(f", without batches {first} to {last}" for first, last in operation.skip)
+    return f"{operation.user} rolled the run back to step {amendment.made}{without}."
+
+
+def _remove_abandoned_model(output: Output, back_to: int) -> None:
+    """One that does not say which step it holds goes too. The run's end writes another."""
+    export = exported_checkpoint(output)
+    if export is None or export.step > back_to:
+        # Nothing loads it once config.json has gone.
+        remove_files(sorted(output.model.files(), key=lambda file: file.name != "config.json"))
+        output.model.remove_if_empty()
+
+
+def _logged(output: Output, operation: Operation, entries: Sequence[Entry]) -> Sequence[Entry]:
+    events = [entry.record for entry in entries if "kind" in entry.record]
+    for event in events:
+        event |= {"act": operation.id, "user": operation.user}
+    if (read_last_line(output.events) or {}).get("act") != operation.id:
+        LineWriter(output.events).append(events)
+    return entries

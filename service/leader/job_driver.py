@@ -1,0 +1,341 @@
+"""Takes one active job from the database to its end: prepares it, then keeps a controller on it."""
+
+import dataclasses
+import time
+import traceback
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+
+from everstep.service.cluster import actors
+from everstep.service.cluster.reservations import Reservations
+from everstep.service.controller.actor import ControllerHandle, ControllerLostError
+from everstep.service.controller.messages import Directives
+from everstep.service.domain.events import SKIPPED, Entry, service_event
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
+from everstep.service.leader.controller_settings import controller_settings
+from everstep.service.leader.journal_recovery import JournalRecovery, discard_journal
+from everstep.service.leader.preparation import Preparation
+from everstep.service.operations.drills import pardoned
+from everstep.service.operations.jobs import Jobs
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.runs.demand import demand_of, own_code_demand
+from everstep.service.runs.run_inputs import have_changed
+from everstep.service.scheduler.allocation import Claim, Grant, Standing, shares_of
+from everstep.service.spec.changes import with_skips
+from everstep.service.store.database import OUTAGES
+from everstep.service.store.store import Change, Job
+from everstep.service.store.transactions import DeposedError
+from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
+from everstep.workers.contract.errors import EverstepError, InputError
+from everstep.workers.storage.store_errors import is_outage
+
+_MAX_CONTROLLERS_WITHOUT_PROGRESS = 5
+_SWAP_SECONDS = 10  # a node whose share changes stays granted while Ray replaces its placement group
+_RETRY_SECONDS = 2
+
+
+class JobDriver:
+    """Every method may be repeated, by this leader or the next. Each deed in Ray follows its record in the database."""
+
+    def __init__(self, jobs: Jobs, job: Job, detached: bool) -> None:
+        self._jobs = jobs
+        self._store = jobs.store
+        self._detached = detached
+        self._preparation = Preparation(jobs, job)
+        self._prepared_at = time.monotonic()
+        self._is_retrying = False
+        self._config: AnyConfig | None = None
+        self._controller: ControllerHandle | None = None
+        self._journal_recovery: JournalRecovery | None = None
+        self._has_waited = False  # for devices, since it was prepared
+        self._inputs_changed: Future[bool] | None = None
+        self._reserved_at: dict[str, float] = {}
+        self._lost_at_steps: list[int] = []
+        self._failure: str | None = None  # for which a last controller is saving the job
+        self._yields: str | None = None  # to whom, and why
+        self._standing = Standing()
+        self.has_ended = False
+
+    def close(self) -> None:
+        self._preparation.close()
+        if self._journal_recovery:
+            self._journal_recovery.close()
+        self.has_ended = True
+
+    def claim(self, job: Job) -> Claim | None:
+        """What the job asks of the cluster. None while its data is being read, and once it has ended."""
+        self._preparation.check_operations(job)
+        if not job.has_controller and job.must_stop_for_an_operation and self._config:
+            self._config = None
+            self._prepare_anew(job)
+        if not job.has_controller and job.wish is not DesiredState.RUN and not _owes_an_operation(job):
+            self._end_unaided(job, JobState.CANCELLED if job.wish is DesiredState.CANCEL else JobState.SUSPENDED, None)
+            return None
+        self._config = self._config or self._prepared(job)
+        if self._config is None or (job.must_stop_for_an_operation and not job.has_controller):
+            return None
+        if isinstance(self._config, CodeConfig):
+            return self._claim(job, own_code_demand(job.spec, job.status.script))
+        demand = demand_of(job.spec, self._config.model.architecture, self._config.train.precision)
+        return self._claim(job, dataclasses.replace(demand, global_batch_size=self._config.train.global_batch_size))
+
+    def claim_on_empty_cluster(self, job: Job) -> Claim | None:
+        demand = self._preparation.demand_without_nodes
+        return self._claim(job, demand) if demand and not self.has_ended else None
+
+    def drive(
+        self,
+        job: Job,
+        claim: Claim,
+        grant: Grant,
+        reservations: Reservations,
+        nodes: Mapping[str, Node],
+        preempted: frozenset[str],
+    ) -> None:
+        self._standing = grant.standing
+        if self._controller and self._controller.last:
+            may_use = self._controller.devices_it_may_use()
+        else:
+            may_use = reservations.holdings_of(job.id) if job.has_controller else frozenset()
+            if may_use:  # until an adopted controller has said which devices it shuns, it gets no others
+                grant = dataclasses.replace(
+                    grant, nodes=shares_of(grant.nodes, may_use), spares=shares_of(grant.spares, may_use)
+                )
+        held, now = reservations.hold(job.id, grant.devices | may_use, nodes), time.monotonic()
+        recent = {node_id: at for node_id, at in self._reserved_at.items() if now - at < _SWAP_SECONDS}
+        reserved = self._reserved_at = recent | dict.fromkeys(held, now)
+        granted, spares = (tuple(node for node in part if node.id in reserved) for part in (grant.nodes, grant.spares))
+        wish, pause_reason = self._wish(job, grant), self._yields or "The service was stopped or upgraded."
+        directives = Directives(
+            wish, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason
+        )
+        if self._journal_recovery:
+            self._replace_controller(job, directives, self._journal_recovery)
+        elif job.has_controller:
+            try:
+                self._exchange(job, directives)
+            except ControllerLostError as error:
+                self._lose_controller(job, str(error))
+        elif grant.shortage or {node.id for node in grant.nodes} - held:
+            self._wait(job, grant.shortage or "It waits for Ray to reserve its devices.")
+            self._has_waited, self._inputs_changed = True, None
+        elif self._has_current_inputs(job):
+            self._end_actors(job)  # any that a leader did not live to end
+            self._start_controller(job, directives)
+
+    def _claim(self, job: Job, demand: Demand) -> Claim:
+        claim = Claim(
+            job.id,
+            demand,
+            is_saved=not job.has_controller,
+            owner=job.owner,
+            priority=job.spec.priority,
+            queued_at=job.queued_at,
+            started_at=(job.started_at or job.created_at) if job.has_controller else None,
+            is_leaving=job.wish is not DesiredState.RUN or self._yields is not None,
+            standing=self._standing,
+            may_restart=not job.spec.command or job.status.script.may_restart(job.spec.resume_command),
+        )
+        if self._controller is None or (last := self._controller.last) is None:
+            return claim
+        return dataclasses.replace(
+            claim,
+            unreachable=last.unreachable,
+            is_saved=not last.in_use,
+            in_use=last.in_use,
+            slowdowns=dict(last.slowdowns),
+        )
+
+    def _prepared(self, job: Job) -> AnyConfig | None:
+        if not self._preparation.result.done():
+            if not (job.has_controller or self._is_retrying):
+                self._wait(job, self._preparation.reason)
+            return None
+        try:
+            config = self._preparation.result.result()
+        except DeposedError:
+            raise
+        except OUTAGES:
+            self._prepare_again(job)
+        except Exception as error:
+            is_explained = isinstance(error, EverstepError | OSError)
+            problem = str(error) if is_explained else f"The job could not be prepared:\n{traceback.format_exc()}"
+            if job.wish is DesiredState.CANCEL:
+                self._end_unaided(job, JobState.CANCELLED, None)
+            elif job.has_controller:  # it trains on, and its output may come back
+                self._wait(job, f"The service cannot read its output: {problem}")
+                self._prepare_again(job)
+            elif any(operation.kind is OperationKind.ROLLBACK for operation in job.acts):  # which may be half done
+                self._wait(job, f"It waits to finish its rollback: {problem}")
+                self._prepare_again(job)
+            elif is_outage(error):
+                self._wait(job, f"It waits for a store that does not answer: {problem}")
+                self._prepare_again(job)
+            else:
+                self._end_unaided(job, JobState.FAILED, problem)
+        else:
+            self._store.update(job, total_steps=config.train.steps if isinstance(config, RunConfig) else None)
+            return config
+        return None
+
+    def _has_current_inputs(self, job: Job) -> bool:
+        """Its files may have been rewritten while it waited for its first start. It is then prepared again."""
+        if job.epoch or not (self._has_waited and isinstance(self._config, RunConfig)):
+            return True
+        if self._inputs_changed is None:  # on a thread, so that a store that hangs holds up no other job
+            thread = ThreadPoolExecutor(1, "inputs")
+            self._inputs_changed = thread.submit(have_changed, job.spec, self._config)
+            self._inputs_changed.add_done_callback(lambda _: self._jobs.changed.set())
+            thread.shutdown(wait=False)
+        if not self._inputs_changed.done():
+            return False
+        if self._inputs_changed.exception() or self._inputs_changed.result():
+            self._config = None
+            self._prepare_anew(job)
+        return self._config is not None
+
+    def _prepare_again(self, job: Job) -> None:
+        if time.monotonic() - self._prepared_at > _RETRY_SECONDS:
+            self._prepare_anew(job)
+            self._is_retrying = True
+
+    def _prepare_anew(self, job: Job) -> None:
+        self._preparation.close()
+        self._preparation, self._prepared_at = Preparation(self._jobs, job), time.monotonic()
+        self._has_waited, self._inputs_changed = False, None
+
+    def _wish(self, job: Job, grant: Grant) -> DesiredState:
+        if job.wish is not DesiredState.RUN or not job.has_controller:
+            return job.wish
+        if grant.must_yield and not self._yields:
+            self._store.update(job, entries=service_event("yielding", job.status.step, grant.must_yield))
+            self._yields = grant.must_yield
+        return DesiredState.PAUSE if self._yields or job.must_stop_for_an_operation else DesiredState.RUN
+
+    def _wait(self, job: Job, reason: str) -> None:
+        if job.status.reason != reason:
+            self._store.change(job, lambda now: Change(dataclasses.replace(now.status, reason=reason)))
+
+    def _start_controller(self, job: Job, directives: Directives, how_lost: str | None = None) -> None:
+        """`how_lost` tells of the controller that this one replaces."""
+        assert self._config
+        replaces_lost, secrets = how_lost is not None, {}
+        try:
+            secrets = self._jobs.vault.values(job.owner, job.spec.secrets)
+        except InputError as error:
+            if not replaces_lost:
+                self._end_unaided(job, JobState.FAILED, str(error))
+                return
+            self._failure = self._failure or str(error)
+        settings = controller_settings(
+            job, self._jobs.owner_of(job), self._config, secrets, replaces_lost, self._detached
+        )
+        settings = dataclasses.replace(settings, how_lost=how_lost or "", failure=self._failure)
+        if self._failure:  # a tracker may be the very cause
+            settings = dataclasses.replace(settings, tracking=None)
+        started_at = job.started_at if replaces_lost else time.time()
+        # Stored first: a controller that the database does not know of would never be replaced or ended.
+        self._store.update(
+            job, settings.status, epoch=settings.epoch, has_controller=True, journal_cursor=0, started_at=started_at
+        )
+        self._controller = ControllerHandle.start(settings, directives)
+        self._jobs.changed.set()
+
+    def _exchange(self, job: Job, directives: Directives) -> None:
+        self._controller = self._controller or ControllerHandle.adopt(job.id, job.epoch)
+        self._controller.on_next_event(self._jobs.changed.set)
+        report = self._controller.exchange(directives, job.journal_cursor)
+        if report is None:
+            return
+        entries = [pardoned(self._store, job, entry) for entry in report.entries if entry.number > job.journal_cursor]
+        if skipped := [entry.record["batch"] for entry in entries if entry.record.get("kind") == SKIPPED]:
+            spans = [(batch, batch) for batch in skipped]
+            self._store.change(job, lambda now: Change(columns={"spec": with_skips(now.spec, spans).plain()}))
+        if report.status.state.is_active:
+            self._store.update(job, report.status, entries)
+            if report.crash:
+                raise ControllerLostError(report.crash)
+        elif report.status.state is JobState.SUSPENDED and job.wish is DesiredState.RUN and not report.suspends_itself:
+            queued = dataclasses.replace(report.status, state=JobState.QUEUED, reason=self._yields)
+            self._store.update(job, queued, entries, has_controller=False)
+            self._clear_away(job)
+        else:
+            self._end(job, report.status, entries, report.suspends_itself)
+
+    def _lose_controller(self, job: Job, how: str) -> None:
+        self._store.confirm_lead()  # to a leader that was frozen, every controller seems silent
+        actors.end_actors(actors.controller_names(job.id))
+        self._controller, self._journal_recovery = None, JournalRecovery(job, how, self._jobs.changed.set)
+
+    def _replace_controller(self, job: Job, directives: Directives, recovery: JournalRecovery) -> None:
+        if not recovery.entries.done():
+            if job.wish is DesiredState.CANCEL:
+                self._end_unaided(job, JobState.CANCELLED, None)
+            return
+        entries = [pardoned(self._store, job, entry) for entry in recovery.entries.result()]
+        # What those generations made is this job's own, even if no controller lives to tell of them.
+        generation = max([job.status.generation, *(entry.record.get("generation", 0) for entry in entries)])
+        job = dataclasses.replace(job, status=dataclasses.replace(job.status, generation=generation))
+        self._store.update(job, job.status, entries)
+        self._journal_recovery = None
+        self._lost_at_steps.append(job.status.step)
+        if self._failure:
+            self._end_unaided(job, JobState.FAILED, f"{self._failure}\nThe steps since its last checkpoint are lost.")
+            return
+        if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
+            self._failure = f"Its controller was lost again and again, the last time: {recovery.how_lost}"
+        self._start_controller(job, directives, recovery.how_lost)
+        discard_journal(job)
+
+    def _end_unaided(self, job: Job, state: JobState, reason: str | None) -> None:
+        entries = service_event(state, job.status.step, reason or f"The job was {state}.")
+        self._end(job, dataclasses.replace(job.status, state=state, reason=reason, workers=()), entries)
+
+    def _end(self, job: Job, status: JobStatus, entries: Sequence[Entry], suspends_itself: bool = False) -> None:
+        def decide(now: Job) -> Change:
+            columns: dict[str, object] = {"has_controller": False}
+            if suspends_itself and now.wish is not DesiredState.CANCEL:
+                columns["wish"] = DesiredState.SUSPEND
+            is_cancelled_since = status.state is JobState.SUSPENDED and now.wish is DesiredState.CANCEL
+            has_new_operation = _owes_an_operation(now) and (job.has_controller or now.acts != job.acts)
+            if is_cancelled_since or has_new_operation:
+                return Change(dataclasses.replace(status, state=JobState.QUEUED), entries, columns)
+            answered = {entry.record.get("act") for entry in entries}
+            unanswered = [
+                entry
+                for operation in now.acts
+                if operation.id not in answered
+                for entry in service_event(
+                    "refused",
+                    status.step,
+                    f"The job stopped before {operation.user}'s {operation.kind}.",
+                    act=operation.id,
+                    user=operation.user,
+                )
+            ]
+            return Change(status, [*entries, *unanswered], columns)
+
+        self.close()
+        self._store.change(job, decide)
+        self._clear_away(job)
+
+    def _clear_away(self, job: Job) -> None:
+        self._controller = self._yields = None
+        self._end_actors(job)
+        if job.has_controller:
+            discard_journal(job)
+        self._jobs.changed.set()
+
+    def _end_actors(self, job: Job) -> None:
+        if job.epoch:
+            self._store.confirm_lead()
+            actors.end_actors(name for name in actors.all_names() if actors.job_of(name) == job.id)
+
+
+def _owes_an_operation(job: Job) -> bool:
+    """A cancel need not wait for an update, which may have much data to read. A rollback may be half done."""
+    return any(
+        operation.kind is OperationKind.ROLLBACK or (operation.needs_a_stop and job.wish is not DesiredState.CANCEL)
+        for operation in job.acts
+    )

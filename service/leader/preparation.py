@@ -1,0 +1,158 @@
+"""Gets a job ready to ask for devices, on a thread: takes its output, tokenises its data, and records its run."""
+
+import collections
+import contextlib
+import logging
+import threading
+from collections.abc import Iterator
+from concurrent.futures import CancelledError, Future
+
+from everstep.service.access.permits import check_reach
+from everstep.service.cluster.tokenising import MapOnNodes
+from everstep.service.leader.amendments import amend, check_next_act, record_notices
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.provenance import OwnResults, take_output
+from everstep.service.planner.demand import Demand
+from everstep.service.runs.forking import holding_parent
+from everstep.service.runs.own_code import record_code
+from everstep.service.runs.resolving import record_run, resolve
+from everstep.service.runs.validation import validate
+from everstep.service.spec.schema import JobSpec
+from everstep.service.store.store import Job
+from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.errors import InputError
+from everstep.workers.data.parts import Progress, Tokenising
+from everstep.workers.records.run_record import require_config
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.output_lock import OutputInUseError, OutputLock
+from everstep.workers.storage.store_errors import is_outage
+
+_log = logging.getLogger(__name__)
+_READERS = collections.defaultdict[str, threading.Semaphore](lambda: threading.Semaphore(2))  # by owner
+_READING = "Its data is being read."
+_RETRY_SECONDS = 0.5
+_RECHECK_SECONDS = 5
+
+
+class Preparation:
+    def __init__(self, jobs: Jobs, job: Job) -> None:
+        self._jobs = jobs
+        self._job = job
+        self._output = Output(str(job.spec.output))
+        self._lock: OutputLock | None = None
+        self._closed = threading.Event()
+        self._readers = _READERS[job.owner]
+        self._checker: threading.Thread | None = None
+        self.reason = _READING
+        self.demand_without_nodes: Demand | None = None  # so that an empty cluster can grow for it
+        self.result: Future[AnyConfig] = Future()
+        threading.Thread(target=self._run, name="preparation", daemon=True).start()
+
+    def close(self) -> None:
+        """Frees the output, as soon as nothing more is written to it."""
+        self._closed.set()
+        self.result.add_done_callback(lambda _: self._lock.release() if self._lock else None)
+
+    def check_operations(self, job: Job) -> None:
+        """While the job trains. It does not wait."""
+        if job.has_controller and job.unchecked_operations and not (self._checker and self._checker.is_alive()):
+            self._checker = threading.Thread(target=self._check_next_act, args=[job], name="act check", daemon=True)
+            self._checker.start()
+
+    def _run(self) -> None:
+        try:
+            with holding_parent(self._job.spec):
+                config = self._rejoin() if self._job.has_controller else self._prepare()
+            self.result.set_result(config)
+        except Exception as error:
+            self.result.set_exception(error)
+        self._jobs.changed.set()
+
+    def _rejoin(self) -> AnyConfig:
+        self._lock = OutputLock(self._output, first=False)
+        config = require_config(self._output)
+        if self._job.run_id is None:
+            take_output(self._jobs.store, self._job, self._output)
+        return config
+
+    def _prepare(self) -> AnyConfig:
+        jobs, job = self._jobs, self._job
+        check_reach(job.spec, jobs.owner_of(job), jobs.settings.roots)  # it may have waited for long
+        while self._lock is None:
+            try:
+                self._lock = OutputLock(self._output, first=True)
+            except OutputInUseError:
+                self._wait("It waits for its output, in which another process is at work.")
+        with jobs.hub_access(job.spec, jobs.owner_of(job)):
+            job, was_refused = self._amended()
+            OwnResults(jobs.store, job, self._output).require_output()
+            try:
+                config = self._recorded(job.spec)
+            except InputError as error:
+                if is_outage(error) or not (was_refused and job.run_id and job.status.step):
+                    raise
+                # Whatever made the act impossible must not end a run that was stopped only for it.
+                config = require_config(self._output)
+        take_output(jobs.store, job, self._output)
+        return config
+
+    def _amended(self) -> tuple[Job, bool]:
+        """The job after its acts, and whether any was refused."""
+        was_refused = False
+        while (job := self._jobs.get(self._job.id)).must_stop_for_an_operation:
+            operation = next(operation for operation in job.acts if operation.needs_a_stop)
+            self.reason = f"It is being changed, as {operation.user} asked."
+            self._check_open()
+            was_refused |= not amend(self._jobs.store, job, operation, self._tokenising())
+        return job, was_refused
+
+    def _recorded(self, spec: JobSpec) -> AnyConfig:
+        if spec.brings_code:
+            self._jobs.store.confirm_lead()
+            return record_code(spec)
+        while not (nodes := self._jobs.nodes):  # they settle its precision
+            self.demand_without_nodes = self.demand_without_nodes or validate(spec, ()).demand
+            self._wait("It waits for the cluster to have a node with devices.")
+        self.reason = _READING
+        with self._turn_to_read():
+            resolved = resolve(spec, nodes, self._tokenising())
+        self._check_open()
+        self._jobs.store.confirm_lead()
+        record_run(spec, resolved)
+        record_notices(self._jobs.store, self._job, self._output, resolved.notices)
+        return resolved.config
+
+    def _check_next_act(self, job: Job) -> None:
+        try:
+            with self._turn_to_read():
+                if (job := self._jobs.get(job.id)).unchecked_operations:
+                    check_next_act(self._jobs, job, self._tokenising())
+        except Exception as error:  # an outage, or the end of this leader or of the job
+            _log.info("An act of job %s is checked again later: %r", job.id, error)
+            self._closed.wait(_RECHECK_SECONDS)
+        self._jobs.changed.set()
+
+    @contextlib.contextmanager
+    def _turn_to_read(self) -> Iterator[None]:
+        while not self._readers.acquire(timeout=_RETRY_SECONDS):
+            self._check_open()
+        try:
+            yield
+        finally:
+            self._readers.release()
+
+    def _tokenising(self) -> Tokenising:
+        return Tokenising(MapOnNodes([node.id for node in self._jobs.nodes]), self._show_progress)
+
+    def _show_progress(self, progress: Progress) -> None:
+        self.reason = f"Its data is being tokenised: {progress}."
+        self._check_open()
+
+    def _wait(self, reason: str) -> None:
+        self.reason = reason
+        self._closed.wait(_RETRY_SECONDS)
+        self._check_open()
+
+    def _check_open(self) -> None:
+        if self._closed.is_set():
+            raise CancelledError

@@ -1,0 +1,1 @@
+"""What users ask for. An operation changes only the database, and the leader carries it out."""

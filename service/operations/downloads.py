@@ -1,0 +1,114 @@
+"""What users fetch of a job: its model as Hugging Face files, and the joined trace of a profile."""
+
+import contextlib
+import dataclasses
+import functools
+import gzip
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.users import User
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.provenance import OwnResults
+from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.models.export import ModelFile, model_files
+from everstep.workers.records.run_record import require_record
+from everstep.workers.state import pins
+from everstep.workers.storage.hub_access import HubToken, token_of, using_token
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.path import StoragePath
+
+_CHUNK_BYTES = 1 << 20
+
+
+@dataclass(frozen=True)
+class TrainedModel:
+    step: int
+    files: list[ModelFile]
+
+
+def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> TrainedModel:
+    job = jobs.get_own(job_id, caller, "download")
+    output = jobs.output_of(job, caller)
+    if job.spec.brings_code:
+        raise InputError(f"job {job.id} runs its own code, and has no model of Everstep's making.")
+    own = OwnResults(jobs.store, job, output)
+    if step in (None, job.status.step) and own.has_export():
+        paths = ((path, path.status()) for path in output.model.files())
+        files = [
+            ModelFile(str(path).removeprefix(f"{output.model}/"), status.size_bytes, functools.partial(_read, path))
+            for path, status in paths
+            if status
+        ]
+        return TrainedModel(job.status.step, files)
+    checkpoint = own.checkpoint(step)
+    with contextlib.suppress(OSError):  # a download asks for one file after another
+        pins.hold(output, checkpoint, "download")
+    # A LoRA's frozen weights may be on the hub. A secret that is gone by now must not keep the job's model from it.
+    owner = jobs.owner_of(job)
+    secrets = jobs.vault.values(owner.name, {"HF_TOKEN"} & {*job.spec.secrets} & {*jobs.vault.names(owner.name)})
+    token = token_of(job.spec.env | secrets, owner.withheld_logins)
+    with using_token(token):
+        files = model_files(require_record(output).config, checkpoint)
+    return TrainedModel(
+        checkpoint.step,
+        [
+            dataclasses.replace(file, read=functools.partial(_read_held, output, checkpoint, file, token))
+            for file in files
+        ],
+    )
+
+
+def _read_held(
+    output: Output, checkpoint: CheckpointId, file: ModelFile, token: HubToken
+) -> Iterator[bytes | memoryview]:
+    with pins.holding(output, checkpoint):
+        chunks = file.read()
+        while True:
+            with using_token(token):  # anew for each chunk, as each may be asked for on another thread
+                chunk = next(chunks, None)
+            if chunk is None:
+                break
+            yield chunk
+        with contextlib.suppress(OSError):
+            pins.hold(output, checkpoint, "download")
+
+
+def _read(path: StoragePath) -> Iterator[bytes]:
+    with path.reading() as file:
+        while chunk := file.read(_CHUNK_BYTES):
+            yield chunk
+
+
+def open_profile(jobs: Jobs, job_id: str, name: str, caller: User) -> Iterator[bytes]:
+    job = jobs.get_own(job_id, caller, "profile")
+    files = sorted((jobs.output_of(job, caller).profiles / name).glob("rank-*.json.gz"), key=str)
+    if not files:
+        raise NotFoundError(f"job {job.id} has no profile {name}. Its log says why, if one could not be written.")
+    return _joined(files)
+
+
+def _joined(files: list[StoragePath]) -> Iterator[bytes]:
+    """In the Chrome trace format. Each of a rank's processes and devices gets a track that names the rank."""
+    tracks, separator, first_base = dict[tuple[int, object], int](), b"", None
+    yield b'{"traceEvents": ['
+    for file in files:
+        rank, trace = (
+            int(file.name.removeprefix("rank-").partition(".")[0]),
+            json.loads(gzip.decompress(file.read_bytes())),
+        )
+        base = trace.get("baseTimeNanoseconds", 0)
+        first_base = base if first_base is None else first_base
+        for event in trace["traceEvents"]:
+            event["pid"] = tracks.setdefault((rank, event.get("pid")), len(tracks) + 1)
+            event["ts"] = event.get("ts", 0) + (base - first_base) / 1000
+            if event.get("name") == "process_name":
+                event["args"]["name"] = f"rank {rank}"
+            if "id" in event:  # of an arrow
+                event["id"] += rank << 32
+        yield separator + json.dumps(trace["traceEvents"]).encode()[1:-1]
+        separator = b","
+    yield b"]}"

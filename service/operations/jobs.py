@@ -1,0 +1,238 @@
+"""What users may do to jobs. It changes only the database; the leader's reconciler makes it so."""
+
+import dataclasses
+import threading
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import Any
+
+from everstep.service.access.permits import check_output, check_permit
+from everstep.service.access.vault import Vault, check_secret_names
+from everstep.service.domain.errors import NotFoundError, WrongStateError
+from everstep.service.domain.events import service_event
+from everstep.service.domain.job_state import DesiredState, JobState
+from everstep.service.domain.settings import Settings
+from everstep.service.domain.users import ADMIN, ForbiddenError, User
+from everstep.service.operations.provenance import OwnResults
+from everstep.service.planner.hardware import Node
+from everstep.service.recovery.restarts import ADD_RESUME_COMMAND
+from everstep.service.runs.inputs import read_locations
+from everstep.service.runs.validation import Validated, validate
+from everstep.service.spec.loading import parse_spec
+from everstep.service.spec.schema import JobSpec
+from everstep.service.store.cluster_records import ClusterView
+from everstep.service.store.store import Change, Job, Store, TakenError
+from everstep.service.store.tables import digest
+from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.hub_access import token_of, using_token
+from everstep.workers.storage.locations import canonical
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.output_lock import OutputLock
+
+__all__ = ["Jobs", "NotFoundError", "WrongStateError"]
+_PRIVATE_FILES = {"events.jsonl", "logs.jsonl", "journals", "run.json", "spec.yaml"}
+
+
+class Jobs:
+    def __init__(self, store: Store, nodes: Sequence[Node] = (), settings: Settings | None = None) -> None:
+        """`nodes` stand for the cluster until a reconciler has seen it."""
+        self.store = store
+        self.settings = settings or Settings()
+        self.vault = Vault(store.accounts, self.settings.secret_key)
+        self.changed = threading.Event()  # wakes the reconciler
+        if nodes:
+            store.cluster.publish(ClusterView(tuple(nodes)))
+
+    @property
+    def nodes(self) -> Sequence[Node]:
+        return self.store.cluster.view().nodes
+
+    def get(self, job_id: str) -> Job:
+        job = self.store.job(job_id)
+        if job is None:
+            raise NotFoundError(f"there is no job {job_id}. `everstep list` shows the ids.")
+        return job
+
+    def get_own(self, job_id: str, caller: User, deed: str = "change") -> Job:
+        job = self.get(job_id)
+        caller.require_ownership(job.id, job.owner, deed)
+        return job
+
+    def output_of(self, job: Job, caller: User) -> Output:
+        """Checked anew, as the roots or the links in it may have changed since the job was submitted."""
+        check_output(str(job.spec.output), caller, self.settings.roots)
+        return Output(str(job.spec.output))
+
+    def require_output(self, job: Job) -> None:
+        """Refuses a job that has stopped, and whose output is no longer as it left it."""
+        if not job.status.state.is_active:
+            OwnResults(self.store, job, Output(str(job.spec.output))).require_output()
+
+    def owner_of(self, job: Job) -> User:
+        owner = self.store.accounts.user(job.owner)
+        assert owner, "users are never removed"
+        return owner
+
+    def parse(self, document: Any, caller: User) -> JobSpec:
+        """Where the usual output is closed to the caller, it goes to their own folder."""
+        spec, roots = parse_spec(document, Path.cwd()), self.settings.roots
+        if document.get("output") or roots.allows(caller, str(spec.output), to_write=True):
+            return spec
+        return parse_spec(document | {"output": f"{roots.own_folder(caller)}/runs/{spec.name}"}, Path.cwd())
+
+    def check(
+        self, spec: JobSpec, owner: User, nodes: Sequence[Node] | None = None, made: int | None = None
+    ) -> Validated:
+        check_secret_names(spec.secrets)
+        check_permit(spec, owner, self.settings.roots)
+        for place in () if owner.is_admin else _outputs_that_would_clash(str(spec.output)):
+            if (first := self.store.first_job_in(place)) and first.owner != owner.name:
+                raise ForbiddenError(f"output {spec.output} overlaps a run of {first.owner}'s. Choose another output.")
+        self._check_reads_no_records(spec, owner)
+        with self.hub_access(spec, owner):
+            return validate(spec, self.nodes if nodes is None else nodes, made)
+
+    def hub_access(self, spec: JobSpec, owner: User) -> AbstractContextManager[None]:
+        """In its block, this thread reaches the hub as the job would."""
+        secrets = self.vault.values(owner.name, spec.secrets)
+        return using_token(token_of(spec.env | secrets, owner.withheld_logins))
+
+    def submit(self, spec: JobSpec, idempotency_key: str | None = None, caller: User = ADMIN) -> Job:
+        # Each user has keys of their own.
+        key = idempotency_key and (
+            idempotency_key if caller.name == ADMIN.name else digest(f"{caller.name} {idempotency_key}")
+        )
+        if earlier := self._submitted_before(spec, key):
+            return earlier
+        self.check(spec, caller)
+        try:
+            self._check_output_is_free(spec)
+            job = self.store.add_job(spec, key, caller.name)
+        except (TakenError, InputError) as error:
+            if earlier := self._submitted_before(spec, key):
+                return earlier
+            raise self._in_use(spec) if isinstance(error, TakenError) else error from None
+        self.changed.set()
+        return job
+
+    def cancel(self, job_id: str, caller: User = ADMIN) -> Job:
+        def decide(job: Job) -> Change:
+            if job.status.state is not JobState.SUSPENDED:
+                return _wish(job, DesiredState.CANCEL, JobState.CANCELLED)
+            entries = service_event("cancelled", job.status.step, "Cancelled while it was suspended.")
+            status = dataclasses.replace(job.status, state=JobState.CANCELLED, reason=None)
+            return Change(status, entries, {"wish": DesiredState.CANCEL})
+
+        self.store.change(self.get_own(job_id, caller), decide)
+        return self._changed(job_id)
+
+    def suspend(self, job_id: str, wish: DesiredState = DesiredState.SUSPEND, caller: User = ADMIN) -> Job:
+        self.store.change(self.get_own(job_id, caller), lambda job: _wish(job, wish, JobState.SUSPENDED))
+        return self._changed(job_id)
+
+    def resume(self, job_id: str, caller: User = ADMIN) -> Job:
+        def decide(job: Job) -> Change:
+            if job.status.state.is_active and job.wish is DesiredState.RUN:
+                return Change()
+            if job.status.state is not JobState.SUSPENDED:
+                raise WrongStateError(
+                    f"job {job.id} is {_standing(job)}, and only a suspended job can be resumed. "
+                    "Once a job has ended, submit its spec again to go on with its run."
+                )
+            place_in_queue = job.queued_at if job.wish is DesiredState.PAUSE else time.time()
+            queued = dataclasses.replace(job.status, state=JobState.QUEUED, reason=None)
+            return Change(queued, columns={"wish": DesiredState.RUN, "queued_at": place_in_queue})
+
+        job = self.get_own(job_id, caller)
+        if job.status.state is JobState.SUSPENDED and job.wish is not DesiredState.PAUSE:  # which no user had stopped
+            self.require_output(job)
+            self.check(job.spec, self.owner_of(job), nodes=())
+            self._check_output_is_free(job.spec)
+        try:
+            self.store.change(job, decide)
+        except TakenError:
+            raise self._in_use(job.spec) from None
+        return self._changed(job_id)
+
+    def resize(self, job_id: str, devices: Any, caller: User = ADMIN) -> Job:
+        job = self.get_own(job_id, caller)
+        if job.wish is DesiredState.CANCEL or not (
+            job.status.state.is_active or job.status.state is JobState.SUSPENDED
+        ):
+            raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized.")
+        if job.has_controller and job.spec.command and not job.status.script.may_restart(job.spec.resume_command):
+            raise WrongStateError(
+                f"job {job.id} cannot be resized, as its command would start again from its beginning. "
+                + ADD_RESUME_COMMAND
+            )
+        plain = job.spec.plain()
+        plain["resources"]["devices"] = devices
+        spec = parse_spec(plain, Path.cwd())
+        self.check(spec, self.owner_of(job))
+        resources = {"resources": spec.plain()["resources"]}
+        self.store.change(job, lambda now: Change(columns={"spec": now.plain_spec | resources}))
+        return self._changed(job_id)
+
+    def check_no_job_is_active_in(self, spec: JobSpec) -> None:
+        if self.store.job_active_in(str(spec.output)):
+            raise self._in_use(spec)
+
+    def _check_reads_no_records(self, spec: JobSpec, owner: User) -> None:
+        """A root that users share holds their logs too, which a spike or an error of this job would show."""
+        for location in () if owner.is_admin or spec.brings_code else read_locations(spec):
+            for output in _outputs_that_log_in(location):
+                if (first := self.store.first_job_in(output)) and first.owner != owner.name:
+                    raise ForbiddenError(
+                        f"data names the logs or the spec of a run of {first.owner}'s. Leave them out."
+                    )
+
+    def _check_output_is_free(self, spec: JobSpec) -> None:
+        self.check_no_job_is_active_in(spec)
+        # `everstep run`, or another database's service, may be at work there.
+        OutputLock(Output(str(spec.output)), first=True).release()
+
+    def _in_use(self, spec: JobSpec) -> InputError:
+        holder = self.store.job_active_in(str(spec.output))
+        which = f"job {holder.id}" if holder else "another job"
+        return InputError(f"output {spec.output} is in use by {which}. Cancel that job, or choose another output.")
+
+    def _submitted_before(self, spec: JobSpec, idempotency_key: str | None) -> Job | None:
+        earlier = self.store.job_with_key(idempotency_key) if idempotency_key else None
+        if earlier and JobSpec.model_validate(earlier.submitted_spec) != spec:
+            raise InputError(f"Idempotency-Key was used for job {earlier.id}, which has another spec. Use a new key.")
+        return earlier
+
+    def _changed(self, job_id: str) -> Job:
+        self.changed.set()
+        return self.get(job_id)
+
+
+def _outputs_that_would_clash(output: str) -> set[str]:
+    """Itself, those among whose files it lies, and those that lie among its own."""
+    written = Output(output := canonical(output)).written()
+    names, parts = {place.name for place in written}, output.split("/")
+    around = ("/".join(parts[:index]) for index, part in enumerate(parts) if part in names)
+    return {output, *around, *map(str, written)}
+
+
+def _outputs_that_log_in(location: str) -> list[str]:
+    parts = canonical(location).split("/")
+    return ["/".join(parts[:index]) for index, part in enumerate(parts) if part in _PRIVATE_FILES]
+
+
+def _wish(job: Job, wish: DesiredState, outcome: JobState) -> Change:
+    if job.status.state is outcome:
+        return Change(
+            columns={"wish": wish} if job.wish is DesiredState.PAUSE else {}
+        )  # or the next service resumes it
+    if not job.status.state.is_active or (job.wish is DesiredState.CANCEL and wish is not DesiredState.CANCEL):
+        raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be {outcome}.")
+    return Change(columns={"wish": wish})
+
+
+def _standing(job: Job) -> str:
+    if job.status.state.is_active:
+        return "being cancelled" if job.wish is DesiredState.CANCEL else "still stopping"
+    return f"over ({job.status.state})"

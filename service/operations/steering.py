@@ -1,0 +1,161 @@
+"""What users may ask of a job's run. An act is checked and stored here, and the job's driver sees it through."""
+
+import contextlib
+import dataclasses
+import secrets
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from everstep.service.domain.errors import UnavailableError, WrongStateError
+from everstep.service.domain.events import service_event
+from everstep.service.domain.job_state import DesiredState, JobState, Operation, OperationKind
+from everstep.service.domain.users import User
+from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.provenance import OwnResults
+from everstep.service.spec.changes import with_change, with_skips
+from everstep.service.store.store import Change, Job, TakenError, acts_column
+from everstep.workers.contract.errors import InputError
+from everstep.workers.state import pins
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, steps_made
+from everstep.workers.storage.output import Output
+
+_HOLD_SECONDS = 24 * 3600  # for an act that waits while the service is down
+_MOST_ACTS = 20
+
+
+@dataclass(frozen=True)
+class StoredCheckpoint:
+    step: int
+    pinned: bool
+    time: float | None
+
+
+def update(jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | None, caller: User) -> Job:
+    """Without `at_step`, from the first step that has not been made when the trainers stop."""
+    with _opened(jobs, job_id, caller) as (job, output):
+        _require_model(job, "updated")
+        jobs.require_output(job)
+        rollbacks = (operation.step or 0 for operation in job.acts if operation.kind is OperationKind.ROLLBACK)
+        made = min([steps_made(output), *rollbacks])
+        if at_step is not None and at_step <= made:
+            raise InputError(
+                f"at_step is {at_step}, but job {job.id} has made {made} steps, and they never change. "
+                f"Use {made + 1} or later, or roll back first."
+            )
+        spec = job.spec
+        for earlier in (operation for operation in job.acts if operation.kind is OperationKind.UPDATE):
+            spec = with_change(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
+        jobs.check(with_change(spec, at_step or made + 1, settings, Path.cwd()), jobs.owner_of(job), made=made)
+        operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings))
+        for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
+            pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
+        return _ask(jobs, job, operation)
+
+
+def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Sequence[tuple[int, int]], caller: User) -> Job:
+    with _opened(jobs, job_id, caller) as (job, output):
+        _require_model(job, "rolled back")
+        jobs.require_output(job)
+        if to_step == 0 and job.spec.fork_from:
+            raise InputError(f"to_step is 0, but job {job.id} is a fork, and has no first weights. Fork again.")
+        checkpoint = find_checkpoint(output, to_step, "to_step") if to_step else None
+        jobs.check(with_skips(job.spec, skip), jobs.owner_of(job), made=to_step)
+        operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, skip=tuple(skip))
+        if checkpoint:
+            pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
+        return _ask(jobs, job, operation)
+
+
+def save_checkpoint(jobs: Jobs, job_id: str, caller: User) -> Job:
+    job = jobs.get_own(job_id, caller)
+    if job.spec.brings_code and (job.spec.ray_train or not job.status.step):
+        raise WrongStateError(f"job {job.id} runs its own code, and has registered no state that Everstep could save.")
+    return _ask(jobs, job, Operation(_new_id(), OperationKind.CHECKPOINT, caller.name))
+
+
+def profile(jobs: Jobs, job_id: str, steps: int, caller: User) -> Job:
+    job = jobs.get_own(job_id, caller)
+    _require_model(job, "profiled")
+    return _ask(jobs, job, Operation(_new_id(), OperationKind.PROFILE, caller.name, steps=steps))
+
+
+def checkpoints_of(jobs: Jobs, job_id: str) -> list[StoredCheckpoint]:
+    job = jobs.get(job_id)
+    output = Output(str(job.spec.output))
+    with _reading(output):
+        return [
+            StoredCheckpoint(
+                found.step, pins.is_pinned(output, found), CheckpointFiles(output, found).committed_at() or None
+            )
+            for found in OwnResults(jobs.store, job, output).checkpoints()
+        ]
+
+
+def set_pin(jobs: Jobs, job_id: str, step: int, is_pinned: bool, caller: User) -> StoredCheckpoint:
+    with _opened(jobs, job_id, caller) as (job, output):
+        checkpoint = OwnResults(jobs.store, job, output).checkpoint(step, "step")
+        (pins.pin if is_pinned else pins.unpin)(output, checkpoint)
+        kind = "pinned" if is_pinned else "unpinned"
+        message = f"{caller.name} {kind} the checkpoint of step {step}."
+        jobs.store.update(job, entries=service_event(kind, step, message, user=caller.name))
+        return StoredCheckpoint(step, is_pinned, CheckpointFiles(output, checkpoint).committed_at() or None)
+
+
+def _ask(jobs: Jobs, job: Job, operation: Operation) -> Job:
+    def decide(now: Job) -> Change:
+        state = now.status.state
+        revives = state in (JobState.FAILED, JobState.CANCELLED)
+        columns = acts_column([*now.acts, dataclasses.replace(operation, revives=revives)])
+        if len(now.acts) >= _MOST_ACTS:
+            raise WrongStateError(f"job {now.id} has {len(now.acts)} acts that are not done yet. Wait for them.")
+        if state.is_active and now.wish is DesiredState.CANCEL:
+            raise WrongStateError(f"job {now.id} is being cancelled. Ask again once it has ended.")
+        if not operation.needs_a_stop and state not in (JobState.RUNNING, JobState.RECOVERING):
+            raise WrongStateError(f"job {now.id} is {state}, and a {operation.kind} needs a job that is training.")
+        if state.is_active:
+            return Change(columns=columns)
+        # A suspended job is changed, and stays suspended. One that has ended trains on.
+        is_suspended = state is JobState.SUSPENDED and now.wish is not DesiredState.PAUSE
+        columns |= {"wish": DesiredState.SUSPEND if is_suspended else DesiredState.RUN, "queued_at": time.time()}
+        return Change(dataclasses.replace(now.status, state=JobState.QUEUED, reason=None), columns=columns)
+
+    try:
+        jobs.store.change(job, decide)
+    except (TakenError, WrongStateError) as error:
+        pins.let_go(Output(str(job.spec.output)), operation.id)
+        if isinstance(error, TakenError):
+            jobs.check_no_job_is_active_in(job.spec)
+        raise WrongStateError(str(error) or f"the output of job {job.id} was in use. Ask again.") from None
+    asked = jobs.get(job.id)
+    jobs.changed.set()
+    # Last, even if it is done already, so that the caller learns its id.
+    return dataclasses.replace(asked, acts=(*(other for other in asked.acts if other.id != operation.id), operation))
+
+
+@contextlib.contextmanager
+def _opened(jobs: Jobs, job_id: str, caller: User) -> Iterator[tuple[Job, Output]]:
+    job = jobs.get_own(job_id, caller)
+    output = jobs.output_of(job, caller)
+    with _reading(output):
+        yield job, output
+
+
+@contextlib.contextmanager
+def _reading(output: Output) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnavailableError(f"output {output.root} cannot be used just now: {error.strerror}.") from None
+
+
+def _require_model(job: Job, deed: str) -> None:
+    if job.spec.brings_code:
+        raise WrongStateError(f"job {job.id} runs its own code, so it cannot be {deed}.")
+
+
+def _new_id() -> str:
+    return secrets.token_hex(6)

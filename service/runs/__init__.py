@@ -1,0 +1,1 @@
+"""From a spec to a run: validating, resolving `auto`, resuming and forking."""

@@ -1,0 +1,229 @@
+"""Tokenises a spec's sources, and settles their rows and their mixtures."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from fractions import Fraction
+
+import numpy as np
+
+from everstep.service.runs.data_checks import check_apart, check_rows, check_tokens, named_held_out
+from everstep.service.spec.changes import at_step, stages
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, entries, reading_of
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.data_config import (
+    DataConfig,
+    DataFile,
+    DataKind,
+    MixturePhase,
+    Source,
+    TokenCounts,
+    TooLong,
+    contents_key,
+)
+from everstep.workers.data.detection import detect_kind, find_unused_columns
+from everstep.workers.data.encoders import ChatEncoder, encoder_for
+from everstep.workers.data.fingerprints import fingerprints, open_location
+from everstep.workers.data.held_out import choose_held_out
+from everstep.workers.data.records import about
+from everstep.workers.data.run_rows import RunRows, RunTokens
+from everstep.workers.data.span_files import save_spans
+from everstep.workers.data.spans import Integers, Spans
+from everstep.workers.data.summary import MOST_LISTED
+from everstep.workers.data.timetable import latest_first
+from everstep.workers.data.token_cache import TokenCache
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.path import StoragePath
+
+_WEIGHT_SCALE = 1 << 48
+_TOKENS_AT_ONCE = 1 << 22
+_LEAST_SHARED = 0.1  # of the smaller source's documents. Unrelated corpora have a few in common
+
+Listed = tuple[tuple[DataFile, ...], Sequence[str]]  # a source's files, and the names of those that are left out
+
+
+class DataReader:
+    def __init__(self, spec: JobSpec, tokens: RunTokens) -> None:
+        self._spec, self._tokens = spec, tokens
+
+    def listed(self, entry: Entry) -> Listed:
+        with about(entry.field):
+            locations, left_out = entry.listing(Output(str(self._spec.output)))
+            return fingerprints(list(locations)), left_out
+
+    def first(
+        self,
+        listed: Sequence[Listed],
+        held_before: Integers | None = None,
+        choose: Callable[[TokenCache, float], Spans] = choose_held_out,
+    ) -> DataConfig:
+        """Before any change, and with no length. A fork keeps out what was `held_before`, and has a say in `choose`."""
+        spec = self._spec.data
+        data = DataConfig(
+            (), spec.seq_len, 0, None, pack=spec.pack, too_long=TooLong(spec.too_long), reading=reading_of(spec)
+        )
+        data, read = replace(data, separate_documents=spec.separate_documents), []
+        for entry, files in zip(entries(spec), listed, strict=True):
+            data, source = self.tokenised(data, entry, files)
+            read.append((entry, source))
+        training = [(entry, source) for entry, source in read if entry.field == TRAIN]
+        share = spec.eval if isinstance(spec.eval, float) else 0
+        caches = [self._tokens.of(data, source) for _, source in training if share]
+        held = [cache.documents.by_content(choose(cache, share)) for cache in caches]
+        if held := held if held_before is None else [*held, held_before]:
+            data = replace(data, held_out_spans=save_spans(np.unique(np.concatenate(held, axis=1), axis=1)))
+        training = [
+            (entry, replace(one, held_out_share=share, held_out_spans=data.held_out_spans)) for entry, one in training
+        ]
+        for_eval = [pair for pair in training if pair[0].source.weight != 0] if share else read[len(training) :]
+        sources = [self.with_rows(data, entry, source) for entry, source in training]
+        held_out = [self.with_rows(data, entry, source, is_held_out=True) for entry, source in for_eval]
+        return replace(
+            self.with_chat_tokens(data, sources),
+            held_out=tuple(held_out if share else _in_proportion(entries(spec, EVAL), held_out)),
+            sources=tuple(sources),
+            mixtures=(MixturePhase(1, _row_weights(entries(spec, TRAIN), sources)),),
+        )
+
+    def with_mixtures(
+        self, data: DataConfig, made: int = 0, listed: Callable[[int, Entry], Listed | None] = lambda *_: None
+    ) -> DataConfig:
+        """With those of the spec's `changes`, and the sources that they add. `data` has those up to step `made`.
+
+        `listed` may know an entry's files from an earlier start.
+        """
+        past = {phase.first_step: phase for phase in data.mixtures if phase.listed}
+        data = replace(data, mixtures=(replace(data.mixtures[0], drawn_at_fork=None),))
+        for stage in (stage for stage in stages(self._spec) if TRAIN in stage.changed):
+            step, mixture = stage.first_step, entries(stage.data, TRAIN)
+            if step <= made:
+                data = replace(data, mixtures=(*data.mixtures, replace(past[step], drawn_at_fork=None)))
+                continue
+            with at_step(step):
+                files = [listed(step, entry) or self.listed(entry) for entry in mixture]
+                data = self._with_mixture(data, step, mixture, files)
+        return replace(data, token_count=sum(source.tally.tokens for source in data.sources))
+
+    def tokenised(self, data: DataConfig, entry: Entry, listed: Listed) -> tuple[DataConfig, Source]:
+        """Appends the files, and gives a source that has no rows yet."""
+        files, left_out = listed
+        path = files[0].path if len(files) == 1 and not left_out else entry.source.path
+        with about(entry.field):
+            kind = detect_kind(_opened(files), None, self._spec.data.format) or DataKind.TEXT
+            source = Source(
+                entry.source.path if entry.is_on_hub else path.rpartition("/")[2],
+                kind,
+                len(data.files),
+                len(files),
+                TokenCounts(0, 0),
+                shuffles_blocks=not kind.has_labels,
+                left_out=tuple(left_out[:MOST_LISTED]),
+                left_out_count=len(left_out),
+            )
+            data = replace(data, files=data.files + files)
+            check_tokens(self._tokens.of(data, source), files, data, self._tokens)
+            return data, replace(source, unused_columns=find_unused_columns(_opened(files), kind))
+
+    def with_rows(self, data: DataConfig, entry: Entry, source: Source, is_held_out: bool = False) -> Source:
+        rows = RunRows(self._tokens, data).cut(source, is_held_out)
+        check_rows(rows, entry, source, self._spec)
+        return replace(source, tally=rows.tally, digest=rows.digest)
+
+    def with_chat_tokens(self, data: DataConfig, sources: Sequence[Source]) -> DataConfig:
+        """The ends of turns, and those of the template's tokens that the data makes it write."""
+        arrays = [self._tokens.of(data, source).tokens for source in sources if source.kind is DataKind.CHAT]
+        if not arrays:
+            return data
+        encoder = encoder_for(DataKind.CHAT, self._tokens.tokenizer(), 0, data.reading)
+        assert isinstance(encoder, ChatEncoder)
+        template, seen = encoder.template_tokens(), np.zeros(encoder.vocab_size, bool)
+        for tokens in arrays:
+            for start in range(0, len(tokens), _TOKENS_AT_ONCE):
+                seen[tokens[start : start + _TOKENS_AT_ONCE]] = True
+        written = (number for number in template.ids if seen[number])
+        return replace(
+            data,
+            turn_end_ids=tuple(dict.fromkeys(data.turn_end_ids + template.turn_end_ids)),
+            template_token_ids=tuple(dict.fromkeys([*data.template_token_ids, *written])),
+        )
+
+    def _with_mixture(
+        self, data: DataConfig, step: int, mixture: Sequence[Entry], listed: Sequence[Listed]
+    ) -> DataConfig:
+        numbers: list[int] = []
+        earlier = latest_first(data, step - 1)
+        for entry, files in zip(mixture, listed, strict=True):
+            contents = contents_key(files[0])
+            same = next(
+                (at for at in earlier if at not in numbers and data.contents_of(data.sources[at]) == contents), None
+            )
+            # It goes on where it was, unless other sources have trained on its documents since.
+            since = [] if same is None or data.mixtures[-1].row_weights[same] else earlier[: earlier.index(same)]
+            if same is None or self._overlapping(data, data.sources[same], since):
+                data = self._with_source(data, entry, files, earlier)
+                same = len(data.sources) - 1
+            numbers.append(same)
+        weights = dict(zip(numbers, _row_weights(mixture, [data.sources[at] for at in numbers]), strict=True))
+        phase = MixturePhase(step, tuple(weights.get(at, 0) for at in range(len(data.sources))), tuple(numbers))
+        return replace(data, mixtures=(*data.mixtures, phase))
+
+    def _with_source(self, data: DataConfig, entry: Entry, listed: Listed, earlier: Sequence[int]) -> DataConfig:
+        """No more is held out, so that the held-out loss keeps its meaning."""
+        if entry.source.weight != 0:
+            held_out = {file.path for source in named_held_out(data) for file in data.files_of(source)}
+            check_apart(entry, [file.path for file in listed[0]], held_out, self._spec.data)
+        data, source = self.tokenised(data, entry, listed)
+        source = replace(source, held_out_spans=data.held_out_spans, follows=self._overlapping(data, source, earlier))
+        source = self.with_rows(data, entry, source)
+        return replace(self.with_chat_tokens(data, [source]), sources=(*data.sources, source))
+
+    def _overlapping(self, data: DataConfig, source: Source, others: Sequence[int]) -> tuple[int, ...]:
+        own = data.files_of(source), self._tokens.of(data, source)
+        theirs = ((at, data.files_of(data.sources[at]), self._tokens.of(data, data.sources[at])) for at in others)
+        return tuple(at for at, files, cache in theirs if overlap(*own, files, cache))
+
+
+def overlap(files: Sequence[DataFile], cache: TokenCache, others: Sequence[DataFile], theirs: TokenCache) -> bool:
+    if {file.sha256 for file in files} & {file.sha256 for file in others}:
+        return True
+    shared = np.isin(cache.documents.ids, theirs.documents.ids).sum()
+    return bool(shared > _LEAST_SHARED * min(len(cache.ends), len(theirs.ends)))
+
+
+def sources_of(spec: JobSpec, data: DataConfig) -> Iterator[tuple[Entry, Source]]:
+    """What became of each source that the spec names: under `data`, and then in each of its `changes`."""
+    yield from zip(entries(spec.data, TRAIN), data.sources, strict=False)
+    yield from zip(entries(spec.data, EVAL), data.held_out, strict=False)
+    for _, entry, source in changed_sources(spec, data):
+        yield entry, source
+
+
+def changed_sources(spec: JobSpec, data: DataConfig) -> Iterator[tuple[int, Entry, Source]]:
+    listed = {phase.first_step: phase.listed for phase in data.mixtures if phase.listed}
+    for stage in (stage for stage in stages(spec) if TRAIN in stage.changed):
+        for entry, at in zip(entries(stage.data, TRAIN), listed[stage.first_step], strict=True):
+            yield stage.first_step, entry, data.sources[at]
+
+
+def _opened(files: Sequence[DataFile]) -> Iterator[StoragePath]:
+    return (open_location(file.path) for file in files)
+
+
+def _row_weights(mixture: Sequence[Entry], sources: Sequence[Source]) -> tuple[int, ...]:
+    """Weights are shares of tokens, so a source whose rows hold more padding gives more rows."""
+    tallies = [source.as_planned for source in sources]
+    if mixture[0].source.weight is None:
+        return tuple(tally.rows for tally in tallies)
+    shares = [
+        Fraction(str(entry.source.weight)) * tally.rows / tally.tokens
+        for entry, tally in zip(mixture, tallies, strict=True)
+    ]
+    total = sum(shares)
+    return tuple(math.ceil(share / total * _WEIGHT_SCALE) for share in shares)
+
+
+def _in_proportion(mixture: Sequence[Entry], sources: Sequence[Source]) -> list[Source]:
+    """The most held-out rows that keep to the weights, with none twice."""
+    pairs = list(zip(sources, _row_weights(mixture, sources), strict=True)) if sources else []
+    scale = min((Fraction(source.tally.rows, weight) for source, weight in pairs), default=0)
+    return [replace(source, row_limit=max(1, round(weight * scale))) for source, weight in pairs]

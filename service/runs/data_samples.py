@@ -1,0 +1,176 @@
+"""A quick look at the start of a spec's data, to find most faults before anything is tokenised."""
+
+import contextlib
+import functools
+import itertools
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
+
+import numpy as np
+
+from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, too_long, unknown_token
+from everstep.service.spec.changes import all_entries
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.data_config import DataKind
+from everstep.workers.contract.errors import InputError
+from everstep.workers.data.chat_records import Chat, read_chats
+from everstep.workers.data.detection import detect_kind, find_unused_columns
+from everstep.workers.data.encoders import ChatEncoder, TokenCopier
+from everstep.workers.data.fingerprints import open_location
+from everstep.workers.data.parts import Encoded, joined
+from everstep.workers.data.readers import read_documents
+from everstep.workers.data.records import about
+from everstep.workers.data.streams import SampleEnded
+from everstep.workers.data.summary import listed, notes_on
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.processes.calls import warm_up
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.path import StoragePath
+
+T = TypeVar("T")
+_FILES = 200
+_DOCUMENTS = 100
+_CHARACTERS = 1 << 16
+_BYTES = 4 * _CHARACTERS
+_LARGEST_DOWNLOAD_BYTES = 8 << 20
+
+
+class Sample:
+    """What needs no tokenizer is checked as it is made, so that a fault in the data waits for no download."""
+
+    def __init__(self, spec: JobSpec, sources: Sequence[Entry] | None = None) -> None:
+        self._locations_of: dict[Entry, list[str]] = {}
+        self._data = spec.data
+        self._chats: list[tuple[str, list[Chat]]] = []
+        self._texts: list[tuple[str, StoragePath, list[str]]] = []
+        self._token_files: list[tuple[str, DataKind, list[StoragePath]]] = []
+        self._left_out: list[str] = []
+        self._unused_columns: list[str] = []
+        self._trained_and_held_out: list[str] = []
+        self._answer_tokens = self._lost_answer_tokens = 0
+        self._is_whole = sources is None  # and the kind of each source is known
+        sources = all_entries(spec) if sources is None else sources
+        for entry in sources:
+            with about(entry.field):
+                self._look_at(entry, Output(str(spec.output)), max(2, _FILES // len(sources)))
+        if self._chats:
+            warm_up("everstep.workers.data.chat_rendering")  # while the model and its tokenizer are opened
+
+    @property
+    def locations(self) -> list[str]:
+        return list(itertools.chain(*self._locations_of.values()))
+
+    @property
+    def notes(self) -> list[str]:
+        """Sentences on what the data has that is not trained, or that should not be."""
+        notes = notes_on(self._left_out, 0, self._unused_columns)
+        if self._trained_and_held_out:
+            notes.append(f"Both {TRAIN} and {EVAL} have {listed(self._trained_and_held_out)}. {LOSS_IS_TOO_LOW}")
+        if self._lost_answer_tokens:
+            share = self._lost_answer_tokens / self._answer_tokens
+            notes.append(
+                f"data.too_long is {self._data.too_long}, which leaves out {share:.1%} of the answers' tokens in a "
+                f"sample of the data. Raise data.seq_len from {self._data.seq_len:,} to keep them."
+            )
+        return notes
+
+    def check_held_out_is_apart(self, known: Iterable[str] = ()) -> None:
+        """`known` are the held-out files of a run that has begun. Those that a source names outright get a note."""
+        held_out = {file for entry, files in self._locations_of.items() if entry.field == EVAL for file in files}
+        held_out.update(known)
+        for entry, files in self._locations_of.items():
+            if entry.field != EVAL and entry.source.weight != 0:
+                self._trained_and_held_out += check_apart(entry, files, held_out, self._data)
+
+    def check_with(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        for field, kind, files in self._token_files:
+            copier, count = (
+                TokenCopier(kind, tokenizer, vocab_size),
+                min(len(files), _FILES // len(self._token_files) + 1),
+            )
+            with about(field):
+                for index in range(count):
+                    blocks = _first(copier.blocks(files, index, _BYTES), max(1, _DOCUMENTS // count))
+                    if kind.has_labels:
+                        self._check_lengths(joined(blocks), [f"a record of {files[index]}"] * len(blocks))
+        for field, file, texts in self._texts if tokenizer.vocab_size > vocab_size else ():
+            for number, tokens in enumerate(tokenizer.encode(texts), 1):
+                with about(field):
+                    _check_known(f"{file} document {number}", tokens, tokenizer, vocab_size)
+        self._check_template_arguments(tokenizer)
+        if self._chats or self._data.chat_template:
+            self._check_chats(tokenizer, vocab_size)
+
+    def _check_template_arguments(self, tokenizer: Tokenizer) -> None:
+        templates = "".join(tokenizer.facts.chat_templates.values())
+        for name in self._data.chat_template_kwargs:
+            if self._is_whole and not self._chats:
+                raise InputError("data.chat_template_kwargs is set, but the data has no chats. Remove it.")
+            if templates and name not in templates:
+                raise InputError(
+                    f"data.chat_template_kwargs has {name}, which the chat template never uses. Remove it."
+                )
+
+    def _check_chats(self, tokenizer: Tokenizer, vocab_size: int) -> None:
+        encoder = ChatEncoder(tokenizer, json.dumps(self._data.chat_template_kwargs))
+        encoder.template_tokens()
+        for field, chats in self._chats:
+            chats = chats[: max(1, _DOCUMENTS // len(self._chats))]
+            with about(field):
+                encoded = encoder.encode(chats)
+                for chat, tokens in zip(chats, np.split(encoded.tokens, encoded.ends), strict=False):
+                    _check_known(chat.where, tokens, tokenizer, vocab_size)
+                self._check_lengths(encoded, [chat.where for chat in chats])
+
+    def _check_lengths(self, encoded: Encoded, paths: Sequence[str]) -> None:
+        assert encoded.trained is not None
+        seq_len, drops = self._data.seq_len, self._data.too_long == "drop"
+        for start, stop in itertools.pairwise(np.union1d([0, *encoded.ends], encoded.splits).tolist()):
+            self._answer_tokens += int(encoded.trained[start:stop].sum())
+            if stop - start <= seq_len:
+                continue
+            if self._data.too_long == "fail":
+                raise too_long(paths[encoded.ends.searchsorted(start, "right")], stop - start, seq_len)
+            self._lost_answer_tokens += int(encoded.trained[start + seq_len * (not drops) : stop].sum())
+
+    def _look_at(self, entry: Entry, output: Output, most_files: int) -> None:
+        sizes, left_out = entry.listing(output)
+        self._locations_of[entry] = locations = list(sizes)
+        self._left_out += left_out
+        if entry.is_on_hub:
+            locations = [first for first in locations[:1] if sizes[first] <= _LARGEST_DOWNLOAD_BYTES]
+        files = list(map(open_location, locations))
+        first_files, is_all = files[:most_files], len(files) <= most_files and not entry.is_on_hub
+        if not files or (kind := detect_kind(first_files, _BYTES, self._data.format)) is None:
+            self._is_whole = False
+            return
+        if kind is DataKind.CHAT:
+            count = max(1, _DOCUMENTS // len(first_files))
+            chats = files[0].map(lambda file: _first(read_chats(file, _BYTES), count), first_files)
+            self._chats.append((entry.field, list(itertools.chain(*chats))))
+        elif kind is DataKind.TEXT:
+            texts = files[0].map(functools.partial(_first_documents, self._data.format == "text"), first_files)
+            if not any(texts) and is_all:
+                raise InputError(f"{entry.field} is {entry.source.path}, which is empty. Give a file with text in it.")
+            self._texts.append((entry.field, files[0], list(filter(None, texts[0]))))
+        else:
+            self._token_files.append((entry.field, kind, files))
+        self._unused_columns += find_unused_columns(first_files, kind)
+
+
+def _check_known(where: str, tokens: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> None:
+    if (largest := int(tokens.max(initial=0))) >= vocab_size:
+        raise unknown_token(where, largest, tokenizer, vocab_size)
+
+
+def _first(items: Iterator[T], count: int) -> list[T]:
+    first: list[T] = []
+    with contextlib.suppress(SampleEnded):
+        first += itertools.islice(items, count)
+    return first
+
+
+def _first_documents(only_text: bool, file: StoragePath) -> list[str]:
+    return _first(read_documents(file, _CHARACTERS, only_text), _DOCUMENTS)

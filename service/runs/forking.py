@@ -1,0 +1,180 @@
+"""What a fork may differ in, and what it takes from its parent."""
+
+import contextlib
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from everstep.service.runs.course import auto_lr, check_outlasts_parent, rows_until
+from everstep.service.runs.inputs import Inputs
+from everstep.service.runs.pinning import at_commits, pinned_record
+from everstep.service.spec.changes import EPOCHS, STEPS, skips_after, stages, until, with_skips
+from everstep.service.spec.data_sources import TRAIN, entries
+from everstep.service.spec.fields import shown
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.config import (
+    CoolDown,
+    Fork,
+    ModelConfig,
+    RunConfig,
+    Schedule,
+    SourcePlace,
+    learning_rate,
+)
+from everstep.workers.contract.data_config import DataConfig
+from everstep.workers.contract.errors import DamagedStateError, InputError
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data.timetable import Timetable, completed
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.models.weight_files import fingerprinted
+from everstep.workers.records.run_record import require_record
+from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles
+from everstep.workers.state.checkpoints import find_checkpoint, remove_files
+from everstep.workers.state.pins import holding
+from everstep.workers.storage.output import Output
+
+
+@dataclass(frozen=True)
+class Parent:
+    spec: JobSpec
+    config: RunConfig
+    checkpoint: CheckpointId
+
+    def settle(self, spec: JobSpec) -> JobSpec:
+        """With the parent's commits, and the skips that it has passed."""
+        skips = skips_after(spec.data.skip, self.config, self.checkpoint.step)
+        return with_skips(at_commits(spec, self.config.revisions), skips)
+
+    def check_fits(self, spec: JobSpec, inputs: Inputs) -> None:
+        run, step = f"the run in {self.config.output}", self.checkpoint.step
+        own, theirs = inputs.tokenizer, Tokenizer.of_run(self.config)
+        if (own.vocabulary, own.end_id) != (theirs.vocabulary, theirs.end_id):
+            raise InputError(f"model.tokenizer is not that of {run}, whose weights know no other. Use the same.")
+        self._check_model(spec, inputs.model, run)
+        check_outlasts_parent(stages(spec)[-1].train.steps or step + 1, step)
+        for change in until(spec, step).changes:
+            for key in [*change.set, *([STEPS, EPOCHS] if {STEPS, EPOCHS} & change.set.keys() else [])]:
+                name = key.removeprefix("train.")
+                if name != key and getattr(spec.train, name) != getattr(self.spec.train, name):
+                    raise _replaced(key, change.at_step)
+
+    def check_checkpoint(self) -> None:
+        with self._reading_checkpoint() as files:
+            files.check()
+
+    def fork(self, spec: JobSpec, data: DataConfig, places: Sequence[SourcePlace], given: int) -> Fork:
+        """`data` has the fork's own sources, which count as having `given` so many rows."""
+        step, old, earlier = self.checkpoint.step, completed(self.config), self.config.fork
+        past = next((change for change in until(spec, step).changes if TRAIN in change.set), None)
+        if past and _first_mixture(spec, data) != _first_mixture(self.spec, old):
+            raise _replaced(TRAIN, past.at_step)
+        timetable, known = Timetable(old), {old.contents_of(source) for source in old.sources}
+        return Fork(
+            step=step,
+            places=(*places, *(place for place in (earlier.places if earlier else ()) if place.contents not in known)),
+            drawn=timetable.drawn_until(step),
+            counted=given * rows_until(old, step) // max(1, timetable.rows_until(step)),  # skipped batches do not count
+            warmup_steps=self.config.train.rate_phase(step).warmup_steps,
+            cool_down=self._cool_down(spec),
+        )
+
+    def copy_checkpoint(self, output: Output) -> None:
+        with self._reading_checkpoint() as files, holding(Output(self.config.output), self.checkpoint):
+            CheckpointFiles(output, CheckpointId(self.checkpoint.step, 0)).copy_from(files)
+
+    @contextlib.contextmanager
+    def _reading_checkpoint(self) -> Iterator[CheckpointFiles]:
+        try:
+            yield CheckpointFiles(Output(self.config.output), self.checkpoint)
+        except DamagedStateError as error:
+            raise InputError(
+                f"fork_from: the checkpoint of step {self.checkpoint.step} is damaged: {error}. Fork from another step."
+            ) from None
+
+    def _check_model(self, spec: JobSpec, model: ModelConfig, run: str) -> None:
+        old = self.config.model
+        if model.architecture.lora != old.architecture.lora:
+            lora = self.spec.plain()["model"]["lora"]
+            raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
+        shapes = [
+            {found.name: found.in_module(found.shape) for found in one.architecture.parameters()}
+            for one in (old, model)
+        ]
+        if self.config.transformers_version == "":  # such a run also trained the parameters that text never reaches
+            shapes[0] = {
+                name: shape for name, shape in shapes[0].items() if name in shapes[1] or not model.unused_tensors
+            }
+        if name := next((name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)), None):
+            keys = [key for key in old.settings | model.settings if old.settings.get(key) != model.settings.get(key)]
+            raise InputError(
+                f"model differs from that of {run} in {', '.join(keys)}, so {name} would be "
+                f"{shapes[1].get(name, 'absent')} and not {shapes[0].get(name, 'absent')}. A fork keeps the shape of "
+                "every parameter. Correct model.from or model.overrides."
+            )
+        known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
+        if old.architecture.lora and _base(fingerprinted(known), spec.train.seed) != _base(old, self.config.train.seed):
+            raise InputError(
+                f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what LoRA trains. "
+                "Use the same model.from, model.revision, model.init and, with random weights, train.seed."
+            )
+
+    def _cool_down(self, spec: JobSpec) -> CoolDown | None:
+        step = self.checkpoint.step
+        old, new = (stages(until(one, step))[-1].train for one in (self.spec, spec))
+        is_same = (new.schedule, new.decay_steps) == (old.schedule, old.decay_steps)
+        ends_sooner = new.steps is not None and new.steps < self.config.train.rate_phase(step).steps
+        if is_same and not (new.schedule is Schedule.WSD and ends_sooner):
+            return self.config.fork.cool_down if self.config.fork else None
+        if new.schedule not in (Schedule.WSD, Schedule.LINEAR):
+            return None
+        model = self.config.model
+        lr = auto_lr(model.pretrained, model.architecture.lora is not None) if old.lr == "auto" else old.lr
+        return CoolDown(step, lr, learning_rate(self.config.train, max(1, step)))
+
+
+def open_parent(spec: JobSpec) -> Parent | None:
+    if spec.fork_from is None:
+        return None
+    output = Output(spec.fork_from.output)
+    try:
+        if not output.record.exists():
+            raise InputError(f"fork_from.output is {output.root}, which holds no run. Give the `output` of a job.")
+        record = pinned_record(require_record(output))
+        checkpoint = find_checkpoint(output, spec.fork_from.step, "fork_from.step")
+    except OSError as error:
+        raise InputError(f"fork_from.output {output.root} cannot be read: {error.strerror}.") from None
+    return Parent(JobSpec.model_validate(record.spec), record.config, checkpoint)
+
+
+def clear_for_fork(output: Output) -> None:
+    """Of a run that made no step. Its checkpoint is another fork's, and its claims would set the new one aside."""
+    files = sorted(output.checkpoints.glob("step-*/*"), key=lambda path: not path.name.endswith(MANIFEST))
+    remove_files(list(itertools.chain(files, output.generations.glob("*.json"))))
+    output.checkpoints.remove_if_empty()
+
+
+def _replaced(field: str, step: int) -> InputError:
+    return InputError(
+        f"{field} would have no effect, as the entry of changes for step {step} replaces it before the fork begins. "
+        "Set it in that entry, or remove the entry."
+    )
+
+
+def _first_mixture(spec: JobSpec, data: DataConfig) -> list[tuple[str, float | None]]:
+    pairs = zip(entries(spec.data, TRAIN), data.sources, strict=False)
+    return [(data.contents_of(source), entry.source.weight) for entry, source in pairs]
+
+
+def _base(model: ModelConfig, seed: int) -> tuple[object, ...]:
+    return (model.source.revision, model.base_sha256) if model.pretrained else (seed, model.architecture.init_std)
+
+
+@contextlib.contextmanager
+def holding_parent(spec: JobSpec) -> Iterator[None]:
+    """Keeps the checkpoint that a fork begins with, while the fork waits and reads its data."""
+    with contextlib.ExitStack() as stack:
+        if spec.fork_from and not Output(str(spec.output)).checkpoints.exists():
+            with contextlib.suppress(InputError, OSError):  # which resolving explains
+                output = Output(spec.fork_from.output)
+                stack.enter_context(holding(output, find_checkpoint(output, spec.fork_from.step)))
+        yield

@@ -1,0 +1,63 @@
+"""Opens what a spec points to: its data, its model and its tokenizer."""
+
+from dataclasses import dataclass
+
+from everstep.service.runs.data_samples import Sample
+from everstep.service.runs.model_inputs import (
+    check_seq_len,
+    check_vocabulary,
+    model_files,
+    open_model,
+    open_tokenizer,
+    seq_len_notices,
+    tokenizer_files,
+    tokenizer_source,
+)
+from everstep.service.spec.changes import all_entries
+from everstep.service.spec.data_sources import read_template, template_file
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.config import ModelConfig, ModelSource
+from everstep.workers.data.sources import list_files
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.storage.hub import is_folder
+from everstep.workers.storage.output import Output
+
+
+@dataclass(frozen=True)
+class Inputs:
+    sample: Sample
+    model: ModelConfig
+    tokenizer: Tokenizer
+    tokenizer_source: ModelSource | None
+    notices: list[str]
+
+
+def open_inputs(spec: JobSpec) -> Inputs:
+    """Quick: it reads a sample of the data, and of the weights only their headers."""
+    sample, template = Sample(spec), read_template(spec.data)
+    sample.check_held_out_is_apart()
+    model = open_model(spec.model)
+    check_seq_len(model, spec.data.seq_len)
+    source = tokenizer_source(spec.model, model.source)
+    tokenizer = open_tokenizer(spec.model, source, model.settings)
+    check_vocabulary(tokenizer, model.architecture.vocab_size)
+    if template is not None:
+        tokenizer = tokenizer.with_chat_template(template)
+    sample.check_with(tokenizer, model.architecture.vocab_size)
+    return Inputs(sample, model, tokenizer, source, seq_len_notices(model, spec.data.seq_len))
+
+
+def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
+    """Each path or URL under `data` and `changes`, with its field. It reads nothing."""
+    named = [(entry.field, entry.source.path) for entry in all_entries(spec)]
+    named.append(("data.chat_template", template_file(spec.data) or ""))
+    return [(field, location) for field, location in named if is_folder(location)]
+
+
+def read_locations(spec: JobSpec) -> list[str]:
+    """Every local file and URL that the job would read. It lists folders, and reads only a model's index."""
+    output = Output(str(spec.output))
+    local = (entry for entry in all_entries(spec) if is_folder(entry.source.path))
+    files = [file for entry in local for file in list_files(entry.source.path, output, entry.field)]
+    template = filter(None, [template_file(spec.data)])
+    return list(map(str, [*files, *template, *model_files(spec.model), *tokenizer_files(spec.model)]))

@@ -1,0 +1,177 @@
+"""Opens a spec's model and tokenizer."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
+from everstep.service.spec.schema import ModelSpec
+from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.config import ModelConfig, ModelSource
+from everstep.workers.contract.data_config import DataConfig
+from everstep.workers.contract.errors import InputError
+from everstep.workers.data.tokenizer import BYTES, Tokenizer
+from everstep.workers.data.tokenizer_files import DEFINITION, SETTINGS, find_files
+from everstep.workers.models.asking import Description, describe, with_saved_names, with_stored_weights
+from everstep.workers.models.quantised import without_quantisation
+from everstep.workers.models.weight_files import ADAPTER_CONFIG, listed_files, open_files
+from everstep.workers.storage import hub
+from everstep.workers.storage.locations import is_url
+from everstep.workers.storage.path import StoragePath
+
+_TIED = "tie_word_embeddings"
+_LENGTHS = ("max_position_embeddings", "n_positions")
+
+
+def model_files(model: ModelSpec) -> list[StoragePath]:
+    """Those in its folder. A hub model has none."""
+    if not hub.is_folder(model.source):
+        return []
+    source = ModelSource(model.source)
+    names = [hub.CONFIG, *[hub.GENERATION_SETTINGS, ADAPTER_CONFIG] * (model.init == "pretrained")]
+    files = [file for name in names if (file := hub.find_file(source, name))]
+    if files and model.trust_remote_code:
+        files += sorted(files[0].parent.glob("*.py"), key=str)
+    return files + (listed_files(source) if model.init == "pretrained" else [])
+
+
+def tokenizer_files(model: ModelSpec) -> list[StoragePath]:
+    source = ModelSource(model.tokenizer or model.source)
+    if not (hub.is_folder(source.location) and (files := list(find_files(source).values()))):
+        return []
+    code = sorted(files[0].parent.glob("*.py"), key=str) if model.trust_remote_code else []
+    return [*files, *code, *filter(None, [hub.find_file(source, hub.CONFIG)])]
+
+
+def model_source(spec: ModelSpec) -> ModelSource:
+    source = hub.pin(spec.source, spec.revision, hub.CONFIG)
+    if spec.init == "pretrained" and hub.find_file(source or _unpinned(spec.source, spec.revision), ADAPTER_CONFIG):
+        raise InputError(
+            f"model.from: {spec.source} holds a PEFT adapter ({ADAPTER_CONFIG}), and going on from one is not "
+            "supported yet. Merge it with PEFT's merge_and_unload and save the model, or give its base model alone."
+        )
+    if source is None:
+        raise _not_found("model.from", spec.source, spec.revision, hub.CONFIG, "")
+    if source.revision is None and spec.revision != "main":
+        raise InputError(f"model.revision is {spec.revision}, but model.from is a folder, which has none. Remove it.")
+    return source
+
+
+def open_model(spec: ModelSpec) -> ModelConfig:
+    """Of a hub model's safetensors files, it fetches only the headers."""
+    source = model_source(spec)
+    stored = hub.read_json_object(hub.require_file(source, hub.CONFIG))
+    description = _describe(spec, source, stored, spec.overrides)
+    model = ModelConfig(source, spec.init == "pretrained", description.settings, description.architecture)
+    if model.pretrained:
+        files = open_files(source, downloads=False)
+        model, has_own_head = with_stored_weights(model, description, files)
+        if has_own_head and _TIED not in spec.overrides:  # transformers then leaves the two apart
+            description = _describe(spec, source, stored, spec.overrides | {_TIED: False})
+            untied = ModelConfig(source, True, description.settings, description.architecture)
+            model, _ = with_stored_weights(untied, description, files)
+    else:
+        model = with_saved_names(model)
+    return replace(model, architecture=with_lora(model.architecture, spec.lora)) if spec.lora else model
+
+
+def shape_of(spec: ModelSpec) -> Architecture:
+    """From its config alone."""
+    source = model_source(spec)
+    shape = _describe(
+        spec, source, hub.read_json_object(hub.require_file(source, hub.CONFIG)), spec.overrides
+    ).architecture
+    return with_lora(shape, spec.lora) if spec.lora else shape
+
+
+def _describe(
+    spec: ModelSpec, source: ModelSource, stored: Mapping[str, Any], overrides: Mapping[str, Any]
+) -> Description:
+    stored = without_quantisation(stored)
+    settings = {**stored, **overrides}
+    if settings.get("transformers_weights"):
+        raise InputError("model.from: config.json has transformers_weights. Give the weights their usual file names.")
+    runs_own_code = spec.trust_remote_code and bool(settings.get("auto_map"))
+    return describe(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
+
+
+def check_seq_len(model: ModelConfig, seq_len: int) -> None:
+    most = model.architecture.max_positions
+    if most and seq_len > most:
+        raise InputError(
+            f"data.seq_len is {seq_len}, but the model has learnt only {most} positions. Use at most that."
+        )
+
+
+def seq_len_notices(model: ModelConfig, seq_len: int) -> list[str]:
+    settings = _text_settings(model.settings)
+    known = next((settings[name] for name in _LENGTHS if type(settings.get(name)) is int), 0)
+    if not (model.pretrained and 0 < known < seq_len):
+        return []
+    return [
+        f"data.seq_len is {seq_len:,}, but the model was made for {known:,} positions. It can compute longer rows, but "
+        "has not learnt them. To extend its context, set RoPE scaling and max_position_embeddings in model.overrides."
+    ]
+
+
+def check_model_can_learn(model: ModelConfig, data: DataConfig) -> None:
+    check_seq_len(model, data.seq_len)
+    check_tokens_can_be_learnt(model, data.template_token_ids)
+
+
+def generation_settings(model: ModelConfig) -> dict[str, Any]:
+    """A pretrained model's stop tokens and sampling, which its export keeps."""
+    file = hub.find_file(model.source, hub.GENERATION_SETTINGS) if model.pretrained else None
+    return hub.read_json_object(file) if file else {}
+
+
+def tokenizer_source(spec: ModelSpec, model: ModelSource) -> ModelSource | None:
+    """None for the tokenizer of bytes."""
+    location, revision = spec.tokenizer or model.location, spec.tokenizer_revision
+    if revision != "main" and (spec.tokenizer in (None, BYTES) or hub.is_folder(location)):
+        raise InputError(f"model.tokenizer_revision is {revision}, but model.tokenizer is no hub id. Remove it.")
+    if spec.tokenizer == BYTES:
+        return None
+    if location == model.location and revision == "main":
+        return model
+    for name in (DEFINITION, SETTINGS, hub.CONFIG):
+        if source := hub.pin(location, revision, name):
+            return source
+    raise _not_found("model.tokenizer", location, revision, DEFINITION, " Or set model.tokenizer to bytes.")
+
+
+def open_tokenizer(spec: ModelSpec, source: ModelSource | None, settings: Mapping[str, Any]) -> Tokenizer:
+    return Tokenizer.load(source, settings, spec.trust_remote_code) if source else Tokenizer.of_bytes(settings)
+
+
+def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
+    """An added token may lie beyond the embedding, as Gemma 3's image token does, so long as the data has none."""
+    if max(tokenizer.plain_vocab_size, tokenizer.end_id + 1) > vocab_size:
+        raise InputError(
+            f"model.tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is "
+            f"{vocab_size:,}. Use the model's own tokenizer, or raise model.overrides.vocab_size."
+        )
+
+
+def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
+    return text if isinstance(text := settings.get("text_config"), dict) else settings
+
+
+def _unpinned(location: str, revision: str) -> ModelSource:
+    return ModelSource(location, None if hub.is_folder(location) else revision)
+
+
+def _not_found(field: str, location: str, revision: str, file_name: str, other_fix: str) -> InputError:
+    if not hub.is_folder(location):
+        problem = (
+            f"is not a folder, and the hub gave no {file_name} for it at revision {revision} "
+            "(a private model needs HF_TOKEN)"
+        )
+    elif is_url(location) or os.path.isdir(location):
+        problem = f"has no {file_name}"
+    else:
+        problem = "is not a folder" if os.path.exists(location) else "does not exist"
+    return InputError(
+        f"{field}: {location} {problem}. Give a folder that holds {file_name}, or a hub id such as Org/Name.{other_fix}"
+    )

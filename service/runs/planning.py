@@ -1,0 +1,68 @@
+"""From a spec to a plan's report. Of all that the spec names, only the model's config.json is read."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from everstep.service.planner.hardware import Node, matching, why_none_match
+from everstep.service.planner.pins import check_pins
+from everstep.service.planner.report import Report, report_on
+from everstep.service.planner.terms import Terms, live_cluster, named_cluster
+from everstep.service.runs.course import first_size
+from everstep.service.runs.demand import code_demand, demand_of
+from everstep.service.runs.model_inputs import shape_of
+from everstep.service.spec.changes import BATCH_SIZE, stages, without_mixtures
+from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.config import Precision
+from everstep.workers.contract.data_config import SizePhase
+from everstep.workers.contract.errors import InputError
+from everstep.workers.data.timetable import rows_in
+
+_UNREAD_DATA = {"train": "sample:python-stdlib", "eval": None, "chat_template": None}
+
+
+def for_a_plan(document: Any) -> Any:
+    """The spec without the places that a plan never looks at, so that they need not exist or be permitted."""
+    if not isinstance(document, dict):
+        return document
+    if not document.get("model"):
+        raise InputError("model is missing. A plan needs one: a hub id, or a folder with config.json.")
+    model, data = document["model"], document.get("data")
+    return (
+        {"name": "plan"}
+        | document
+        | {
+            "output": None,
+            "changes": without_mixtures(document.get("changes") or [], _UNREAD_DATA["train"]),
+            "fork_from": None,
+            "model": (model if isinstance(model, dict) else {"from": model}) | {"init": "random", "tokenizer": "bytes"},
+            "data": (data if isinstance(data, dict) else {}) | _UNREAD_DATA,
+        }
+    )
+
+
+def plan_report(spec: JobSpec, terms: Terms, nodes: Sequence[Node] = ()) -> Report:
+    """`nodes` are the live cluster, which counts if `terms` name no other."""
+    if terms.cluster is not None:
+        cluster = named_cluster(terms)
+    elif allowed := matching(code_demand(spec), nodes):
+        cluster = live_cluster(terms, allowed)
+    else:
+        problem = why_none_match(code_demand(spec), nodes) if nodes else "the cluster has no nodes."
+        raise InputError(f"{problem}\nName a cluster to plan for, such as 16x8:h100-80gb.")
+    auto = Precision.BF16 if cluster.has_bf16 else Precision.FP32
+    precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
+    demand = demand_of(spec, shape_of(spec.model), precision)
+    check_pins(demand, Path(spec.model.source).name, None)
+    return report_on(demand, cluster, terms, terms.tokens or _own_tokens(spec))
+
+
+def _own_tokens(spec: JobSpec) -> int | None:
+    """None for a length in epochs, which only the data can tell."""
+    all_stages = stages(spec)
+    if not (steps := all_stages[-1].train.steps):
+        return None
+    resized = (stage for stage in all_stages if BATCH_SIZE in stage.changed)
+    sizes = [first_size(spec.train), *(SizePhase(one.first_step, one.train.global_batch_size) for one in resized)]
+    ends = [*(size.first_step for size in sizes[1:]), steps + 1]
+    return spec.data.seq_len * sum(rows_in(size, end - size.first_step) for size, end in zip(sizes, ends, strict=True))

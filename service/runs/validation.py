@@ -1,0 +1,76 @@
+"""All checks that can be made in seconds, with no cluster started."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from everstep.service.planner.demand import Demand
+from everstep.service.planner.hardware import Node
+from everstep.service.runs.data_samples import Sample
+from everstep.service.runs.demand import check_demand, demand_of, own_code_demand
+from everstep.service.runs.forking import open_parent
+from everstep.service.runs.inputs import open_inputs
+from everstep.service.runs.own_code import check_code, history_of
+from everstep.service.runs.pinning import pinned
+from everstep.service.runs.resolving import check_train, choose_precision
+from everstep.service.runs.resuming import run_to_resume
+from everstep.service.runs.run_inputs import same_inputs
+from everstep.service.spec.changes import all_entries, until
+from everstep.service.spec.schema import JobSpec
+from everstep.service.trackers.settings import check_tracking
+from everstep.workers.data.timetable import completed
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.records.run_record import RunRecord
+from everstep.workers.state.checkpoints import steps_made
+from everstep.workers.storage.output import Output
+
+
+@dataclass(frozen=True)
+class Validated:
+    demand: Demand
+    data_files: int
+    resumes: bool
+    notes: tuple[str, ...] = ()  # sentences on what is not trained, or may not be as the user thinks
+
+    @property
+    def parameters(self) -> int:
+        """0 for a job that brings its own code."""
+        return self.demand.architecture.parameter_count() if self.demand.architecture else 0
+
+
+def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> Validated:
+    check_tracking(spec.tracking, str(spec.output))
+    if spec.brings_code:
+        return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
+    if record := run_to_resume(spec, made):
+        architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
+    else:
+        parent = open_parent(spec)
+        inputs = open_inputs(parent.settle(spec) if parent else spec)
+        if parent:
+            parent.check_fits(spec, inputs)
+            parent.check_checkpoint()
+        architecture, files = inputs.model.architecture, len(inputs.sample.locations)
+        notes = inputs.sample.notes + inputs.notices
+    precision = record.config.train.precision if record else choose_precision(spec, nodes)
+    check_train(spec)
+    demand = demand_of(spec, architecture, precision)
+    check_demand(demand, Path(spec.model.source).name, nodes)
+    return Validated(demand, files, record is not None, tuple(notes))
+
+
+def _check_resumed(spec: JobSpec, record: RunRecord, made: int | None) -> tuple[int, list[str]]:
+    """Of the data, it samples only what the run has not tokenised in this format."""
+    spec, output = pinned(spec, record.config), Output(record.config.output)
+    same = same_inputs(spec, record.config, steps_made(output) if made is None else made)
+    data, entries = completed(same.config), all_entries(spec)
+    if record.config.transformers_version:
+        known = {*all_entries(JobSpec.model_validate(record.spec)), *all_entries(until(spec, 0))}
+        entries = [entry for entry in entries if entry not in known]
+    sample = Sample(spec, entries)
+    if record.config.transformers_version:
+        apart = (source for source in data.held_out if not source.held_out_share)
+        sample.check_held_out_is_apart(file.path for source in apart for file in data.files_of(source))
+    if entries:
+        sample.check_with(Tokenizer.of_run(same.config), same.config.model.architecture.vocab_size)
+    return len({*sample.locations, *(file.path for file in data.files)} - {*same.added}), sample.notes + same.notices

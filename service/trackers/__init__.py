@@ -1,0 +1,1 @@
+"""Sends a run's numbers to TensorBoard, Weights & Biases and MLflow."""

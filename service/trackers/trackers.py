@@ -1,0 +1,72 @@
+"""All the trackers of one job."""
+
+import contextlib
+import os
+import re
+from collections.abc import Callable, Mapping
+from time import monotonic
+
+from everstep.service.trackers.feed import Feed, Point, Tracker
+from everstep.service.trackers.mlflow_run import MlflowRun
+from everstep.service.trackers.settings import TrackingSettings
+from everstep.service.trackers.tensorboard_files import TensorBoardFiles
+from everstep.service.trackers.wandb_run import WandbRun
+from everstep.workers.agent.logins import hiding_tracker_logins
+from everstep.workers.contract.launch import Login
+from everstep.workers.storage.output import Output
+
+_CLOSE_SECONDS = 15.0
+_CREDENTIAL = re.compile(r"(WANDB|MLFLOW)_\w*(KEY|TOKEN|PASSWORD)")
+
+
+class Trackers:
+    """No method raises, and only `close` waits. `on_problem` is called from any thread.
+
+    W&B and MLflow read the process's environment, which therefore gets the WANDB_ and MLFLOW_ part of `environment`.
+    """
+
+    def __init__(
+        self,
+        settings: TrackingSettings,
+        name: str,
+        run_id: str,
+        output: Output,
+        environment: Mapping[str, str],
+        on_problem: Callable[[str], None],
+    ) -> None:
+        self._on_problem = on_problem
+        variables = {**os.environ, **environment}
+        self._credentials = [value for key, value in variables.items() if value and _CREDENTIAL.fullmatch(key)]
+        os.environ.update(hiding_tracker_logins(settings.withheld_logins))
+        trackers: list[Tracker] = []
+        if settings.tensorboard:
+            trackers.append(TensorBoardFiles(output.tensorboard))
+        if settings.wandb:
+            trackers.append(WandbRun(settings.wandb, name, run_id, output.root, environment))
+        if settings.mlflow:
+            may_use_login = Login.MLFLOW not in settings.withheld_logins
+            trackers.append(MlflowRun(settings.mlflow, name, run_id, environment, may_use_login))
+        self._feeds = [Feed(tracker, self._tell) for tracker in trackers]
+
+    def log(self, step: int, time: float, values: Mapping[str, float]) -> None:
+        point = Point(step, time, dict(values))
+        for feed in self._feeds:
+            feed.add(point)
+
+    def rewind(self, step: int) -> None:
+        """The steps after `step` are abandoned, and will be logged again."""
+        for feed in self._feeds:
+            feed.rewind(step)
+
+    def close(self, timeout_seconds: float = _CLOSE_SECONDS) -> None:
+        deadline = monotonic() + timeout_seconds
+        for feed in self._feeds:
+            feed.close()
+        for feed in self._feeds:
+            feed.wait(max(0.0, deadline - monotonic()))
+
+    def _tell(self, problem: str) -> None:
+        for credential in self._credentials:  # a server's answer may quote the request
+            problem = problem.replace(credential, "***")
+        with contextlib.suppress(Exception):
+            self._on_problem(problem)

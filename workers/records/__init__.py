@@ -1,0 +1,1 @@
+"""A run's record, in each format that a release has written."""

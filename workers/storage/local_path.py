@@ -1,0 +1,90 @@
+"""A place on a file system."""
+
+import contextlib
+import glob
+import io
+import os
+import shutil
+import uuid
+from collections.abc import Callable, Iterable, Iterator
+from pathlib import PosixPath
+from typing import ClassVar
+
+from everstep.workers.storage.files import create_file, replace_file, sync_path
+from everstep.workers.storage.path import FileStatus, R, Sink, StoragePath, T
+
+
+class LocalPath(PosixPath):
+    is_remote: ClassVar[bool] = False
+
+    def status(self) -> FileStatus | None:
+        if not os.path.isfile(self):
+            return None
+        found = self.stat()
+        return FileStatus(found.st_size, f"{found.st_mtime_ns}-{found.st_ctime_ns}")
+
+    def names(self) -> list[str]:
+        try:
+            return sorted(os.listdir(self))
+        except FileNotFoundError:
+            return []
+
+    def files(self) -> list[StoragePath]:
+        return [path for path in sorted(self.rglob("*")) if path.is_file()]
+
+    def read_into(self, buffer: memoryview, start: int) -> int:
+        with open(self, "rb") as file:
+            file.seek(start)
+            return file.readinto(buffer)
+
+    def reading(self) -> io.BufferedReader:
+        return open(self, "rb")
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[Sink]:
+        with open(self, "xb") as file:
+            try:
+                yield file
+                file.flush()
+                os.fsync(file.fileno())
+            except BaseException:
+                self.remove()
+                raise
+
+    def create(self, content: bytes) -> None:
+        create_file(self, content)
+
+    def overwrite(self, content: bytes) -> None:
+        replace_file(self, content)
+
+    def sync(self) -> None:
+        if self.exists():
+            sync_path(self)
+
+    def make_folder(self, *, parents: bool = False) -> None:
+        self.mkdir(parents=parents, exist_ok=True)
+
+    @contextlib.contextmanager
+    def replacing_folder(self) -> Iterator[StoragePath]:
+        """The new folder appears only once it is whole."""
+        staged = self.with_name(f".{self.name}.{uuid.uuid4().hex[:8]}.partial")
+        for abandoned in self.parent.glob(f".{glob.escape(self.name)}.*.partial"):
+            shutil.rmtree(abandoned, ignore_errors=True)
+        staged.mkdir(parents=True)
+        try:
+            yield staged
+            shutil.rmtree(self, ignore_errors=True)
+            staged.rename(self)
+            sync_path(self.parent)
+        finally:
+            shutil.rmtree(staged, ignore_errors=True)
+
+    def remove(self) -> None:
+        self.unlink(missing_ok=True)
+
+    def remove_if_empty(self) -> None:
+        with contextlib.suppress(OSError):
+            self.rmdir()
+
+    def map(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        return [request(item) for item in items]

@@ -1,0 +1,1 @@
+"""Snapshots, restores, and the checks that find wrong results."""

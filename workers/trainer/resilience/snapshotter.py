@@ -1,0 +1,129 @@
+"""Takes snapshots, and works out with the other ranks which ones the agents must keep.
+
+The votes in each step's all-reduce tell every rank which snapshot is complete on all nodes, and which has reached
+all peers. So no controller is on the path of a step.
+"""
+
+import collections
+import mmap
+import time
+from collections.abc import Callable
+
+from everstep.workers.contract.launch import Launch
+from everstep.workers.contract.link import Signal, SlotFilled, SlotRequest
+from everstep.workers.contract.snapshots import Retention, ShardId, SnapshotId, SnapshotSource
+from everstep.workers.state.slots import map_shared
+from everstep.workers.state.snapshot import SlotMap
+from everstep.workers.trainer.agent_link import Link
+from everstep.workers.trainer.agreement import Votes
+from everstep.workers.trainer.resilience.copiers import Copier
+from everstep.workers.trainer.resilience.verification import StateGuard
+
+# Snapshots may take this share of the time, counting a shorter step as one second.
+OVERHEAD_BUDGET = 0.025
+_COST_SAMPLES = 5
+
+
+class Snapshotter:
+    def __init__(self, launch: Launch, rank: int, link: Link, copier: Copier, slot_map: Callable[[], SlotMap]) -> None:
+        self._launch = launch
+        self._rank = rank
+        self._link = link
+        self._copier = copier
+        self._slot_map = slot_map
+        self._slots: dict[int, mmap.mmap] = {}
+        self._complete = launch.source.snapshot if isinstance(launch.source, SnapshotSource) else None
+        self._copied = launch.last_copied
+        self._verified = launch.last_verified
+        self._latest_is_verified = False
+        self._latest: SnapshotId | None = None
+        self._copying: SnapshotId | None = None
+        self._filling = self._latest_missing = self._copy_pending = self._copy_failed = False
+        self._costs: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
+        self._taken_at = time.monotonic()
+
+    def settle(self) -> None:
+        """Seals the slot that is being filled. The state may change only after this."""
+        if self._filling:
+            began = time.monotonic()
+            self._copier.wait()
+            self._link.send(SlotFilled())
+            self._filling = False
+            self._costs[-1] += time.monotonic() - began
+
+    def vote(self) -> Votes:
+        self.settle()
+        if self._link.take_signal(Signal.COPY_FAILED):
+            self._copy_pending, self._copy_failed = False, True
+        if self._link.take_signal(Signal.COPY_LANDED):
+            self._copy_pending = False
+        allowance = OVERHEAD_BUDGET * max(1.0, time.monotonic() - self._taken_at)
+        return Votes(
+            stop=self._link.take_signal(Signal.STOP),
+            checkpoint=self._link.take_signal(Signal.CHECKPOINT),
+            snapshot_missing=self._latest_missing,
+            # The least of several: the first use of a slot pays for its pages.
+            snapshot_too_soon=len(self._costs) == _COST_SAMPLES and min(self._costs) > allowance,
+            copy_pending=self._copy_pending,
+            copy_failed=self._copy_failed,
+        )
+
+    def after_step(self, step: int, guard: StateGuard, votes: Votes, final: bool, is_replayed: bool = False) -> None:
+        self._count(votes)
+        protection = self._launch.protection
+        every = protection.checkpoint_every_steps
+        # The controller saves a generation's final state itself.
+        for_checkpoint = not final and (votes.checkpoint or (every is not None and step % every == 0))
+        self._latest_is_verified = is_replayed and protection.keeps_verified
+        if (
+            final
+            or for_checkpoint
+            or self._latest_is_verified
+            or (protection.snapshots and not votes.snapshot_too_soon)
+        ):
+            self._take(SnapshotId(self._launch.generation, step), guard, for_checkpoint, final)
+        if final:
+            self.settle()
+
+    def before_stop(self, step: int, guard: StateGuard, votes: Votes) -> None:
+        """For a generation that ends without the update that would follow `step`."""
+        self._count(votes)
+        if step > self._launch.resume_step and not (self._complete and self._complete.step == step):
+            self._take(SnapshotId(self._launch.generation, step), guard, for_checkpoint=False, final=True)
+            self.settle()
+
+    def _count(self, votes: Votes) -> None:
+        if self._latest and not votes.snapshot_missing:
+            self._complete = self._latest if self._launch.protection.snapshots else None
+            self._verified = self._latest if self._latest_is_verified else self._verified
+        if self._copying and not votes.copy_pending:
+            self._copied = self._copied if votes.copy_failed else self._copying
+            self._copying = None
+        self._latest = None
+
+    def _take(self, snapshot: SnapshotId, guard: StateGuard, for_checkpoint: bool, final: bool) -> None:
+        for_peer = self._launch.protection.peer_copies and self._copying is None and not final
+        retention = Retention(
+            snapshot, tuple(filter(None, (self._complete, self._copied, self._copying, self._verified)))
+        )
+        shard, began = ShardId(snapshot, self._launch.layout, self._rank), time.monotonic()
+        slot_map = self._slot_map()
+        mapping_seconds = time.monotonic() - began
+        grant = self._link.request_slot(
+            SlotRequest(shard, slot_map.size_bytes, retention, for_checkpoint, for_peer, final)
+        )
+        self._latest, self._latest_missing = snapshot, grant.path is None
+        if for_peer:
+            self._copying, self._copy_pending, self._copy_failed = snapshot, grant.path is not None, grant.path is None
+        if grant.path is None:
+            return
+        began = time.monotonic() - mapping_seconds
+        if grant.number not in self._slots:
+            self._slots[grant.number] = map_shared(grant.path)
+        slot = self._slots[grant.number]
+        slot[: len(slot_map.description)] = slot_map.description
+        is_whole = self._copier.start(guard.state(), guard.checksums, slot, slot_map)
+        self._filling, self._taken_at = True, time.monotonic()
+        self._costs.append(self._taken_at - began)
+        if is_whole:
+            self.settle()

@@ -1,0 +1,1 @@
+"""Timing, utilisation and profiles."""
