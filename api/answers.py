@@ -1,13 +1,22 @@
-"""The types of what the client returns. They are plain dictionaries, as the REST API gives them."""
+"""What the REST API answers. These types are its OpenAPI schemas, and the client returns them as plain dictionaries."""
 
-from typing import Any, Literal, NotRequired, TypedDict
+from typing import Any, Literal, NotRequired
+
+from typing_extensions import TypedDict
 
 State = Literal["queued", "starting", "running", "recovering", "suspended", "succeeded", "failed", "cancelled"]
 Role = Literal["viewer", "user", "admin"]
 Login = Literal["huggingface", "wandb", "mlflow"]
 
 
-class _Split(TypedDict):
+class _Answer(TypedDict):
+    pass
+
+
+_Answer.__pydantic_config__ = {"use_attribute_docstrings": True}  # type: ignore[attr-defined]  # the client loads no pydantic
+
+
+class _Split(_Answer):
     dp: int
     tp: int
     pp: int
@@ -26,7 +35,7 @@ class Layout(_Split):
     row_shares: list[int]
 
 
-class TimeParts(TypedDict):
+class TimeParts(_Answer):
     compute: float
     communication: float
     bubble: float
@@ -34,13 +43,13 @@ class TimeParts(TypedDict):
     checkpoint: float
 
 
-class SavedStep(TypedDict):
+class SavedStep(_Answer):
     step: int
     time: float
     seconds: float
 
 
-class Act(TypedDict):
+class Act(_Answer):
     id: str
     kind: str
     user: str
@@ -51,19 +60,20 @@ class Act(TypedDict):
     revives: bool
 
 
-class Checkpoint(TypedDict):
+class Checkpoint(_Answer):
     step: int
     pinned: bool
     time: float | None
 
 
-class Job(TypedDict):
+class Job(_Answer):
     id: str
     name: str
     owner: str
     priority: int
     state: State
-    wish: str
+    wish: Literal["run", "suspend", "pause", "cancel"]
+    """The state that was last asked of the job. The job may take until the end of a step to reach it."""
     reason: str | None
     output: str
     created_at: float
@@ -74,6 +84,7 @@ class Job(TypedDict):
     layout: Layout | None
     devices: int
     spares: list[str]
+    """The ids of the nodes that are warm, and ready to stand in."""
     generation: int
     loss: float | None
     tokens_per_second: float | None
@@ -81,17 +92,25 @@ class Job(TypedDict):
     mfu: float | None
     goodput: float | None
     peak_memory_bytes: int | None
+    """The peak memory of the fullest device."""
     step_parts: TimeParts | None
+    """Where a recent step's seconds went, as a mean over the ranks."""
     time_spent: TimeParts
+    """Where the seconds of all steps went, as a mean over the ranks."""
     recovery_seconds: float
     faults: dict[str, int]
+    """The number of faults of each cause."""
     checkpoint: SavedStep | None
+    """The last checkpoint that this job made."""
     acts: list[Act]
+    """The operations that users have asked for, and that are not done yet."""
     run_id: str | None
+    """The run that the job trains, as run.json and an export's everstep.json name it."""
     taken_over_by: str | None
+    """The job that took over this job's output."""
 
 
-class Step(TypedDict):
+class Step(_Answer):
     step: int
     batch: int
     time: float
@@ -111,7 +130,7 @@ class Step(TypedDict):
     metrics: NotRequired[dict[str, float]]
 
 
-class Event(TypedDict):
+class Event(_Answer):
     """Only the commonest of the fields that depend on its kind are named."""
 
     time: float
@@ -131,13 +150,13 @@ class Event(TypedDict):
     user: NotRequired[str]
 
 
-class LogLine(TypedDict):
+class LogLine(_Answer):
     time: float
     rank: int | None
     text: str
 
 
-class Worker(TypedDict):
+class Worker(_Answer):
     rank: int
     node_id: str
     device: str
@@ -151,13 +170,16 @@ class Worker(TypedDict):
     temperature_celsius: float | None
 
 
-class Node(TypedDict):
+class Node(_Answer):
     id: str
     address: str
     devices: list[str]
     state: str
+    """One of ready, cordoned, draining, preempted and quarantined."""
     quarantined: dict[str, str]
+    """The reason for each quarantined device."""
     holders: dict[str, str]
+    """The id of the job that holds each device."""
     gpu: str | None
     zone: str | None
     rack: str | None
@@ -174,7 +196,7 @@ class Rights(TypedDict, total=False):
     shared_logins: list[Login]
 
 
-class User(TypedDict):
+class User(_Answer):
     name: str
     role: Role
     max_devices: int | None
@@ -184,20 +206,20 @@ class User(TypedDict):
     shared_logins: list[Login]
 
 
-class Token(TypedDict):
+class Token(_Answer):
     id: str
     user: str
     created_at: float
 
 
-class NewToken(TypedDict):
+class NewToken(_Answer):
     id: str
     token: str
     created_at: float
     user: User
 
 
-class Secret(TypedDict):
+class Secret(_Answer):
     name: str
     updated_at: float
 
@@ -216,13 +238,17 @@ class PlannedLayout(_Split):
     runs_in_everstep: bool
 
 
-class PlanReport(TypedDict):
+class PlanReport(_Answer):
     parameters: int
     cluster: str
     precision: str
     tokens: int | None
     price: float
+    """Dollars for one device and hour."""
     layouts: list[PlannedLayout]
+    """The layouts that fit, fastest first."""
     why: str
+    """Why the first layout wins, or why none fits."""
     notes: list[str]
     changes: list[str]
+    """Changes that would each let Everstep run the job, smallest first."""

@@ -9,7 +9,6 @@ import typer
 
 from everstep.api.cli.options import AsJson, CheckpointStep, DevicesPerNode, Nodes, OutputFolder, Settings, SpecFile
 from everstep.workers.contract.errors import InputError
-from everstep.workers.records.run_record import require_record
 
 app = typer.Typer()
 data = typer.Typer(help="Look at a job's data.", no_args_is_help=True)
@@ -113,6 +112,7 @@ def export(
 ) -> None:
     """Write a checkpoint, by default the newest, as a Hugging Face folder."""
     from everstep.workers.models.export import export_model
+    from everstep.workers.records.run_record import require_record
     from everstep.workers.state.checkpoints import find_checkpoint
     from everstep.workers.state.pins import holding
     from everstep.workers.storage.locations import canonical

@@ -5,11 +5,11 @@ from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Query
 
+from everstep.api import answers
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Cursor, Limit, Step
 from everstep.api.rest.views import Chart, Listing, listing, listing_of_all
 from everstep.service.domain.events import EntryKind
-from everstep.service.domain.job_state import Worker
 from everstep.service.domain.privacy import public_event, without_commands
 from everstep.service.domain.users import ForbiddenError, User
 from everstep.service.operations.jobs import Jobs
@@ -40,7 +40,7 @@ def history_routes(jobs: Jobs) -> APIRouter:
         page = jobs.store.records_page(job, kind, cursor, limit, topics, order == "newest")
         return listing(page, [_as_seen_by(caller, job, kind, record) for record in page.items])
 
-    @router.get("/steps")
+    @router.get("/steps", responses={200: {"model": Listing[answers.Step]}})
     def list_steps(
         caller: Caller, job_id: str, cursor: Cursor = None, limit: Limit = 100, order: Order = "oldest"
     ) -> Records:
@@ -54,7 +54,7 @@ def history_routes(jobs: Jobs) -> APIRouter:
         """The steps from `first` to `last`, thinned to at most that many points. Each point keeps its extremes."""
         return Chart(points=jobs.store.chart(jobs.get(job_id), first, last, points))
 
-    @router.get("/events")
+    @router.get("/events", responses={200: {"model": Listing[answers.Event]}})
     def list_events(
         caller: Caller,
         job_id: str,
@@ -66,7 +66,7 @@ def history_routes(jobs: Jobs) -> APIRouter:
         """Others than the owner and admins get no rows, tracebacks or words of an error, unless granted."""
         return records(caller, job_id, EntryKind.EVENT, cursor, limit, order, kind or ())
 
-    @router.get("/logs")
+    @router.get("/logs", responses={200: {"model": Listing[answers.LogLine]}})
     def list_logs(
         caller: Caller,
         job_id: str,
@@ -79,7 +79,7 @@ def history_routes(jobs: Jobs) -> APIRouter:
         return records(caller, job_id, EntryKind.LOG, cursor, limit, order, () if rank is None else [str(rank)])
 
     @router.get("/workers")
-    def list_workers(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[Worker]:
+    def list_workers(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[answers.Worker]:
         return listing_of_all(list(jobs.get(job_id).status.workers), cursor, limit)
 
     return router

@@ -4,9 +4,10 @@ from typing import Annotated, Any
 
 from fastapi import APIRouter, Header, Query, Response
 
+from everstep.api import answers
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
-from everstep.api.rest.views import JobView, Listing, Resize, Verdict, listing
+from everstep.api.rest.views import Listing, Resize, Verdict, job_answer, listing
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.privacy import public_spec
 from everstep.service.domain.users import Role
@@ -32,11 +33,11 @@ def job_routes(jobs: Jobs) -> APIRouter:
         body: Body,
         response: Response,
         idempotency_key: Annotated[str | None, Header(min_length=1, max_length=255)] = None,
-    ) -> JobView:
+    ) -> answers.Job:
         caller.require(Role.USER, "submit a job")
         job = jobs.submit(jobs.parse(parse_document(body, "the body"), caller), idempotency_key, caller)
         response.headers["Location"] = f"/v1/jobs/{job.id}"
-        return JobView.of(job, caller)
+        return job_answer(job, caller)
 
     @router.post("/validate", openapi_extra=TAKES_SPEC)
     def validate_spec(caller: Caller, body: Body) -> Verdict:
@@ -60,14 +61,14 @@ def job_routes(jobs: Jobs) -> APIRouter:
         limit: Limit = 100,
         state: Annotated[list[JobState] | None, Query()] = None,
         owner: str | None = None,
-    ) -> Listing[JobView]:
+    ) -> Listing[answers.Job]:
         """Newest first."""
         page = jobs.store.jobs_page(cursor, limit, state or (), owner)
-        return listing(page, [JobView.of(job, caller) for job in page.items])
+        return listing(page, [job_answer(job, caller) for job in page.items])
 
     @router.get("/jobs/{job_id}")
-    def get_job(caller: Caller, job_id: str) -> JobView:
-        return JobView.of(jobs.get(job_id), caller)
+    def get_job(caller: Caller, job_id: str) -> answers.Job:
+        return job_answer(jobs.get(job_id), caller)
 
     @router.get("/jobs/{job_id}/spec")
     def get_spec(caller: Caller, job_id: str) -> dict[str, Any]:
@@ -76,25 +77,25 @@ def job_routes(jobs: Jobs) -> APIRouter:
         return job.spec.plain() if caller.sees_all_of(job.owner) else public_spec(job.spec.plain())
 
     @router.post("/jobs/{job_id}/cancel")
-    def cancel_job(caller: Caller, job_id: str) -> JobView:
+    def cancel_job(caller: Caller, job_id: str) -> answers.Job:
         """Stops the job at once. Its checkpoints stay."""
-        return JobView.of(jobs.cancel(job_id, caller), caller)
+        return job_answer(jobs.cancel(job_id, caller), caller)
 
     @router.post("/jobs/{job_id}/suspend")
-    def suspend_job(caller: Caller, job_id: str) -> JobView:
+    def suspend_job(caller: Caller, job_id: str) -> answers.Job:
         """Finishes the step, saves it, and frees the devices."""
-        return JobView.of(jobs.suspend(job_id, caller=caller), caller)
+        return job_answer(jobs.suspend(job_id, caller=caller), caller)
 
     @router.post("/jobs/{job_id}/resume")
-    def resume_job(caller: Caller, job_id: str) -> JobView:
-        return JobView.of(jobs.resume(job_id, caller), caller)
+    def resume_job(caller: Caller, job_id: str) -> answers.Job:
+        return job_answer(jobs.resume(job_id, caller), caller)
 
     @router.post("/jobs/{job_id}/resize", openapi_extra=takes(Resize, or_yaml=True))
-    def resize_job(caller: Caller, job_id: str, body: Body) -> JobView:
+    def resize_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         document = parse_document(body, "the body")
         if not isinstance(document, dict) or document.keys() != Resize.model_fields.keys():
             raise InputError('the body must have the one field devices, such as {"devices": 4}.')
-        return JobView.of(jobs.resize(job_id, document["devices"], caller), caller)
+        return job_answer(jobs.resize(job_id, document["devices"], caller), caller)
 
     @router.post("/jobs/{job_id}/drill", openapi_extra=takes(_DRILL_SCHEMA, or_yaml=True))
     def drill_job(caller: Caller, job_id: str, body: Body) -> Injection:

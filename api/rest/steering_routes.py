@@ -6,9 +6,10 @@ from fastapi import APIRouter, Path
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
+from everstep.api import answers
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Body, Cursor, Limit, read_json_or_yaml, takes
-from everstep.api.rest.views import JobView, Listing, listing_of_all
+from everstep.api.rest.views import Listing, answer, job_answer, listing_of_all
 from everstep.service.operations import steering
 from everstep.service.operations.downloads import open_profile
 from everstep.service.operations.jobs import Jobs
@@ -35,41 +36,41 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1/jobs/{job_id}", tags=["steering"])
 
     @router.post("/update", openapi_extra=takes(Update, or_yaml=True))
-    def update_job(caller: Caller, job_id: str, body: Body) -> JobView:
+    def update_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Adds an entry to the spec's `changes`. The event `updated` follows, or `refused`."""
         asked = read_json_or_yaml(body, Update)
-        return JobView.of(steering.update(jobs, job_id, asked.set, asked.at_step, caller), caller)
+        return job_answer(steering.update(jobs, job_id, asked.set, asked.at_step, caller), caller)
 
     @router.post("/rollback", openapi_extra=takes(Rollback, or_yaml=True))
-    def roll_back_job(caller: Caller, job_id: str, body: Body) -> JobView:
+    def roll_back_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Goes back to a checkpoint. The event `rolled_back` follows, or `refused`."""
         asked = read_json_or_yaml(body, Rollback)
-        return JobView.of(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller), caller)
+        return job_answer(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller), caller)
 
     @router.get("/checkpoints")
-    def list_checkpoints(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[steering.StoredCheckpoint]:
+    def list_checkpoints(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[answers.Checkpoint]:
         """Oldest first."""
         return listing_of_all(steering.checkpoints_of(jobs, job_id), cursor, limit)
 
     @router.post("/checkpoints")
-    def save_checkpoint(caller: Caller, job_id: str) -> JobView:
+    def save_checkpoint(caller: Caller, job_id: str) -> answers.Job:
         """Of the step that is being made. The event `saved` follows."""
-        return JobView.of(steering.save_checkpoint(jobs, job_id, caller), caller)
+        return job_answer(steering.save_checkpoint(jobs, job_id, caller), caller)
 
     @router.post("/checkpoints/{step}/pin")
-    def pin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> steering.StoredCheckpoint:
+    def pin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> answers.Checkpoint:
         """It is never pruned while it is pinned."""
-        return steering.set_pin(jobs, job_id, step, True, caller)
+        return answer(answers.Checkpoint, steering.set_pin(jobs, job_id, step, True, caller))
 
     @router.post("/checkpoints/{step}/unpin")
-    def unpin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> steering.StoredCheckpoint:
-        return steering.set_pin(jobs, job_id, step, False, caller)
+    def unpin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> answers.Checkpoint:
+        return answer(answers.Checkpoint, steering.set_pin(jobs, job_id, step, False, caller))
 
     @router.post("/profiles", openapi_extra=takes(Profile, or_yaml=True))
-    def profile_job(caller: Caller, job_id: str, body: Body) -> JobView:
+    def profile_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Records the next steps. The event `profiled` follows, and its `act` names the profile."""
         asked = read_json_or_yaml(body or b"{}", Profile)
-        return JobView.of(steering.profile(jobs, job_id, asked.steps, caller), caller)
+        return job_answer(steering.profile(jobs, job_id, asked.steps, caller), caller)
 
     @router.get(
         "/profiles/{name}", response_class=StreamingResponse, responses={200: {"content": {"application/json": {}}}}

@@ -45,7 +45,7 @@ class _Amendment:
     at_step: int  # from which an update holds
 
 
-def check_next_act(jobs: Jobs, job: Job, how: Tokenising) -> None:
+def check_next_operation(jobs: Jobs, job: Job, how: Tokenising) -> None:
     """Does all that `amend` would, but for the writing. One that is refused here never stops the job."""
     output, operation = Output(str(job.spec.output)), job.unchecked_operations[0]
     try:
@@ -55,7 +55,7 @@ def check_next_act(jobs: Jobs, job: Job, how: Tokenising) -> None:
         jobs.check(amendment.spec, jobs.owner_of(job), made=amendment.made)
         with jobs.hub_access(job.spec, jobs.owner_of(job)):
             _resolved(jobs.store, amendment, output, how, goes_back=operation.kind is OperationKind.ROLLBACK)
-        verdict = Change(columns={"checked_act": operation.id})
+        verdict = Change(columns={"checked_operation": operation.id})
     except Exception as error:
         verdict = Change(entries=_refusal(job, operation, error))
     # Without a controller, the act is in the hands of `amend`.

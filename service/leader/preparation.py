@@ -9,7 +9,7 @@ from concurrent.futures import CancelledError, Future
 
 from everstep.service.access.permits import check_reach
 from everstep.service.cluster.tokenising import MapOnNodes
-from everstep.service.leader.amendments import amend, check_next_act, record_notices
+from everstep.service.leader.amendments import amend, check_next_operation, record_notices
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults, take_output
 from everstep.service.planner.demand import Demand
@@ -56,7 +56,9 @@ class Preparation:
     def check_operations(self, job: Job) -> None:
         """While the job trains. It does not wait."""
         if job.has_controller and job.unchecked_operations and not (self._checker and self._checker.is_alive()):
-            self._checker = threading.Thread(target=self._check_next_act, args=[job], name="act check", daemon=True)
+            self._checker = threading.Thread(
+                target=self._check_next_operation, args=[job], name="act check", daemon=True
+            )
             self._checker.start()
 
     def _run(self) -> None:
@@ -122,11 +124,11 @@ class Preparation:
         record_notices(self._jobs.store, self._job, self._output, resolved.notices)
         return resolved.config
 
-    def _check_next_act(self, job: Job) -> None:
+    def _check_next_operation(self, job: Job) -> None:
         try:
             with self._turn_to_read():
                 if (job := self._jobs.get(job.id)).unchecked_operations:
-                    check_next_act(self._jobs, job, self._tokenising())
+                    check_next_operation(self._jobs, job, self._tokenising())
         except Exception as error:  # an outage, or the end of this leader or of the job
             _log.info("An act of job %s is checked again later: %r", job.id, error)
             self._closed.wait(_RECHECK_SECONDS)

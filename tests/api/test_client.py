@@ -10,31 +10,25 @@ from everstep.api import Client, answers
 from everstep.api.client import UnreachableError
 from everstep.api.rest.server import bind, read_tls, serving
 from everstep.service.domain.events import Entry, EntryKind, service_event
+from everstep.service.domain.job_state import Worker
+from everstep.service.domain.users import User
 from everstep.service.planner import report
+from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import LogLine, StepRecord
 from tests.support.certificates import make_certificate
 from tests.support.specs import tiny_document
 
 
 @pytest.mark.parametrize(
-    "name", ["Job", "Layout", "TimeParts", "SavedStep", "Worker", "Node", "User", "Token", "NewToken", "Secret"]
+    ("answer", "value"),
+    [
+        *[(answers.Step, StepRecord), (answers.LogLine, LogLine), (answers.Layout, Layout), (answers.Worker, Worker)],
+        *[(answers.PlanReport, report.Report), (answers.PlannedLayout, report.Entry), (answers.User, User)],
+    ],
 )
-def test_types_have_the_fields_that_the_api_gives(http, name):
-    schemas = http.get("/openapi.json").json()["components"]["schemas"]
-    fields = (schemas.get(name) or schemas[f"{name}View"])["properties"]
-    assert typing.get_type_hints(getattr(answers, name)).keys() == fields.keys()
-
-
-@pytest.mark.parametrize(("answer", "record"), [(answers.Step, StepRecord), (answers.LogLine, LogLine)])
-def test_types_have_the_fields_that_a_job_records(answer, record):
-    assert typing.get_type_hints(answer).keys() == typing.get_type_hints(record).keys()
-
-
-@pytest.mark.parametrize(
-    ("answer", "given"), [(answers.PlanReport, report.Report), (answers.PlannedLayout, report.Entry)]
-)
-def test_types_have_the_fields_that_the_planner_gives(answer, given):
-    assert typing.get_type_hints(answer).keys() == typing.get_type_hints(given).keys()
+def test_api_describes_and_gives_every_field_that_the_service_has(http, answer, value):
+    schema = http.get("/openapi.json").json()["components"]["schemas"][answer.__name__]
+    assert schema["properties"].keys() == typing.get_type_hints(value).keys()
 
 
 def test_client_steers_a_job_and_reads_its_history(served, move, tmp_path):

@@ -51,3 +51,17 @@ def test_installed_package_trains_a_job(tmp_path, source):
         assert command.wait() == 0
         assert not command.processes()
     assert (Run(tmp_path / "out").output.model / "model.safetensors").exists()
+
+
+def test_editable_install_needs_no_make_and_puts_a_plain_folder_on_the_path(tmp_path):
+    checkout, environment = tmp_path / "checkout", tmp_path / "venv"
+    subprocess.run(["git", "clone", "--quiet", ROOT, checkout], check=True)
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", environment], check=True)
+    python = environment / "bin/python"
+    install = [sys.executable, "-m", "pip", "--python", python, "install", "--no-deps", "--editable", checkout]
+    subprocess.run(install, check=True, capture_output=True)
+    program = "import os, everstep.workers.contract.layout as found; print(os.path.realpath(found.__file__))"
+    where = subprocess.check_output([python, "-c", program], cwd=tmp_path, text=True)
+    assert where.strip() == str(checkout / "workers/contract/layout.py")
+    # Editors follow a folder in a .pth file, and no import hook.
+    assert [file.read_text().strip() for file in environment.glob("lib/*/*/*.pth")] == [str(checkout / "src")]

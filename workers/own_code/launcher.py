@@ -19,7 +19,6 @@ from types import ModuleType
 
 import numpy as np
 import torch
-import torch.distributed as dist
 
 from everstep.workers.contract.config import CodeConfig
 from everstep.workers.contract.link import TrainerSetup
@@ -28,7 +27,7 @@ from everstep.workers.contract.snapshots import Address
 from everstep.workers.own_code.attachment import Attachment, attach, hand_over
 from everstep.workers.own_code.commands import PYTHON, command_of_rank
 from everstep.workers.own_code.workdir import local_workdir
-from everstep.workers.processes import linux
+from everstep.workers.parallel.mesh import open_store
 from everstep.workers.processes.environment import THREADS
 from everstep.workers.trainer.agent_link import AgentLink
 from everstep.workers.trainer.device import claim_device
@@ -169,10 +168,7 @@ def _lead_own_group(rendezvous: Address, listener: int | None) -> None:
 def _accompany(leader: int, rendezvous: Address, listener: int | None) -> None:
     """Ends whatever the code has started, however that ends. Rank 0's also hosts the store, as torchrun would."""
     try:
-        with linux.without_dns():
-            _store = listener and dist.TCPStore(
-                rendezvous.host, rendezvous.port, is_master=True, wait_for_workers=False, master_listen_fd=listener
-            )
+        _store = listener and open_store(rendezvous, listener)
         select.select([leader], [], [])
     finally:
         os.killpg(0, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""A rank's place among the others."""
+"""Joins a rank to the process groups of its layout."""
 
 import datetime
 from collections.abc import Callable, Hashable
@@ -9,8 +9,10 @@ import torch.distributed as dist
 
 from everstep.workers.contract.layout import Coordinates, Layout
 from everstep.workers.contract.reports import Group
+from everstep.workers.contract.snapshots import Address
 from everstep.workers.parallel.groups import ProcessGroup
 from everstep.workers.parallel.trace import Trace
+from everstep.workers.processes import linux
 from everstep.workers.processes.progress import Progress
 
 # Hangs are the controller's to judge. This only has to outlast the slowest honest wait.
@@ -47,6 +49,20 @@ class Mesh:
         return self.layout.coordinates(self.rank)
 
 
+def open_store(rendezvous: Address, listener: int | None) -> dist.TCPStore:
+    """The process that has the listening socket hosts the store, and the others connect to it."""
+    # The store looks up the name of each address for its log, and a slow name server would hold up every recovery.
+    with linux.without_dns():
+        return dist.TCPStore(
+            rendezvous.host,
+            rendezvous.port,
+            is_master=listener is not None,
+            timeout=TIMEOUT,
+            wait_for_workers=False,
+            master_listen_fd=listener,
+        )
+
+
 def join_mesh(layout: Layout, rank: int, device: torch.device, store: dist.Store, progress: Progress) -> Mesh:
     on_gpu = device.type == "cuda"
     with progress.waiting(Group.WORLD):
@@ -66,7 +82,7 @@ def _form_groups(layout: Layout, rank: int, device: torch.device, progress: Prog
     groups: dict[object, dist.ProcessGroup | None] = {(tuple(range(layout.devices)),): dist.group.WORLD}
 
     def group(kind: Group, key: Callable[[Coordinates, int], Hashable]) -> ProcessGroup:
-        """The ranks whose key is this one's. Teams with the same ranks share their connections."""
+        """The ranks whose key is this one's. Groups with the same ranks share their connections."""
         members: dict[Hashable, list[int]] = {}
         for other, place in enumerate(places):
             members.setdefault(key(*place), []).append(other)

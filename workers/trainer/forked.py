@@ -9,12 +9,10 @@ from collections.abc import Sequence
 from multiprocessing.connection import Connection
 
 import torch
-import torch.distributed as dist
 
 from everstep.workers.contract.link import TrainerSetup
 from everstep.workers.contract.reports import Group
-from everstep.workers.parallel.mesh import TIMEOUT, join_mesh
-from everstep.workers.processes import linux
+from everstep.workers.parallel.mesh import join_mesh, open_store
 from everstep.workers.processes.environment import WARM_IMPORTS, WARM_MODEL
 from everstep.workers.processes.progress import Progress
 from everstep.workers.state.slots import map_shared
@@ -75,16 +73,8 @@ def _train(setup: TrainerSetup, listener: int | None, link: AgentLink, progress:
     check_device(device)
     if assignment.on_gpu:
         DeviceFollower(progress, mark_cuda_stream).start(device)
-    # The store looks up the name of each address for its log, and a slow name server would hold up every recovery.
-    with progress.waiting(Group.WORLD), linux.without_dns():
-        store = dist.TCPStore(
-            launch.rendezvous.host,
-            launch.rendezvous.port,
-            is_master=listener is not None,
-            timeout=TIMEOUT,
-            wait_for_workers=False,
-            master_listen_fd=listener,
-        )
+    with progress.waiting(Group.WORLD):
+        store = open_store(launch.rendezvous, listener)
     trainer = Trainer(launch, join_mesh(launch.layout, assignment.rank, device, store, progress), link)
     trainer.load(setup.local_shards, setup.transfer_secret)
     at = launch.layout.coordinates(assignment.rank)

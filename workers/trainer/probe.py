@@ -11,8 +11,7 @@ import torch.distributed as dist
 from everstep.workers.contract.errors import WrongAnswerError
 from everstep.workers.contract.probes import AllReduce, AllReduceSpeed, DeviceSpeed, Failure, ProbeOrder, Stage
 from everstep.workers.contract.reports import ErrorKind
-from everstep.workers.parallel.mesh import TIMEOUT
-from everstep.workers.processes import linux
+from everstep.workers.parallel.mesh import TIMEOUT, open_store
 from everstep.workers.trainer.device import claim_device
 from everstep.workers.trainer.errors import classify
 from everstep.workers.trainer.forked import works_in_fork as works_in_fork
@@ -76,15 +75,7 @@ def measure_all_reduce(device: torch.device) -> AllReduceSpeed:
 
 def _meet(all_reduce: AllReduce, listener: int | None, tell: Callable[[Stage], None]) -> dist.Store:
     tell(Stage.CONNECTING)
-    with linux.without_dns():
-        store = dist.TCPStore(
-            all_reduce.rendezvous.host,
-            all_reduce.rendezvous.port,
-            is_master=listener is not None,
-            timeout=TIMEOUT,  # the examiner keeps the time
-            wait_for_workers=False,
-            master_listen_fd=listener,
-        )
+    store = open_store(all_reduce.rendezvous, listener)
     tell(Stage.WAITING_FOR_OTHERS)
     if store.add("arrived", 1) == all_reduce.ranks:
         store.set("all arrived", "")
