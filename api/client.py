@@ -138,7 +138,7 @@ class Client:
         return self._steer(job_id, "profiles", {"steps": steps})
 
     def outcome(self, asked: Job) -> Event:
-        """Waits for the event that says what came of the act which gave `asked`. It may be `refused`."""
+        """Waits for the event that says what came of the operation which gave `asked`. It may be `refused`."""
         events = self.feed(asked["id"], "events", kind=["updated", "rolled_back", "saved", "profiled", "refused"])
         with self.patient():
             while not (own := [event for event in events.read() if event["act"] == asked["acts"][-1]["id"]]):

@@ -136,7 +136,7 @@ def job_row(job: Job) -> Sequence[object]:
 
 @contextlib.contextmanager
 def showing_transfers() -> Iterator[OnProgress]:
-    """On standard error: a bar for each deed or, in a log file, a line now and then."""
+    """On standard error: a bar for each task or, in a log file, a line now and then."""
     console, tasks, printed_at = _Console(to_stderr=True), dict[str, TaskID](), time.monotonic()
     bars = Progress(
         TextColumn("{task.description}"), BarColumn(20), DownloadColumn(), TransferSpeedColumn(), console=console

@@ -1,7 +1,8 @@
-"""What several commands share. Slow imports wait until a command runs."""
+"""The arguments and the plain output that several commands share. Slow imports wait until a command runs."""
 
 import json
-from collections.abc import Iterable, Sequence
+import textwrap
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -37,3 +38,15 @@ def print_listing(
     from everstep.api.cli.display import print_table
 
     print(json.dumps({"items": items, "next": None})) if as_json else print_table(headers, rows)
+
+
+_PARAGRAPH_WIDTH = 120
+
+
+def print_columns(rows: Sequence[Sequence[str]], align: Callable[[str, int], str]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    print(*("  ".join(map(align, row, widths)).rstrip() for row in rows), "", sep="\n")
+
+
+def print_paragraphs(paragraphs: Iterable[str]) -> None:
+    print(*(textwrap.fill(paragraph, _PARAGRAPH_WIDTH) for paragraph in paragraphs), sep="\n")

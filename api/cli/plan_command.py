@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated, cast
 import typer
 from typer import Option
 
-from everstep.api.cli.options import AsJson, Settings, SpecFile, connect
-from everstep.api.cli.plain_text import print_columns, print_paragraphs
+from everstep.api.cli.options import AsJson, Settings, SpecFile, connect, print_columns, print_paragraphs
 
 if TYPE_CHECKING:
     from everstep.api.answers import PlanReport

@@ -8,8 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 from typer import Option
 
-from everstep.api.cli.options import AsJson, Settings, SpecFile
-from everstep.api.cli.plain_text import print_columns, print_paragraphs
+from everstep.api.cli.options import AsJson, Settings, SpecFile, print_columns, print_paragraphs
 from everstep.workers.contract.errors import InputError
 
 if TYPE_CHECKING:

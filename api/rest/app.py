@@ -11,10 +11,9 @@ from everstep.api.rest.access_routes import access_routes
 from everstep.api.rest.callers import require_caller
 from everstep.api.rest.file_routes import file_routes
 from everstep.api.rest.history_routes import history_routes
-from everstep.api.rest.job_routes import job_routes
+from everstep.api.rest.job_routes import job_routes, plan_routes
 from everstep.api.rest.middleware import HttpMetrics, Safeguards
 from everstep.api.rest.node_routes import node_routes
-from everstep.api.rest.plan_routes import plan_routes
 from everstep.api.rest.problems import answer_with_problems
 from everstep.api.rest.steering_routes import steering_routes
 from everstep.api.rest.views import Problem

@@ -1,4 +1,4 @@
-"""/v1/jobs, and /v1/validate"""
+"""/v1/jobs, /v1/validate and /v1/plan"""
 
 from typing import Annotated, Any
 
@@ -7,12 +7,15 @@ from fastapi import APIRouter, Header, Query, Response
 from everstep.api import answers
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
-from everstep.api.rest.views import Listing, Resize, Verdict, job_answer, listing
+from everstep.api.rest.views import Listing, Resize, Verdict, answer, job_answer, listing
+from everstep.service.access.permits import check_reach
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.privacy import public_spec
 from everstep.service.domain.users import Role
 from everstep.service.operations.drills import Injection, parse_drill, start_drill
 from everstep.service.operations.jobs import Jobs
+from everstep.service.planner.terms import Terms
+from everstep.service.runs.planning import for_a_plan, plan_report
 from everstep.service.spec.documents import parse_document
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.link import Drill
@@ -106,5 +109,20 @@ def job_routes(jobs: Jobs) -> APIRouter:
         if (rank := document.get("rank")) is not None and type(rank) is not int:
             raise InputError("rank must be a whole number. Leave it out for a random one.")
         return start_drill(jobs, job_id, parse_drill(document["kind"]), rank, caller)
+
+    return router
+
+
+def plan_routes(jobs: Jobs) -> APIRouter:
+    router = APIRouter(prefix="/v1", tags=["jobs"])
+
+    @router.post("/plan", openapi_extra=TAKES_SPEC)
+    def plan_job(caller: Caller, body: Body, terms: Annotated[Terms, Query()]) -> answers.PlanReport:
+        """Ranks layouts for a spec. It reads only the model's config.json, and stores nothing."""
+        caller.require(Role.USER, "plan a job")
+        spec = jobs.parse(for_a_plan(parse_document(body, "the body")), caller)
+        check_reach(spec, caller, jobs.settings.roots)
+        with jobs.hub_access(spec, caller):
+            return answer(answers.PlanReport, plan_report(spec, terms, jobs.nodes))
 
     return router

@@ -84,7 +84,7 @@ def _nested(values: dict[str, Any]) -> dict[str, Any]:
     return spec
 
 
-ACCUMULATION = "accumulation"  # held in the fragment until the batch is settled
+ACCUMULATION = "accumulation"  # held in the fragment until the batch is resolved
 REPLICAS = "replicas"
 
 

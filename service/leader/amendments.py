@@ -58,14 +58,14 @@ def check_next_operation(jobs: Jobs, job: Job, how: Tokenising) -> None:
         verdict = Change(columns={"checked_operation": operation.id})
     except Exception as error:
         verdict = Change(entries=_refusal(job, operation, error))
-    # Without a controller, the act is in the hands of `amend`.
+    # Without a controller, the operation is in the hands of `amend`.
     jobs.store.change(job, lambda now: verdict if now.has_controller and operation in now.acts else Change())
     if operation not in jobs.get(job.id).acts:
         pins.let_go(output, operation.id)
 
 
 def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool:
-    """False if the act is refused. The caller has the output's lock."""
+    """False if the operation is refused. The caller has the output's lock."""
     output = Output(str(job.spec.output))
     try:
         amendment = _amendment(job.spec, steps_made(output), operation, output)
@@ -97,7 +97,7 @@ def check_whole(output: Output, step: int) -> None:
 
 
 def record_notices(store: Store, job: Job, output: Output, notices: Sequence[str]) -> None:
-    """As events, unless an act has just given them."""
+    """As events, unless an operation has just given them."""
     if notices and (read_last_line(output.events) or {}).get("message") not in notices:
         entries = _notice_entries(notices, steps_made(output))
         LineWriter(output.events).append(entry.record for entry in entries if "kind" in entry.record)
@@ -128,7 +128,7 @@ def _resolved(store: Store, amendment: _Amendment, output: Output, how: Tokenisi
 
 
 def _refusal(job: Job, operation: Operation, error: Exception) -> list[Entry]:
-    """Raises an error that says nothing of the act, which is then tried again."""
+    """Raises an error that says nothing of the operation, which is then tried again."""
     if is_outage(error) or isinstance(error, (*OUTAGES, CancelledError)):
         raise error
     if not isinstance(error, EverstepError | OSError):

@@ -9,7 +9,7 @@ from pathlib import Path
 import psutil
 
 from everstep.service.store.database import OUTAGES
-from everstep.service.store.lead import Lead, LeadRecord
+from everstep.service.store.transactions import Lead, LeadRecord
 
 SILENCE_SECONDS = 10
 

@@ -93,13 +93,13 @@ class Preparation:
             except InputError as error:
                 if is_outage(error) or not (was_refused and job.run_id and job.status.step):
                     raise
-                # Whatever made the act impossible must not end a run that was stopped only for it.
+                # Whatever made the operation impossible must not end a run that was stopped only for it.
                 config = require_config(self._output)
         take_output(jobs.store, job, self._output)
         return config
 
     def _amended(self) -> tuple[Job, bool]:
-        """The job after its acts, and whether any was refused."""
+        """The job after its operations, and whether any was refused."""
         was_refused = False
         while (job := self._jobs.get(self._job.id)).must_stop_for_an_operation:
             operation = next(operation for operation in job.acts if operation.needs_a_stop)
@@ -112,7 +112,7 @@ class Preparation:
         if spec.brings_code:
             self._jobs.store.confirm_lead()
             return record_code(spec)
-        while not (nodes := self._jobs.nodes):  # they settle its precision
+        while not (nodes := self._jobs.nodes):  # they decide its precision
             self.demand_without_nodes = self.demand_without_nodes or validate(spec, ()).demand
             self._wait("It waits for the cluster to have a node with devices.")
         self.reason = _READING

@@ -1,4 +1,4 @@
-"""What users may ask of a job's run. An act is checked and stored here, and the job's driver sees it through."""
+"""Updates, rollbacks, saves and profiles. Each is checked and stored here, and the job's driver carries it out."""
 
 import contextlib
 import dataclasses
@@ -23,7 +23,7 @@ from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, steps_made
 from everstep.workers.storage.output import Output
 
-_HOLD_SECONDS = 24 * 3600  # for an act that waits while the service is down
+_HOLD_SECONDS = 24 * 3600  # for an operation that waits while the service is down
 _MOST_ACTS = 20
 
 

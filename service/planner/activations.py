@@ -16,7 +16,7 @@ def layer_bytes(work: Workload, tp: int, recompute: str) -> float:
     if recompute == "full":
         return size * hidden / tp
     routed = hidden * shape.experts.per_token * _expert_share(shape) if shape.experts else 0
-    if recompute == "selective" and (work.has_gate or not work.is_tuned):  # the input, and each product's output
+    if recompute == "selective" and (work.has_gate or not work.is_tuned):  # the input, and each matmul's output
         hidden_values = hidden * (2 if work.is_tuned else 3)
         return size * ((hidden_values + 2 * queries + 2 * keys + (1 + work.has_gate) * mlp_width(shape)) / tp + routed)
     normed = 2 * hidden + (queries + keys) * shape.qk_norm
@@ -37,7 +37,7 @@ def layer_bytes(work: Workload, tp: int, recompute: str) -> float:
 def activation_bytes(work: Workload, layout: Layout, held: Holding) -> float:
     tokens, under_way = tokens_at_once(work, layout), micro_batches_under_way(work, layout, held.pp_rank)
     kept = held.layers * layer_bytes(work, layout.tp, layout.recompute)
-    if layout.pp > 1 and layout.schedule == "zero_bubble":  # each product's gradient waits with its input
+    if layout.pp > 1 and layout.schedule == "zero_bubble":  # each matmul's gradient waits with its input
         under_way = min(under_way + held.pp_rank, layout.micro_batches(work.global_batch_size))
         kept = max(kept, held.layers * layer_bytes(work, layout.tp, "none") * held.pp_rank / under_way)
     if work.shape.support.attention != OWN_ATTENTION and not work.is_tuned:  # transformers' mask, for all layers

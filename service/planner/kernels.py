@@ -1,4 +1,4 @@
-"""The time that one device computes for: products and attention by their FLOPs, the rest by the bytes that it moves."""
+"""The time that one device computes for: matmuls and attention by their FLOPs, the rest by the bytes that it moves."""
 
 import functools
 from typing import NamedTuple

@@ -59,7 +59,7 @@ CPU = Device("cpu", 0, 12e9, 100e9, 6e9, 1.5e9, 1, 0.04, 0.9, 0.4, 0.4, has_bf16
 class Efficiency:
     """What all GPUs have in common. `benchmarks.planner_published` shows how firmly published runs fix these."""
 
-    half_size: float = 150  # a product runs at half speed with so few rows or channels
+    half_size: float = 150  # a matmul runs at half speed with so few rows or channels
     passes: float = 12  # over a block's activations in memory, forward and backward, with no kernel fused
     interference: float = 0.5  # the share of a hidden collective's time that it takes from the kernels beside it
 

@@ -49,7 +49,7 @@ def resident_bytes(work: Workload, layout: Layout) -> int:
 
 
 def state_bytes(shape: Architecture, layout: Layout, pp_rank: int) -> int:
-    """One rank's trained weights and both of AdamW's moments, which is what a snapshot holds."""
+    """One rank's trained weights and optimizer state, which is what a snapshot holds."""
     held = holding_of(shape, layout, pp_rank)
     trained = held.dense.trained / layout.shards + held.experts.trained / layout.ep / layout.expert_shards
     return int(3 * FP32_BYTES * trained)

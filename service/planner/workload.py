@@ -19,7 +19,7 @@ class Workload:
     global_batch_size: int
     precision: Precision
     on_gpus: bool
-    # As Megatron would run it: every family with a chunked loss, TP's collectives beside the products, and no
+    # As Megatron would run it: every family with a chunked loss, TP's collectives beside the matmuls, and no
     # gathered tokens kept.
     is_tuned: bool = False
     state_bytes: StateBytes | None = None  # in place of the engine's

@@ -1,4 +1,4 @@
-"""Tokenises a spec's sources, and settles their rows and their mixtures."""
+"""Tokenises a spec's sources, and resolves their rows and their mixtures."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence

@@ -1,4 +1,4 @@
-"""Writes into a spec what its run settled by looking around: commits on the hub, the precision, a fork's step."""
+"""Writes into a spec what its run resolved by looking around: commits on the hub, the precision, a fork's step."""
 
 import dataclasses
 import functools

@@ -1,4 +1,4 @@
-"""Turns a spec into the configuration of its run. Each `auto` that changes results is settled here, once."""
+"""Turns a spec into the configuration of its run. Each `auto` that changes results is resolved here, once."""
 
 import contextlib
 import functools

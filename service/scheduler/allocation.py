@@ -1,4 +1,4 @@
-"""Shares the cluster's devices out. A pass settles who is to have what, and grants as much of that as is free."""
+"""Shares the cluster's devices out. A pass decides who is to have what, and grants as much of that as is free."""
 
 import dataclasses
 from collections.abc import Collection, Mapping, Sequence

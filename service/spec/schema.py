@@ -72,7 +72,7 @@ class TrainSpec(Section):
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
     """With auto, bf16 on GPUs that have it, and fp32 elsewhere."""
     seed: CountOrZero = 0
-    """For the first weights and the order of rows."""
+    """For the initial weights and the order of rows."""
     lr: PositiveOrZero | Auto = "auto"
     """AdamW's peak rate. With auto, 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA."""
     schedule: Schedule = Schedule.COSINE

@@ -1,4 +1,4 @@
-"""Reads, pages and writes. A leader's writes take effect only while it leads."""
+"""Reads, pages and writes, and which service leads. A leader's writes take effect only while it leads."""
 
 import contextlib
 import math
@@ -40,7 +40,7 @@ class Transactions:
         self._led_at = began
 
     def confirm_lead(self) -> None:
-        """Before a deed outside the database. It also shows the followers that the leader lives."""
+        """Before an action outside the database. It also shows the followers that the leader lives."""
         if self._term is not None and time.monotonic() - self._led_at > _SURE_SECONDS:
             with self.writing():
                 pass
@@ -60,3 +60,41 @@ def page_of(keyed: Sequence[tuple[int, T]], limit: int) -> Page[T]:
     """`keyed` has one item beyond the limit, if there is one."""
     shown = keyed[:limit]
     return Page([item for _, item in shown], shown[-1][0] if shown else None, len(keyed) > limit)
+
+
+_FROZEN_SECONDS = 5
+_PATIENCE_SECONDS = 12  # longer than a transaction may be idle
+# A session whose client froze amid a batch of statements counts as active, so no timeout frees the row that it locked.
+_END_FROZEN_SESSION = sa.text(
+    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity, lead WHERE backend_xid = lead.xmax AND state = 'active' "
+    "AND wait_event_type = 'Client' AND query_start < now() - :seconds * interval '1 second'"
+)
+
+
+@dataclass(frozen=True)
+class Lead:
+    term: int
+    beat: int  # each of the leader's writes raises it
+    holder: str  # empty if nobody leads
+
+
+class LeadRecord:
+    def __init__(self, transactions: Transactions) -> None:
+        self._transactions = transactions
+
+    def read(self) -> Lead:
+        with self._transactions.reading() as connection:
+            return Lead(*connection.execute(sa.select(LeadRow.term, LeadRow.beat, LeadRow.holder)).one())
+
+    def take(self, seen: Lead, holder: str) -> bool:
+        """Begins the next term, unless the leader has stirred or a rival was quicker."""
+        change = sa.update(LeadRow).filter_by(term=seen.term, beat=seen.beat).values(term=seen.term + 1, holder=holder)
+        with self._transactions.writing() as connection:
+            if connection.dialect.name == "postgresql":
+                connection.execute(_END_FROZEN_SESSION, {"seconds": _FROZEN_SECONDS})
+                connection.exec_driver_sql(f"SET LOCAL lock_timeout = '{_PATIENCE_SECONDS}s'")
+            return connection.execute(change).rowcount == 1
+
+    def give_up(self, term: int) -> None:
+        with self._transactions.writing() as connection:
+            connection.execute(sa.update(LeadRow).filter_by(term=term).values(term=term + 1, holder=""))

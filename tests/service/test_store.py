@@ -226,7 +226,7 @@ def test_follower_leads_once_the_leader_is_still_and_the_old_one_can_then_write_
 def test_lead_passes_from_a_leader_that_froze_while_it_sent_many_rows(engine, store, monkeypatch):
     if engine.dialect.name == "sqlite":
         pytest.skip("SQLite has one service")
-    monkeypatch.setattr("everstep.service.store.lead._FROZEN_SECONDS", 0)
+    monkeypatch.setattr("everstep.service.store.transactions._FROZEN_SECONDS", 0)
     clock = itertools.count(step=SILENCE_SECONDS).__next__
     first, second = (Election(store.lead, clock, json.dumps({"pids": name, "pid": 1})) for name in "ab")
     term = first.stand()

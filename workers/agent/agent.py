@@ -103,7 +103,7 @@ class Agent:
         peer: Address | None,
         snapshot_budget_bytes: int,
     ) -> dict[int, int]:
-        """Forks a trainer for each seat, and gives their pids. Follows a `halt`."""
+        """Forks a trainer for each rank assignment, and gives their pids. Follows a `halt`."""
         with self._lock:
             self._admit(epoch)
             resumed = launch.source.snapshot if isinstance(launch.source, SnapshotSource) else None

@@ -13,7 +13,7 @@ class Precision(StrEnum):
     FP32 = "fp32"
     BF16 = "bf16"
     FP16 = "fp16"
-    FP8 = "fp8"  # in the blocks' products, and bf16 elsewhere
+    FP8 = "fp8"  # in the blocks' matmuls, and bf16 elsewhere
 
 
 class Schedule(StrEnum):

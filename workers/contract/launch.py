@@ -44,7 +44,7 @@ class Launch:
     generation: int
     layout: Layout
     rendezvous: Address
-    source: SnapshotSource | CheckpointId | None = None  # None: the first weights
+    source: SnapshotSource | CheckpointId | None = None  # None: the initial weights
     protection: Protection = Protection()
     last_copied: SnapshotId | None = None  # the newest snapshot that would survive the loss of a node
     reporting_ranks: tuple[int, ...] = (0,)  # those that report each step

@@ -96,7 +96,7 @@ def rows_of(cache: TokenCache, cutting: Cutting, selection: Selection | None = N
 
 
 def usable_sequences(cache: TokenCache, cutting: Cutting, sequences: Spans) -> tuple[Spans, TokenCounts]:
-    """Of chats, each cut to a row's length. The tally says what became of the others."""
+    """Of chats, each cut to a row's length. The counts say what became of the others."""
     assert cache.trained is not None
     starts, whole = sequences[0], sequences[1] - sequences[0]
     lengths = np.minimum(whole, cutting.seq_len)

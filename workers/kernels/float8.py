@@ -1,4 +1,4 @@
-"""Products in fp8, through torchao."""
+"""Matmuls in fp8, through torchao."""
 
 import dataclasses
 from collections.abc import Callable
@@ -6,7 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-ALIGNMENT = 16  # of each dimension of such a product
+ALIGNMENT = 16  # of each dimension of such a matmul
 
 
 def float8_matmul(device: torch.device) -> Callable[[Tensor, Tensor], Tensor]:

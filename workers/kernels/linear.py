@@ -61,7 +61,7 @@ def add_matmul(total: Tensor, left: Tensor, right: Tensor) -> None:
 
 @dataclass
 class Matmuls:
-    """What a rank's matrix products share."""
+    """What a rank's matmuls share."""
 
     tape: Tape = field(default_factory=Tape)
     deferred: list[Callable[[], None]] | None = None  # where a backward pass leaves work for later

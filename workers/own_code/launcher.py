@@ -33,7 +33,7 @@ from everstep.workers.trainer.agent_link import AgentLink
 from everstep.workers.trainer.device import claim_device
 from everstep.workers.trainer.errors import report_of
 from everstep.workers.trainer.forked import warm_up, works_in_fork
-from everstep.workers.trainer.resilience.known_answer import check_device
+from everstep.workers.trainer.resilience.verification import check_device
 
 __all__ = ["main", "warm_up", "works_in_fork"]
 

@@ -120,7 +120,7 @@ class _Reporter(ray.train.UserCallback):
 
 
 class _RankDevicesConfig(TorchConfig):
-    """Seats each worker before it joins the process group."""
+    """Gives each worker its rank and device before it joins the process group."""
 
     def __init__(self, rank_devices: _RankDevices, backend: str) -> None:
         super().__init__(backend=backend)

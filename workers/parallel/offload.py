@@ -1,4 +1,4 @@
-"""Where master weights and moments are kept: on the device, in host memory, or in a file."""
+"""Where master weights and optimizer state are kept: on the device, in host memory, or in a file."""
 
 import mmap
 import os

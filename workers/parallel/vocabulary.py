@@ -11,7 +11,7 @@ from everstep.workers.contract.layout import ceil_div, even_share
 from everstep.workers.kernels.linear import add_matmul, product
 from everstep.workers.parallel.groups import ProcessGroup
 
-# The most logits that exist at once. A GPU needs larger products to be kept busy.
+# The most logits that exist at once. A GPU needs larger matmuls to be kept busy.
 CHUNK_VALUES = {"cpu": 1 << 24, "cuda": 1 << 28}
 
 

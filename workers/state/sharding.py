@@ -55,7 +55,7 @@ def weights_of(architecture: Architecture, layout: Layout, rank: int) -> list[Ho
 
 
 def state_of(architecture: Architecture, layout: Layout, rank: int) -> list[Holding]:
-    """The weights, then each of AdamW's moments, then the scalars."""
+    """The weights, then each of AdamW's two states, then the scalars."""
     weights = weights_of(architecture, layout, rank)
     moments = [replace(held, piece=held.piece.of_moment(moment)) for moment in MOMENTS for held in weights]
     return weights + moments + [Holding(piece, rank == 0) for piece in SCALARS]

@@ -19,7 +19,7 @@ class SupersededError(Exception):
 class _Claim:
     resume_step: int
     time: float
-    rollback: str | None  # the id of the act, if it is one
+    rollback: str | None  # the id of the operation, if it is one
 
 
 class Generations:

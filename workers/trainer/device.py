@@ -11,7 +11,7 @@ from everstep.workers.contract.launch import RankAssignment
 
 # Each is read once, as its library starts. The user's own values stand.
 _GPU_SETTINGS = {
-    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic products need it, and so each replay does
+    "CUBLAS_WORKSPACE_CONFIG": ":4096:8",  # deterministic matmuls need it, and so each replay does
     "NCCL_NVLS_ENABLE": "0",  # sums in the switch may round differently each time, which a replay takes for corruption
     "TORCH_NCCL_ASYNC_ERROR_HANDLING": "0",  # or a rank that has only lost its peer aborts, and is blamed for a crash
     "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0",  # or the abort comes before the trainer's own report

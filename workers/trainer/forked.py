@@ -21,7 +21,7 @@ from everstep.workers.trainer.assembly import build_ahead
 from everstep.workers.trainer.device import choose_kernels, claim_device
 from everstep.workers.trainer.errors import report_of
 from everstep.workers.trainer.loop import Trainer
-from everstep.workers.trainer.resilience.known_answer import check_device, questions
+from everstep.workers.trainer.resilience.verification import check_device, questions
 from everstep.workers.trainer.telemetry.device_time import DeviceFollower, mark_cuda_stream
 from everstep.workers.trainer.telemetry.gauges import core_flops
 

@@ -15,7 +15,7 @@ from everstep.workers.parallel.mesh import TIMEOUT, open_store
 from everstep.workers.trainer.device import claim_device
 from everstep.workers.trainer.errors import classify
 from everstep.workers.trainer.forked import works_in_fork as works_in_fork
-from everstep.workers.trainer.resilience.known_answer import check_device
+from everstep.workers.trainer.resilience.verification import check_device
 
 _MULTIPLY_SECONDS = {"cpu": 0.1, "cuda": 2.0}  # a GPU that is badly cooled takes a moment to slow down
 _MATRIX_SIDE = {"cpu": 512, "cuda": 8192}

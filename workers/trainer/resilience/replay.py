@@ -16,8 +16,7 @@ from everstep.workers.parallel.trace import Notes, Origin, checksum_of, first_di
 from everstep.workers.trainer.device import deterministic_kernels
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Share
-from everstep.workers.trainer.resilience.known_answer import check_device
-from everstep.workers.trainer.resilience.verification import StateGuard
+from everstep.workers.trainer.resilience.verification import StateGuard, check_device
 
 
 @dataclass(frozen=True)
