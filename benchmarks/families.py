@@ -14,7 +14,7 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
-from everstep.workers.contract.architecture import OWN_ATTENTION, Architecture, Technique
+from everstep.workers.contract.architecture import OWN_ATTENTION, UNTRIED, Architecture, Technique
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.describe import describe
@@ -25,7 +25,6 @@ from everstep.workers.state.sharding import computed_piece
 PAGE = Path(__file__).parents[1] / "docs/families.md"
 COLUMNS = (Technique.ZERO3, Technique.TP, Technique.PP, Technique.CP, Technique.EP)
 MOST_HELD = 0.6  # of the blocks' weights, by a rank of TP 2
-UNTRIED = "no shrunken copy"
 
 
 def refusals_of(shape: Architecture) -> dict[Technique, str | None]:

@@ -7,9 +7,9 @@ from everstep.service.runs.model_inputs import (
     check_seq_len,
     check_vocabulary,
     model_files,
+    model_notices,
     open_model,
     open_tokenizer,
-    seq_len_notices,
     tokenizer_files,
     tokenizer_source,
 )
@@ -44,7 +44,7 @@ def open_inputs(spec: JobSpec) -> Inputs:
     if template is not None:
         tokenizer = tokenizer.with_chat_template(template)
     sample.check_with(tokenizer, model.architecture.vocab_size)
-    return Inputs(sample, model, tokenizer, source, seq_len_notices(model, spec.data.seq_len))
+    return Inputs(sample, model, tokenizer, source, model_notices(model, spec.data.seq_len))
 
 
 def data_locations(spec: JobSpec) -> list[tuple[str, str]]:

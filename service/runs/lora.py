@@ -21,11 +21,11 @@ _ROWS_AT_ONCE = 8192
 
 
 def with_lora(shape: Architecture, spec: LoraSpec) -> Architecture:
-    experts = shape.experts.count if shape.experts else None
     linears = [found for found in shape.weights if can_adapt(found)]
-    dense = [
-        found.module for found in linears if not found.is_expert and found.shape[0] not in (1, experts)
-    ]  # no router
+    dense = [found.module for found in linears if not (found.is_expert or shape.is_router(found))]
+    # PEFT refuses an adapter on the output of a Mamba layer, which is known by its parameter D.
+    of_mamba = {f"{found.module}.out_proj" for found in shape.weights if found.name.endswith(".D")}
+    dense = [module for module in dense if module not in of_mamba]
     targets = _last_names(dense) if spec.targets == "all-linear" else spec.targets
     adaptable = [*dense, *(found.module for found in linears if found.is_expert)]
     _check_names("targets", targets, adaptable, "linear layer that takes an adapter")

@@ -7,7 +7,7 @@ from typing import Any
 
 from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
 from everstep.service.spec.schema import ModelSpec
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
@@ -21,6 +21,8 @@ from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.path import StoragePath
 
 _TIED = "tie_word_embeddings"
+# gpt-oss publishes 0.9, switched off. Such a balance loss would outweigh the language model's.
+_MOST_DORMANT_BALANCE_WEIGHT = 0.5
 _LENGTHS = ("max_position_embeddings", "n_positions")
 
 
@@ -93,7 +95,14 @@ def _describe(
     if settings.get("transformers_weights"):
         raise InputError("model.from: config.json has transformers_weights. Give the weights their usual file names.")
     runs_own_code = spec.trust_remote_code and bool(settings.get("auto_map"))
-    return describe(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
+    found = describe(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
+    experts = found.architecture.experts
+    is_asked_for = _text_settings(found.settings).get("output_router_logits") or any(
+        name in str(overrides) for name in BALANCE_SETTINGS
+    )
+    if experts and (experts.balance_weight or 0) > _MOST_DORMANT_BALANCE_WEIGHT and not is_asked_for:
+        return replace(found, architecture=replace(found.architecture, experts=replace(experts, balance_weight=0)))
+    return found
 
 
 def check_seq_len(model: ModelConfig, seq_len: int) -> None:
@@ -104,7 +113,20 @@ def check_seq_len(model: ModelConfig, seq_len: int) -> None:
         )
 
 
-def seq_len_notices(model: ModelConfig, seq_len: int) -> list[str]:
+def model_notices(model: ModelConfig, seq_len: int) -> list[str]:
+    shape, notices = model.architecture, _seq_len_notices(model, seq_len)
+    if (reason := shape.support.refusal_of(Technique.TP) or "").startswith(UNTRIED):
+        notices.append(f"The model gets only data parallelism and transformers' own kernels, since {reason}.")
+    for name in BALANCE_SETTINGS:
+        if shape.experts and shape.experts.balance_weight == 0 and (weight := _text_settings(model.settings).get(name)):
+            notices.append(
+                f"The model's {name} of {weight} would outweigh its loss, and its output_router_logits is off, so no "
+                f"balance loss is added. To add one, set {name} in model.overrides."
+            )
+    return notices
+
+
+def _seq_len_notices(model: ModelConfig, seq_len: int) -> list[str]:
     settings = _text_settings(model.settings)
     known = next((settings[name] for name in _LENGTHS if type(settings.get(name)) is int), 0)
     if not (model.pretrained and 0 < known < seq_len):

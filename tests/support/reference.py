@@ -7,7 +7,8 @@ import math
 import pytest
 import torch
 from torch.nn import functional
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 from everstep.workers.data.batches import Batches
@@ -25,7 +26,9 @@ def fill(tensor, parameter, config):
 def first_model(config):
     options = {"dtype": torch.float32, "attn_implementation": "eager", "experts_implementation": "eager"}
     if config.model.pretrained:
-        return AutoModelForCausalLM.from_pretrained(config.model.source.location, **options)
+        is_causal = config.model.settings["model_type"] in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+        auto = AutoModelForCausalLM if is_causal else AutoModelForImageTextToText
+        return auto.from_pretrained(config.model.source.location, **options)
     model = AutoModelForCausalLM.from_config(AutoConfig.for_model(**config.model.settings), **options)
     for found in config.model.architecture.weights:
         fill(model.state_dict()[found.name], found, config)
@@ -102,9 +105,10 @@ def plain_loop(config, steps=None, skipped=()):
         Batches.of_run(unskipped if skipped else config),
         (n for n in itertools.count(1) if n not in skipped),
     )
+    decays = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
     groups = [
-        {"params": [p for p in model.parameters() if p.ndim > 1], "weight_decay": train.weight_decay},
-        {"params": [p for p in model.parameters() if p.ndim == 1], "weight_decay": 0},
+        {"params": [p for p in decays if decays[p]], "weight_decay": train.weight_decay},
+        {"params": [p for p in decays if not decays[p]], "weight_decay": 0},
     ]
     optimizer = torch.optim.AdamW(groups, betas=train.betas, eps=train.eps)
     records = []

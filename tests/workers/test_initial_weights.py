@@ -1,3 +1,4 @@
+import dataclasses
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,10 +10,11 @@ from safetensors.torch import save_file
 
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.errors import InputError
+from everstep.workers.models import build
 from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.tensor_files import to_bf16_bits
-from tests.support.specs import architecture
+from tests.support.specs import architecture, start_run, tiny_spec
 
 SHAPE = architecture(initializer_range=0.05)
 WIDE = architecture(initializer_range=0.05, intermediate_size=600, hidden_size=520, num_hidden_layers=1)
@@ -91,3 +93,12 @@ def test_bf16_rounding_equals_torchs_around_every_value():
     values = (np.arange(1 << 16, dtype=np.uint32)[:, None] << 16 | tails).view(np.float32)
     found, expected = torch.from_numpy(to_bf16_bits(values)).view(torch.bfloat16), torch.from_numpy(values).bfloat16()
     torch.testing.assert_close(found, expected, rtol=0, atol=0, equal_nan=True)
+
+
+def test_norm_that_a_models_rules_pass_over_begins_as_ones(tmp_path, monkeypatch):
+    model = start_run(tiny_spec(tmp_path)).model
+    weights = tuple(dataclasses.replace(found, initial=()) for found in model.architecture.weights)
+    model = dataclasses.replace(model, architecture=dataclasses.replace(model.architecture, weights=weights))
+    monkeypatch.setattr(build, "initialise_module", lambda *_: None)
+    ((_, values),) = build.draw(model, 0, [Piece.whole("model.norm.weight", (model.architecture.hidden_size,))])
+    assert (values == 1).all()

@@ -9,6 +9,7 @@ from everstep.service.planner.workload import workload_of
 from everstep.service.runs.validation import validate
 from everstep.workers.contract.architecture import OWN_ATTENTION, Technique
 from everstep.workers.contract.errors import InputError
+from everstep.workers.models.asking import describe
 from everstep.workers.models.build import build_from
 from everstep.workers.models.structure import block_paths
 from everstep.workers.probe import support
@@ -90,3 +91,33 @@ def test_model_of_which_no_shrunken_copy_runs_gets_no_seam():
     found = support.find_support([TINY | {"num_attention_heads": 5}], None)
     assert {refusal["technique"] for refusal in found["refusals"]} == set(Technique) - {Technique.ZERO3, Technique.FULL}
     assert not any(found[seam] for seam in ("attention", "packs", "chunks_loss"))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"model_type": "qwen3_5_text", "hidden_size": 5120, "num_attention_heads": 24, "linear_num_value_heads": 48},
+        {"model_type": "nemotron_h", "hidden_size": 4480, "num_attention_heads": 40, "mamba_head_dim": 80},
+    ],
+    ids=["Qwen3.5-27B", "Nemotron-Nano-9B"],
+)
+def test_published_size_whose_heads_do_not_round_alike_gets_its_seams(settings):
+    found = describe(settings | {"num_hidden_layers": 4}, {}, None, True).architecture
+    assert (found.support.attention, found.allows(Technique.PP)) == (OWN_ATTENTION, True)
+
+
+@pytest.mark.parametrize("fault", ["raise MemoryError", "os.kill(os.getpid(), 9)"])
+def test_fault_of_the_machine_in_a_trial_is_no_refusal(tmp_path, monkeypatch, fault):
+    hook = f"import os, torch.distributed as dist\nif dist.is_initialized() and dist.get_world_size() > 1: {fault}"
+    change = f"last.mlp.register_forward_hook(lambda *_: exec({hook!r}))"
+    with pytest.raises(InputError, match="its probe was cut short"):
+        validate(tiny_spec(tmp_path, model=own_model(tmp_path, monkeypatch, change)), ())
+
+
+def test_own_code_with_a_class_for_longrope_packs_as_if_each_sequence_were_alone(tmp_path, monkeypatch):
+    change = (
+        "plain = self.model.rotary_emb; self.model.rotary_emb = type('OwnLongRoPE', (torch.nn.Module,), "
+        "{'forward': lambda _, x, position_ids: plain(x, position_ids / (1 + (position_ids.max() > 5)))})()"
+    )
+    shape = validate(tiny_spec(tmp_path, model=own_model(tmp_path, monkeypatch, change)), ()).demand.shape
+    assert (shape.support.packs, shape.allows(Technique.CP)) == (True, True)

@@ -3,11 +3,14 @@
 import functools
 import hashlib
 import math
+import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 
 OWN_ATTENTION = "everstep"  # its name in transformers' AttentionInterface
+BALANCE_SETTINGS = ("router_aux_loss_coef", "aux_loss_coef")
+UNTRIED = "no shrunken copy of it could be run, to try that"
 
 
 class Role(StrEnum):
@@ -171,6 +174,11 @@ class Architecture:
         """Of a pipeline. Only the embedding and the head are known to be used at one end alone."""
         is_tied = self.tied and parameter.name == self.embedding
         return parameter.layer is None and (is_tied or parameter.name not in (self.embedding, self.head))
+
+    def is_router(self, linear: Parameter) -> bool:
+        """Or the gate of a shared expert. A projection may happen to have an output for each expert too."""
+        has_score_for_each = bool(self.experts and linear.shape[0] == self.experts.count and not linear.is_expert)
+        return linear.shape[0] == 1 or (has_score_for_each and bool(re.search(r"(router|gate)(\.|$)", linear.module)))
 
     def parameter_count(self) -> int:
         return _counts(self).base

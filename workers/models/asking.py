@@ -165,6 +165,8 @@ def _ask(function: str, code_source: ModelSource | None, *arguments: object) -> 
             name = f"everstep.workers.{function}"
             return call(name, *arguments, timeout_seconds=_PATIENCE_SECONDS, with_torch=True, environment=environment)
         except CallError as error:
+            if function.startswith("probe.support"):
+                raise InputError(f"model.from: its probe was cut short ({error}). Try again.") from error
             raise InputError(f"model.from: transformers cannot build it ({error}). Correct config.json.") from error
 
     # A model's own code may have been edited.

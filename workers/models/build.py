@@ -18,6 +18,7 @@ from everstep.workers.kernels.torch_private import initialise_module
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
 
+_BEGINS_AS_ONES = "begins_as_ones"  # a model's own code may leave a norm as its constructor made it
 _MOST_BUFFER_VALUES = 1 << 27
 
 
@@ -37,8 +38,10 @@ def build_from(settings: Mapping[str, Any], code_source: ModelSource | None, att
         del options["code_revision"]  # it has been loaded, and transformers would hand that to the model
     if attention not in ("", OWN_ATTENTION):  # that one is switched to later, as some families look the name up here
         options |= {"attn_implementation": attention, "experts_implementation": attention}
+    is_causal = code_source or type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING
+    auto: Any = transformers.AutoModelForCausalLM if is_causal else transformers.AutoModelForImageTextToText
     with nn.modules.module.register_module_parameter_registration_hook(_on_meta), _LargeOnMeta():  # type: ignore[arg-type]
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.float32, **options)  # type: ignore[no-untyped-call]
+        return auto.from_config(config, dtype=torch.float32, **options)
 
 
 def config_from(settings: Mapping[str, Any], code_source: ModelSource | None) -> Any:
@@ -86,11 +89,14 @@ def draw(config: ModelConfig, seed: int, wanted: Sequence[Piece]) -> Iterator[tu
     for path in [*shape.blocks, ""]:
         part, prefix = model.get_submodule(path), f"{path}." if path else ""
         if pieces.keys() & part.state_dict(prefix=prefix):
+            norms = [name for name, one in part.named_parameters() if _BEGINS_AS_ONES in vars(one)]
             replace_tensors(part, in_memory)
             with torch.random.fork_rng([]), torch.no_grad():
                 torch.default_generator.manual_seed(seed_of(seed, path))
                 for parameter in part.parameters():  # for any that its rules pass over
                     parameter.normal_(std=shape.init_std)
+                for name in norms:
+                    part.get_parameter(name).fill_(1)
                 part.apply(lambda module: initialise_module(model, module))
             for name, tensor in part.state_dict(prefix=prefix).items():
                 if piece := pieces.get(name):
@@ -127,7 +133,10 @@ def _without_kernels(settings: Mapping[str, Any]) -> dict[str, Any]:
 def _on_meta(_module: nn.Module, _name: str, parameter: nn.Parameter | None) -> nn.Parameter | None:
     if parameter is None or parameter.is_meta:  # as is one that is being tied
         return None
-    return nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    moved = nn.Parameter(parameter.to("meta"), parameter.requires_grad)
+    if parameter.ndim == 1 and parameter.eq(1).all():
+        vars(moved)[_BEGINS_AS_ONES] = True
+    return moved
 
 
 class _LargeOnMeta(TorchFunctionMode):

@@ -9,9 +9,20 @@ from pathlib import Path
 from typing import Any
 
 from torch import nn
-from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+)
 
-from everstep.workers.contract.architecture import Architecture, Experts, Parameter, Refusal, Support, Technique
+from everstep.workers.contract.architecture import (
+    BALANCE_SETTINGS,
+    Architecture,
+    Experts,
+    Parameter,
+    Refusal,
+    Support,
+    Technique,
+)
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
@@ -37,7 +48,10 @@ def settings_of(
 ) -> dict[str, Any]:
     """With the overrides applied. It refuses what is no causal language model."""
     kind = (dict(stored) | dict(overrides)).get("model_type")
-    if not code_source and kind not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+    if not code_source and kind not in (
+        *MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+        *MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
+    ):
         fix = "Set model.trust_remote_code to run its own code." if stored.get("auto_map") else "Use a causal model."
         raise InputError(
             f"model.from: config.json has model_type {kind}, which transformers does not know as a "
@@ -117,6 +131,10 @@ def check_is_causal(model: Any) -> None:
         raise InputError(f"model.from: config.json sets layerdrop, which is not supported for {kind}. Override it.")
 
 
+def balance_weight_of(values: Mapping[str, Any]) -> float | None:
+    return next((values[name] for name in BALANCE_SETTINGS if values.get(name) is not None), None)
+
+
 def _values(config: Any) -> dict[str, Any]:
     """Also under the usual names of those that the family calls otherwise."""
     values: dict[str, Any] = config.to_dict()
@@ -149,7 +167,7 @@ def _experts(model: Any, blocks: Sequence[str], values: Mapping[str, Any], suppo
         for name, module in model.get_submodule(path).named_modules()
         if are_fused_experts(module) or (name.endswith("experts") and "shared" not in name)
     ]
-    per_token, weight = _size(values, *EXPERTS_PER_TOKEN), values.get("router_aux_loss_coef")
+    per_token, weight = _size(values, *EXPERTS_PER_TOKEN), balance_weight_of(values)
     fused = next((module for _, module in found if are_fused_experts(module)), None)
     count = len(fused.down_proj) if fused else _size(values, *_EXPERTS)
     if not (found and count and (support.groups_experts or support.watches_routers)):

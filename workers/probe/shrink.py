@@ -4,6 +4,7 @@ The number of layers stays, since much is derived from it. The probe then runs o
 the others.
 """
 
+import itertools
 import json
 import math
 import re
@@ -25,6 +26,7 @@ WINDOW = 5
 _HEADS = 4
 _LEAST_DROPOUT = 1e-30  # which drops nothing, and still shows where a rate is used
 _NUMBERING = re.compile(r"idx|_id$|index|layer_num|depth|number")
+_COUNT_OF_HEADS = re.compile(r"(?!.*(key_value|kv|index)).*heads")
 _PLAIN = (bool, int, str, type(None))
 _IRRELEVANT = (
     "_name_or_path",
@@ -56,7 +58,10 @@ def shrunken_settings(settings: Mapping[str, Any], code_source: ModelSource | No
         width = own.get("head_dim") or (hidden or 0) // heads
         fewer, narrower = Fraction(_HEADS, heads), Fraction(1, 4 if width >= 128 else 2 if width >= 64 else 1)
     fewer, same = min(fewer, Fraction(2)), Fraction(1)
-    scales = dict.fromkeys([(fewer, narrower), (fewer, same), (same, same)])
+    # Rounding may break a ratio between two counts of heads, as of a recurrent layer's keys and values.
+    counts = [value for key, value in own.items() if _COUNT_OF_HEADS.fullmatch(key) and type(value) is int]
+    whole_counts = min(same, Fraction(2, math.gcd(*counts) or 1))
+    scales = dict.fromkeys([*itertools.product((fewer, whole_counts), (narrower, same)), (same, same)])
     attempts = (_shrunken(own, _rules(own, *scale, heads)) for scale in scales)
     return [whole | {name: attempt} if name else attempt for attempt in attempts]
 

@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 
-from everstep.workers.contract.architecture import OWN_ATTENTION, Refusal, Support, Technique
+from everstep.workers.contract.architecture import OWN_ATTENTION, UNTRIED, Refusal, Support, Technique
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.kernels.torch_private import router_recorders
+from everstep.workers.models.describe import balance_weight_of
 from everstep.workers.models.structure import are_fused_experts, text_config
 from everstep.workers.probe.reference import Reference
-from everstep.workers.probe.trial import Trials
+from everstep.workers.probe.trial import Trials, is_fault_of_machine
 
 _ALONE = Layout(zero=1, micro_batch_size=2)  # the batch has three rows, so micro-batches of two sizes are tried
 _ALWAYS = (Technique.ZERO3, Technique.FULL)
@@ -27,13 +28,13 @@ def find_support(attempts: Sequence[Mapping[str, Any]], code_source: ModelSource
     for settings in attempts:
         try:
             reference = Reference(settings, code_source)
-        except InputError:
-            raise
         except Exception as error:
+            if isinstance(error, InputError) or is_fault_of_machine(error):
+                raise
             problem = problem or " ".join(str(error).split())[:120]
             continue
         return dataclasses.asdict(_support_of(Trials(reference)))
-    reason = f"no shrunken copy of it could be run, to try that ({problem})"
+    reason = f"{UNTRIED} ({problem})"
     return dataclasses.asdict(Support(refusals=tuple(Refusal(one, reason) for one in Technique if one not in _ALWAYS)))
 
 
@@ -54,7 +55,7 @@ def _with_seams(trials: Trials) -> tuple[Support, dict[str, str]]:
         del seams["attention"]
     if any(map(are_fused_experts, model.modules())):
         seams["experts"] = {"groups_experts": True}
-    if router_recorders(model) and getattr(text_config(model), "router_aux_loss_coef", None) is not None:
+    if router_recorders(model) and balance_weight_of(text_config(model).to_dict()) is not None:
         seams["routers"] = {"watches_routers": True}
     with_all = replace(support, **{name: value for seam in seams.values() for name, value in seam.items()})
     if not (lacks or trials.failure(with_all, _ALONE)):

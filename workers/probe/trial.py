@@ -5,6 +5,7 @@ import functools
 import gc
 import multiprocessing
 import os
+import signal
 import tempfile
 import time
 from multiprocessing.connection import Connection, wait
@@ -28,6 +29,7 @@ from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Share
 
 _PATIENCE_SECONDS = 60
+_CRASH = "it crashes"
 _LOSS_TOLERANCE = 1e-5
 _GRADIENT_TOLERANCE = 1e-3  # of each weight's own
 _NEGLIGIBLE = 1e-5  # of the whole gradient
@@ -65,7 +67,12 @@ class Trials:
                 process.start()
                 theirs.close()
             try:
-                return _first_failure([ours for ours, _ in pipes])
+                failure = _first_failure([ours for ours, _ in pipes])
+                if failure == _CRASH:
+                    wait([process.sentinel for process in ranks], _PATIENCE_SECONDS)
+                if failure and any(process.exitcode == -signal.SIGKILL for process in ranks):
+                    raise MemoryError("a trial of a shrunken copy was killed")
+                return failure
             finally:
                 for process in ranks:
                     process.kill()
@@ -82,7 +89,8 @@ class Trials:
         try:
             answer.send(self._compare(config, layout, rank, dist.FileStore(store, layout.devices)))
         except Exception as error:
-            answer.send(" ".join(str(error).split())[:160].rstrip(".") or type(error).__name__)
+            words = " ".join(str(error).split())[:160].rstrip(".") or type(error).__name__
+            answer.send(OSError(words) if is_fault_of_machine(error) else words)
         time.sleep(_PATIENCE_SECONDS)  # or the other ranks would report only that they have lost this one
 
     def _compare(self, config: RunConfig, layout: Layout, rank: int, store: dist.Store) -> str | None:
@@ -110,6 +118,11 @@ class Trials:
         return None
 
 
+def is_fault_of_machine(error: Exception) -> bool:
+    """Such an error says nothing of the model, so it must not be cached as a refusal."""
+    return isinstance(error, MemoryError | OSError | dist.DistError) or "can't allocate memory" in str(error)
+
+
 def _first_failure(answers: list[Connection]) -> str | None:
     deadline = time.monotonic() + _PATIENCE_SECONDS
     while answers:
@@ -117,7 +130,9 @@ def _first_failure(answers: list[Connection]) -> str | None:
             raise TimeoutError("a trial of a shrunken copy did not end")  # which says nothing that may be cached
         try:
             if failure := answers.pop(answers.index(ready[0])).recv():  # type: ignore[arg-type]
+                if isinstance(failure, OSError):
+                    raise failure
                 return str(failure)
         except EOFError:
-            return "it crashes"
+            return _CRASH
     return None

@@ -115,13 +115,8 @@ class Assembly:
             if (found.role is Role.LINEAR or found.is_adapter) and not found.is_expert:
                 linear = self.model.get_submodule(found.module)
                 linear.matmuls = None if mesh.layout.compile else self.matmuls
-                is_routed = self._shape.experts and len(part.weight) == self._shape.experts.count
-                if not (
-                    found.is_adapter
-                    or found.keeps_fp32
-                    or is_routed
-                    or any(size % ALIGNMENT for size in part.weight.shape)
-                ):
+                is_aligned = not any(size % ALIGNMENT for size in part.weight.shape)
+                if is_aligned and not (found.is_adapter or found.keeps_fp32 or self._shape.is_router(found)):
                     linear.multiply = in_float8
 
     def _computation(self, forward: Callable[..., Any], config: RunConfig, mesh: Mesh) -> Callable[..., Any]:

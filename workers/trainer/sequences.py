@@ -1,7 +1,9 @@
 """Keeps the sequences of a packed row apart: in attention, in recurrent layers, and in rotary tables."""
 
 import functools
+import inspect
 import itertools
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,6 +58,13 @@ def _attention(
     return getattr(module, _ATTEND)(query, key, value, s_aux, scoring), None
 
 
+def _follows_longest_position(module: nn.Module) -> bool:
+    """A model's own code may have a class for each type of RoPE."""
+    kinds = f"{getattr(module, 'rope_type', '')} {type(module).__name__}"
+    is_such = re.search("longrope|dynamic|SuScaled", kinds, re.IGNORECASE)
+    return bool(is_such) and [*inspect.signature(module.forward).parameters][1:2] == ["position_ids"]
+
+
 class SequenceKeeper:
     def __init__(self, model: nn.Module, shape: Architecture, mesh: Mesh, matmuls: Matmuls) -> None:
         self._mesh, self._matmuls = mesh, matmuls
@@ -69,8 +78,7 @@ class SequenceKeeper:
                 module.forward = uncompiled(functools.partial(self._by_sequence, module.forward))
                 if shape.lora:  # while it trains, Mamba's fused kernel reads the weights past their adapters
                     module.register_forward_pre_hook(lambda module, _: setattr(module, "training", False))
-            kinds = str(getattr(module, "rope_type", ""))  # one, or one for each type of layer
-            if "longrope" in kinds or "dynamic" in kinds:
+            if _follows_longest_position(module):
                 module.forward = uncompiled(functools.partial(self._rotary_tables, module.forward))
 
     def turn_to(self, rows: MicroBatch) -> None:

@@ -36,7 +36,7 @@ class AdamW:
         self._groups: dict[bool, list[tuple[Tensor, ...]]] = {True: [], False: []}
         for part, gradient in zip(parts, engine.gradients(), strict=True):
             found, moments = part.parameter, (self._state[part.held.piece.of_moment(name).name] for name in MOMENTS)
-            decays = len(found.shape) > 1 and found.role is not Role.SELECTION_BIAS  # norms and biases do not
+            decays = len(found.shape) > 1 and not found.name.endswith("bias") and found.role is not Role.SELECTION_BIAS
             self._groups[decays].append((part.master, gradient, *moments))
 
     def state(self) -> dict[str, Tensor]:
