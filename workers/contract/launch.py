@@ -77,3 +77,6 @@ class RankAssignment:
     @property
     def on_gpu(self) -> bool:
         return not self.device.startswith("cpu:")
+
+
+Seat = RankAssignment  # Ray loads this name to reach an agent of bf00aff, whose snapshots an upgrade must save
