@@ -146,7 +146,7 @@ def test_rewind_that_could_not_be_sent_is_not_lost_to_a_later_one():
 
 CONTROLLER = """
 import json, os, pickle, sys
-from everstep.service.reporting.trackers import Trackers
+from everstep.service.trackers.trackers import Trackers
 from everstep.workers.storage.output import Output
 settings, environment, sessions = pickle.load(sys.stdin.buffer)
 problems = []

@@ -16,8 +16,7 @@ pytestmark = pytest.mark.slow
 
 _SCRIPT = """
 import json, sys, ray
-from everstep.service.cluster.other_work import OtherWork
-from everstep.service.cluster.reservations import Reservations
+from everstep.service.cluster.reservations import OtherWork, Reservations
 from everstep.service.planner.hardware import gpu_node
 from everstep.workers.agent.gpus import Gpu
 from tests.support.specs import wait_for

@@ -15,7 +15,7 @@ NAME, PASSWORD, TOKEN = (f"MLFLOW_TRACKING_{name}" for name in ("USERNAME", "PAS
 @pytest.fixture
 def home(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    for name in (NAME, PASSWORD, TOKEN):
+    for name in (NAME, PASSWORD, TOKEN, "DATABRICKS_CONFIG_FILE"):
         monkeypatch.delenv(name, raising=False)
     return tmp_path
 
