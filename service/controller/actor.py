@@ -1,5 +1,6 @@
 """The controller as a Ray actor, and the service's handle on it."""
 
+import gc
 import threading
 import time
 from collections.abc import Callable
@@ -15,12 +16,16 @@ from everstep.service.cluster.nodes import head_among
 from everstep.service.cluster.own_node import OWN_NODE_LABEL
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
+from everstep.service.controller.ray_agents import RayAgents
+from everstep.service.controller.runtime import Runtime
 from everstep.service.scheduler.allocation import Devices, devices_of
 from everstep.workers.storage.hub_access import token_of, use_in_process
+from everstep.workers.storage.output import Output
 
 _SILENCE_SECONDS = 15.0
 _START_SECONDS = 120.0
 _PATIENCE_SECONDS = 0.05
+OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's 700 has it scan each report of thousands of agents, for no garbage
 
 
 class ControllerLostError(Exception):
@@ -32,11 +37,14 @@ class ControllerActor:
     def __init__(self, settings: ControllerSettings, directives: Directives) -> None:
         # The export reads a LoRA's base from the hub.
         use_in_process(token_of(settings.environment | settings.secrets, settings.withheld_logins))
-        self._controller = Controller(settings, directives)
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+        self._controller = Controller(
+            settings, directives, RayAgents(settings), Runtime(Output(settings.config.output))
+        )
         threading.Thread(target=self._controller.run, name="controller", daemon=True).start()
 
-    def brief(self, directives: Directives, cursor: int) -> StatusReport:
-        return self._controller.brief(directives, cursor)
+    def exchange(self, directives: Directives, cursor: int) -> StatusReport:
+        return self._controller.exchange(directives, cursor)
 
     def await_event(self) -> None:
         self._controller.await_event()
@@ -82,7 +90,7 @@ class ControllerHandle:
     def exchange(self, directives: Directives, cursor: int) -> StatusReport | None:
         """None while the answer is still on its way, so that one slow controller holds up no other job."""
         if self._answer is None:
-            self._answer = self._actor.brief.remote(directives, cursor)
+            self._answer = self._actor.exchange.remote(directives, cursor)
             self._asked, self._asked_at = directives, time.monotonic()
         if not ray.wait([self._answer], timeout=_PATIENCE_SECONDS)[0]:
             if time.monotonic() - self._asked_at > (_SILENCE_SECONDS if self.last else _START_SECONDS):

@@ -3,28 +3,32 @@
 import contextlib
 import functools
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from everstep.service.controller.journal import Journal
+from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoint_files import CheckpointFiles, CheckpointShard
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
 from everstep.workers.state.pins import pruning
 from everstep.workers.storage.generations import Generations, SupersededError
-from everstep.workers.storage.output import Output
 
 
 class CheckpointCommitter:
     def __init__(
-        self, config: AnyConfig, retention: RetentionPolicy, generations: Generations, journal: Journal
+        self,
+        runtime: Runtime,
+        config: AnyConfig,
+        retention: RetentionPolicy,
+        generations: Generations,
+        journal: Journal,
     ) -> None:
         self._config = config
-        self._output = Output(config.output)
+        self._output, self._export_model = runtime.output, runtime.export_model
         self._retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
         self._generations = generations
@@ -34,7 +38,7 @@ class CheckpointCommitter:
         self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
         self._commits: list[tuple[int, Future[None]]] = []
         self._looked_at: CheckpointId | None = None
-        self._thread = ThreadPoolExecutor(1, "committer")
+        self._thread = runtime.new_worker("committer")
         self._lock = threading.RLock()
         self.failures: dict[CheckpointId, str] = {}
         self.damage: list[str] = []
@@ -176,7 +180,7 @@ class CheckpointCommitter:
             for shard in CheckpointFiles(self._output, checkpoint).open():
                 shard.verify()
         try:
-            export_model(self._config, checkpoint, self._output.model)
+            self._export_model(self._config, checkpoint, self._output.model)
         except Exception:
             self._generations.check_current()  # a deleted output explains any error
             raise

@@ -1,13 +1,13 @@
-"""The controller's state machine. It is either supervising a generation, or between two."""
+"""The controller of one job, as a state machine. Each state has a method that acts and returns the next state."""
 
 import contextlib
 import dataclasses
-import gc
-import time
 import traceback
+from collections.abc import Callable
 
 from everstep.service.controller.committer import CheckpointCommitter
-from everstep.service.controller.culprits import Culprits
+from everstep.service.controller.device_health import DeviceHealth
+from everstep.service.controller.fault_handler import FaultHandler
 from everstep.service.controller.final_save import FinalSave
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
@@ -16,12 +16,13 @@ from everstep.service.controller.journal import Journal, journal_path
 from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
 from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.output_watch import WatchedGenerations
-from everstep.service.controller.placing import Placing
+from everstep.service.controller.placement import Placement
 from everstep.service.controller.requests import Requests
-from everstep.service.controller.response import Response
-from everstep.service.controller.resumption import Resumption
-from everstep.service.controller.script import Script
-from everstep.service.controller.spike_answers import SpikeAnswers
+from everstep.service.controller.restart_guard import RestartGuard
+from everstep.service.controller.runtime import Agents, Runtime
+from everstep.service.controller.source_selector import SourceSelector
+from everstep.service.controller.spike_handler import SpikeHandler
+from everstep.service.controller.states import LISTEN_SECONDS, TRANSITIONS, State
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import Cause
 from everstep.service.domain.job_state import DesiredState, JobState
@@ -62,63 +63,57 @@ from everstep.workers.contract.reports import (
 )
 from everstep.workers.records.run_record import require_config
 from everstep.workers.storage.generations import SupersededError
-from everstep.workers.storage.output import Output
-from everstep.workers.storage.output_lock import OutputLock
 
 _MAX_ENTRIES_A_REPORT = 5000
-_OBJECTS_BETWEEN_COLLECTIONS = 100_000  # Python's 700 has it scan each report of thousands of agents, for no garbage
 
 
 class Controller:
-    def __init__(self, settings: ControllerSettings, directives: Directives) -> None:
+    def __init__(self, settings: ControllerSettings, directives: Directives, agents: Agents, runtime: Runtime) -> None:
+        self.state = State.TAKING_OVER if settings.replaces_lost_controller else State.WAITING
         self._settings = settings
-        self._output = output = Output(settings.config.output)
+        self._output, self._clock = output, clock = runtime.output, runtime.clock
         config = require_config(output)  # an earlier controller may have skipped a batch
-        self._output_lock = OutputLock(output, first=False)
-        self._generations = WatchedGenerations(output, config.run_id)
-        self._journal = Journal(output, journal_path(output, settings.job_id, settings.epoch), self._generations)
-        self._committer = CheckpointCommitter(
-            config,
-            RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps),
-            self._generations,
-            self._journal,
-        )
-        self._recorder = StatusRecorder(config, settings, self._journal, self._generations, self._committer.newest_step)
-        self._fleet = Fleet(settings)
-        self._monitor = Monitor(self._fleet, settings.hang_timeout_seconds)
-        self._final_save = FinalSave(self._fleet, self._committer)
-        self._resumption = Resumption(config, self._committer, self._generations, self._recorder)
-        self._log = JobLog(self._journal, self._recorder)
-        self._script = Script(settings, self._recorder)
-        self._placing = Placing(directives, self._script.sized)
-        self._culprits = Culprits(self._placing, self._recorder, self._journal)
-        self._response = Response(
-            self._resumption, self._placing, self._culprits, self._recorder, settings.skips_non_finite
-        )
-        self._requests = Requests(self._fleet, self._committer, self._journal)
-        self._spikes = SpikeAnswers(settings.on_spike, output, self._resumption, self._journal)
+        self._output_lock = runtime.lock_output(output)
+        self._generations = generations = WatchedGenerations(output, config.run_id)
+        self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
+        retention = RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps)
+        self._committer = committer = CheckpointCommitter(runtime, config, retention, generations, journal)
+        recorder = StatusRecorder(runtime, config, settings, journal, generations, committer.newest_step)
+        self._recorder, self._log = recorder, JobLog(journal, recorder)
+        self._fleet = Fleet(agents, clock, settings.epoch)
+        self._monitor = Monitor(self._fleet, clock, settings.hang_timeout_seconds)
+        self._final_save = FinalSave(self._fleet, committer, runtime)
+        self._sources = sources = SourceSelector(config, output, committer, generations, recorder)
+        self._restarts = RestartGuard(settings, output, recorder)
+        self._placement = placement = Placement(directives, clock, self._restarts.sized)
+        self._device_health = DeviceHealth(placement, recorder, journal, clock)
+        self._faults = FaultHandler(sources, placement, self._device_health, recorder, clock, settings.skips_non_finite)
+        self._requests = Requests(self._fleet, committer, journal)
+        self._spikes = SpikeHandler(settings.on_spike, output, sources, journal)
+        self._source: Source | None = None  # which PLANNING hands to LAUNCHING or FINISHING
+        self._diagnosis: Diagnosis | None = None  # which RECOVERING acts on
         self._generation: Generation | None = None
         self._inventories: dict[str, Inventory] = {}
         self._may_be_in_memory = settings.replaces_lost_controller
-        self._awaited = self._placing.granted_nodes  # a generation waits for these, and for no newcomer
+        self._awaited = self._placement.granted_nodes  # a generation waits for these, and for no newcomer
         self._unreachable: frozenset[str] = frozenset()
         self._inherited: set[str] = set()  # nodes with an earlier controller's agents, which may hold the state
         self._checkpoint_asked_at = 0.0
-        self._began_at = time.time()
+        self._began_at = self._clock.time()
         self._has_code_succeeded = False
         self._suspends_itself = False
         self._crash: str | None = None
 
-    def brief(self, directives: Directives, cursor: int) -> StatusReport:
+    def exchange(self, directives: Directives, cursor: int) -> StatusReport:
         """Called by the service, on another thread."""
-        in_use = self._placing.obey(directives, journal_read=cursor)
+        in_use = self._placement.obey(directives, journal_read=cursor)
         crash, status, entries = self._crash, self._recorder.status, self._journal.entries_after(cursor)
         if len(entries) > _MAX_ENTRIES_A_REPORT:
             self._journal.has_new_event.set()  # so that the service comes for the rest at once
             crash = None
             status = status if status.state.is_active else dataclasses.replace(status, state=JobState.RUNNING)
         told = tuple(entries[:_MAX_ENTRIES_A_REPORT])
-        slowdowns = tuple(self._placing.slowdowns.items())
+        slowdowns = tuple(self._placement.slowdowns.items())
         suspends_itself = self._suspends_itself or bool(self._spikes.suspension)
         return StatusReport(status, told, in_use, self._unreachable, slowdowns, suspends_itself, crash)
 
@@ -128,160 +123,182 @@ class Controller:
         self._journal.has_new_event.clear()
 
     def run(self) -> None:
-        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        handlers: dict[State, Callable[[], State]] = {
+            State.TAKING_OVER: self._take_over,
+            State.PLANNING: self._plan,
+            State.LAUNCHING: self._place_and_launch,
+            State.HALTING: self._halt,
+            State.RECOVERING: self._recover,
+            State.FINISHING: self._finish,
+            **dict.fromkeys((State.WAITING, State.SAVING), lambda: State.PLANNING),
+            **dict.fromkeys((State.STARTING, State.TRAINING, State.STOPPING), self._supervise),
+        }
         try:
             try:
-                if self._settings.replaces_lost_controller:
-                    self._take_over()
-                while self._recorder.status.state.is_active:
-                    self._take_turn()
+                while self.state is not State.ENDED:
+                    if self.state in LISTEN_SECONDS:
+                        self._gather_news(LISTEN_SECONDS[self.state])
+                    self._enter(handlers[self.state]())
             except SupersededError:
-                self._end(JobState.FAILED, f"Another controller has taken over {self._settings.config.output}.")
+                reason = f"Another controller has taken over {self._settings.config.output}."
+                self.state = self._end(JobState.FAILED, reason)
         except Exception as error:
-            self._give_way(error)
+            self.state = State.CRASHED
+            self._report_crash(error)
 
-    def _take_turn(self) -> None:
+    def _enter(self, state: State) -> None:
+        assert state in TRANSITIONS[self.state], f"{self.state.name} cannot go to {state.name}"
+        self.state = state
+
+    def _gather_news(self, timeout_seconds: float) -> None:
         if self._journal.is_superseded:  # by a controller on another cluster, of which no agent here knows
             self._fleet.halt()
             raise SupersededError
         if self._committer.error:
             raise self._committer.error
-        if self._settings.failure:
-            self._listen(0.05)
-            self._go_on(self._wish())
+        if self._settings.failure:  # a last controller does only what the save needs
+            self._listen(timeout_seconds)
             return
-        self._tend_nodes()
-        self._listen(0.5 if self._generation else 0.05)
-        self._requests.run(self._placing.directives.acts, self._generation, self._recorder.status.step)
-        if self._generation:
-            self._supervise(self._generation, self._wish())
-        if not self._generation:
-            self._go_on(self._wish())
+        self._keep_agents()
+        self._listen(timeout_seconds)
+        self._requests.run(self._placement.directives.acts, self._generation, self._recorder.status.step)
 
-    def _give_way(self, error: Exception) -> None:
+    def _report_crash(self, error: Exception) -> None:
         """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
-        self._journal.log(LogLine(time.time(), None, f"The controller failed:\n{traceback.format_exc()}"))
+        self._journal.log(LogLine(self._clock.time(), None, f"The controller failed:\n{traceback.format_exc()}"))
         try:
             self._journal.close()
         finally:
             self._crash = f"it raised {error!r}"
             self._journal.has_new_event.set()
 
-    def _take_over(self) -> None:
+    def _take_over(self) -> State:
         self._inherited = self._fleet.adopt()
         self._awaited = set(self._inherited) if self._settings.failure else self._awaited | self._inherited
-        self._response.trained_on = devices_of(self._placing.held)
-        self._response.failure = self._settings.failure
+        self._faults.trained_on = devices_of(self._placement.held)
+        self._faults.failure = self._settings.failure
         if self._settings.how_lost != UPGRADED:
             evidence = {"epoch": self._settings.epoch - 1, "how": self._settings.how_lost}
             diagnosis = Diagnosis(Cause.CRASH, "the job's controller was lost", evidence=evidence)
-            self._recorder.fault(diagnosis, time.time())
+            self._recorder.fault(diagnosis, self._clock.time())
+        return State.WAITING
 
-    def _wish(self) -> DesiredState:
-        """With an earlier release's agents, the job is saved and stopped. The service then starts it afresh."""
-        wish = self._placing.directives.wish
-        if wish is DesiredState.RUN and self._spikes.suspension:
+    def _desired_state(self) -> DesiredState:
+        """A job with an earlier release's agents is paused, so that the service starts it afresh."""
+        if (desired := self._placement.directives.wish) is not DesiredState.RUN:
+            return desired
+        if self._spikes.suspension:
             return DesiredState.SUSPEND
         is_mixed = any(report.protocol != PROTOCOL for report in self._fleet.reports.values())
-        return (
-            DesiredState.PAUSE
-            if is_mixed and wish is DesiredState.RUN and self._settings.replaces_lost_controller
-            else wish
-        )
+        return DesiredState.PAUSE if is_mixed and self._settings.replaces_lost_controller else desired
 
-    def _tend_nodes(self) -> None:
-        in_use = self._placing.nodes_in_use
-        self._fleet.keep(self._placing.held, also=in_use | self._inherited)
+    def _keep_agents(self) -> None:
+        in_use = self._placement.nodes_in_use
+        self._fleet.keep(self._placement.held, also=in_use | self._inherited)
         self._monitor.links.readmit()
-        warm = {node.id for node in self._placing.directives.spares} & self._fleet.ready
+        warm = {node.id for node in self._placement.directives.spares} & self._fleet.ready
         self._recorder.update(spares=tuple(sorted(warm - in_use)))
 
-    def _supervise(self, generation: Generation, wish: DesiredState) -> None:
+    def _supervise(self) -> State:
+        generation, desired = self._generation, self._desired_state()
+        assert generation
         if generation.needs_no_other_node:
-            self._placing.keep_only(generation.plan)
+            self._placement.keep_only(generation.plan)
             self._inherited = set()
         if self._monitor.note_pace(generation):
-            self._culprits.judge_pace(generation)
-        must_stop = wish is not DesiredState.RUN or self._response.failure
-        has_lost_output = self._generations.is_deleted and self._script.needs_output
-        if generation.has_finished or wish is DesiredState.CANCEL or has_lost_output:
+            self._device_health.judge_pace(generation)
+        must_stop = desired is not DesiredState.RUN or self._faults.failure
+        has_lost_output = self._generations.is_deleted and self._restarts.needs_output
+        if generation.has_finished or desired is DesiredState.CANCEL or has_lost_output:
             self._has_code_succeeded = generation.has_succeeded
-            self._halt()
-        elif self._script.history.rank_state_devices not in (0, generation.plan.layout.devices):
-            self._halt()  # its Loop has found that the state cannot follow
-        elif diagnosis := self._monitor.diagnose(generation):
-            self._recover(generation, diagnosis)
-        elif must_stop and not generation.is_ready:
-            self._halt()
-        elif self._heed_notices(generation) or must_stop or self._should_move(generation):
-            self._stop(generation)
-        elif self._is_checkpoint_due(generation):
-            self._checkpoint_asked_at = time.monotonic()
+            return State.HALTING
+        if self._restarts.history.rank_state_devices not in (0, generation.plan.layout.devices):
+            return State.HALTING  # its Loop has found that the state cannot follow
+        if diagnosis := self._monitor.diagnose(generation):
+            self._diagnosis = diagnosis
+            return State.RECOVERING
+        if must_stop and not generation.is_ready:
+            return State.HALTING
+        if self._heed_notices(generation) or must_stop or self._should_move(generation):
+            return self._stop(generation)
+        if self._is_checkpoint_due(generation):
+            self._checkpoint_asked_at = self._clock.monotonic()
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
+        return State.TRAINING if generation.is_ready else State.STARTING
 
     def _heed_notices(self, generation: Generation) -> bool:
-        for notice in self._monitor.notices(generation, self._placing.directives.preempted):
-            self._culprits.heed(notice, generation)
+        for notice in self._monitor.notices(generation, self._placement.directives.preempted):
+            self._device_health.heed(notice, generation)
         return bool(generation.under_notice)
 
     def _should_move(self, generation: Generation) -> bool:
-        if isinstance(config := self._resumption.config, RunConfig):
+        if isinstance(config := self._sources.config, RunConfig):
             steps_left = config.train.steps - generation.step
-            self._placing.note_steps(generation.plan.layout, generation.step_seconds, steps_left)
-        if generation.is_stopping or self._placing.should_share_rows_anew(generation.plan):
+            self._placement.note_steps(generation.plan.layout, generation.step_seconds, steps_left)
+        if self.state is State.STOPPING or self._placement.should_share_rows_anew(generation.plan):
             return True
-        may_grow = self._response.may_grow and self._script.may_restart
-        if not self._placing.should_leave(generation.plan, self._fleet.ready, self._unreachable, may_grow):
+        may_grow = self._faults.may_grow and self._restarts.may_restart
+        if not self._placement.should_leave(generation.plan, self._fleet.ready, self._unreachable, may_grow):
             return False
-        if self._placing.is_leaving_avoided(generation.plan):
-            self._recorder.interrupted("It leaves a device that is slow, or whose node has given notice.", time.time())
+        if self._placement.is_leaving_avoided(generation.plan):
+            self._recorder.interrupted(
+                "It leaves a device that is slow, or whose node has given notice.", self._clock.time()
+            )
         return True
 
-    def _go_on(self, wish: DesiredState) -> None:
-        if wish is DesiredState.CANCEL:
-            self._end(JobState.CANCELLED)
-        elif self._generations.is_deleted and self._has_code_succeeded and not self._script.needs_output:
-            self._end(JobState.SUCCEEDED)
-        elif self._generations.is_deleted:
-            advice = "Submit the spec again to train from the first step."
-            self._end(JobState.FAILED, f"Its output {self._output.root} was deleted, so no step is saved. {advice}")
-        elif (source := self._choose_source()) is None:
-            return
-        elif self._script.is_spent and wish is not DesiredState.SUSPEND and not self._has_code_succeeded:
-            self._end(JobState.FAILED, self._response.failure or self._script.refusal(self._placing.directives))
-        elif self._committer.damage and source.state is None:
+    def _plan(self) -> State:
+        desired = self._desired_state()
+        if desired is DesiredState.CANCEL:
+            return self._end(JobState.CANCELLED)
+        if self._generations.is_deleted and self._has_code_succeeded and not self._restarts.needs_output:
+            return self._end(JobState.SUCCEEDED)
+        if self._generations.is_deleted:
+            reason = f"Its output {self._output.root} was deleted, so no step is saved."
+            return self._end(JobState.FAILED, f"{reason} Submit the spec again to train from the first step.")
+        source = self._source = self._choose_source()
+        if source is None:
+            return State.WAITING
+        if self._restarts.is_spent and desired is not DesiredState.SUSPEND and not self._has_code_succeeded:
+            reason = self._faults.failure or self._restarts.refusal(self._placement.directives)
+            return self._end(JobState.FAILED, reason)
+        if self._committer.damage and source.state is None:
             advice = f"Restore the file, or remove {self._output.checkpoints} to train again from the first step."
-            self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._committer.damage[-1]}. {advice}")
-        elif self._response.failure or wish is not DesiredState.RUN or self._is_complete(source):
-            self._wind_up(source)
-        elif reason := why_state_cannot_follow(self._placing.demand, self._script.history):
-            if self._final_save.save(source) and self._final_save.confirm():
-                self._suspends_itself = True
-                self._end(JobState.SUSPENDED, reason)
-        elif self._owes_milestone(source):
-            if self._final_save.problem:
-                self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
-        elif self._awaited <= self._fleet.ready and time.monotonic() >= self._response.restart_at:
-            self._start_or_wait(source)
+            return self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._committer.damage[-1]}. {advice}")
+        if self._faults.failure or desired is not DesiredState.RUN or self._is_complete(source):
+            return State.FINISHING
+        if mismatch := why_state_cannot_follow(self._placement.demand, self._restarts.history):
+            if not (self._final_save.save(source) and self._final_save.confirm()):
+                return State.SAVING
+            self._suspends_itself = True
+            return self._end(JobState.SUSPENDED, mismatch)
+        if self._owes_milestone(source):
+            return self._keep_saving()
+        may_launch = self._awaited <= self._fleet.ready and self._clock.monotonic() >= self._faults.restart_at
+        return State.LAUNCHING if may_launch else State.WAITING
+
+    def _keep_saving(self) -> State:
+        if self._final_save.problem:
+            self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
+        return State.SAVING
 
     def _owes_milestone(self, source: Source) -> bool:
         every = self._settings.milestone_every_steps
         return bool(every and source.step % every == 0 and not self._final_save.save(source))
 
     def _is_complete(self, source: Source) -> bool:
-        config = self._resumption.config
+        config = self._sources.config
         return source.step >= config.train.steps if isinstance(config, RunConfig) else self._has_code_succeeded
 
     def _listen(self, timeout_seconds: float) -> None:
         news = self._fleet.listen(timeout_seconds)
-        if self._generation and self._generation.meter.is_due(time.monotonic()):
+        if self._generation and self._generation.meter.is_due(self._clock.monotonic()):
             self._recorder.measure(self._generation, self._fleet.progress(self._generation.number))
         for message in news.messages:
             (self._hear_at_any_cost if self._settings.failure else self._hear)(message)
-        self._culprits.remove_idle_gpus(self._generation)
+        self._device_health.remove_idle_gpus(self._generation)
         self._unreachable = self._fleet.unreachable
         self._inherited -= news.lost.keys()
-        known = self._placing.granted_nodes | self._fleet.reports.keys() | self._inherited
+        known = self._placement.granted_nodes | self._fleet.reports.keys() | self._inherited
         self._awaited &= known - news.lost.keys() - self._fleet.cut_off
         if self._generation:
             self._generation.lose(news.lost, news.silent_seconds)
@@ -289,7 +306,7 @@ class Controller:
             if self._recorder.has_trained:
                 self._recorder.unfit_node(node_id, problem)
             else:  # most likely the job's own trouble, which every node has
-                self._response.fail(f"On node {node_id[:8]}: {problem}")
+                self._faults.fail(f"On node {node_id[:8]}: {problem}")
 
     def _hear_at_any_cost(self, message: Message) -> None:
         """This message may be what stopped every earlier controller, and it must not stop the last save."""
@@ -304,8 +321,8 @@ class Controller:
             self._committer.add_part(message)
         elif isinstance(message, CheckpointFailure):
             self._committer.add_failure(message)
-            if message.damaged and self._resumption.distrust_snapshot(message.damaged) and message.corrupt_on:
-                self._culprits.blame_host_memory(message.corrupt_on, message.reason)
+            if message.damaged and self._sources.distrust_snapshot(message.damaged) and message.corrupt_on:
+                self._device_health.blame_host_memory(message.corrupt_on, message.reason)
         elif not isinstance(message, LogLine | GpuReport):
             self._hear_trainer(message)
         elif self._settings.replaces_lost_controller and message.time < self._began_at:
@@ -314,50 +331,54 @@ class Controller:
             self._log.add(message)
         else:
             self._journal.log(LogLine(message.time, None, diagnose_gpu(message, None).summary))
-            self._culprits.hear(message, self._generation)
+            self._device_health.hear(message, self._generation)
 
     def _hear_trainer(self, message: TrainerMessage) -> None:
         generation = self._generation if self._generation and self._generation.number == message.generation else None
         if generation and isinstance(message, TrainersReady) and not generation.is_ready:
-            self._recorder.training(generation, time.time())
-            self._checkpoint_asked_at = self._checkpoint_asked_at or time.monotonic()
-            self._response.trained_on |= devices_of(generation.plan.nodes)
+            self._recorder.training(generation, self._clock.time())
+            self._checkpoint_asked_at = self._checkpoint_asked_at or self._clock.monotonic()
+            self._faults.trained_on |= devices_of(generation.plan.nodes)
         if generation:
             generation.hear(message)
         elif isinstance(message, TrainerError) and message.kind is ErrorKind.MISMATCH:
-            self._resumption.hear_of_mismatch(message.generation)
+            self._sources.hear_of_mismatch(message.generation)
         if isinstance(message, Evaluation):
             self._recorder.evaluation(message)
         elif generation and isinstance(message, Spike):
-            self._spikes.answer(message)
+            self._spikes.handle(message)
         elif isinstance(message, Profiled):
             self._requests.hear(message)
         elif isinstance(message, LoopStarted | RankState) and message.generation == self._generations.newest:
-            self._script.hear(message)
+            self._restarts.hear(message)
         elif generation and isinstance(message, WorkerStarted | WorkerFailed):
             self._recorder.worker_news(message)
         elif isinstance(message, StepRecord) and self._recorder.step(message, generation):
-            self._response.note_progress()
+            self._faults.note_progress()
 
-    def _recover(self, generation: Generation, diagnosis: Diagnosis) -> None:
-        noticed_at = time.time()
-        diagnosis = self._monitor.investigate(generation, diagnosis)
+    def _recover(self) -> State:
+        generation, noticed_at = self._generation, self._clock.time()
+        assert generation
+        assert self._diagnosis
+        diagnosis = self._monitor.investigate(generation, self._diagnosis)
         self._halt()
-        self._response.answer(self._monitor.conclude(generation, diagnosis), generation, noticed_at)
+        self._faults.handle(self._monitor.conclude(generation, diagnosis), generation, noticed_at)
+        return State.PLANNING
 
-    def _stop(self, generation: Generation) -> None:
-        """The ranks agree on their last step, and finish it."""
-        if not generation.is_stopping:
-            generation.is_stopping = True
+    def _stop(self, generation: Generation) -> State:
+        """Tells the ranks to agree on their last step, and to finish it."""
+        if self.state is not State.STOPPING:
             told = generation.node_ids if generation.runs_own_code else generation.node_ids[:1]
             self._fleet.call("signal", {node_id: [Signal.STOP] for node_id in told})
+        return State.STOPPING
 
-    def _halt(self) -> None:
+    def _halt(self) -> State:
         self._inventories = self._fleet.halt()
         self._listen(0)
         self._log.flush()
         self._generation = None
         self._recorder.update(workers=())
+        return State.PLANNING
 
     def _choose_source(self) -> Source | None:
         """None while a later step may still turn up: a claim would set it aside for good."""
@@ -366,39 +387,45 @@ class Controller:
         if self._fleet.reports.keys() != self._inventories.keys():
             self._halt()
         cut_off = self._fleet.cut_off
-        return self._resumption.choose({node: held for node, held in self._inventories.items() if node not in cut_off})
+        return self._sources.choose({node: held for node, held in self._inventories.items() if node not in cut_off})
 
     def _is_checkpoint_due(self, generation: Generation) -> bool:
         if self._settings.checkpoint_every_steps or not generation.is_ready:
             return False
-        devices, seconds_run = generation.plan.layout.devices, time.time() - self._began_at
+        devices, seconds_run = generation.plan.layout.devices, self._clock.time() - self._began_at
         interval = checkpoint_interval_seconds(
             self._committer.save_seconds, devices, seconds_run, self._recorder.faults
         )
-        return time.monotonic() - self._checkpoint_asked_at >= interval
+        return self._clock.monotonic() - self._checkpoint_asked_at >= interval
 
-    def _start_or_wait(self, source: Source) -> None:
+    def _place_and_launch(self) -> State:
+        source = self._source
+        assert source
         try:
-            chosen = self._placing.take(self._fleet.ready & self._inventories.keys())
+            chosen = self._placement.take(self._fleet.ready & self._inventories.keys())
             # On nodes that have given notice, neither a snapshot nor its copy is safe.
-            is_exposed = any(node.id in self._placing.under_notice for node in chosen.nodes)
-            if not is_exposed or self._final_save.save(source) or self._final_save.problem:
-                self._launch(chosen, source)
+            is_exposed = any(node.id in self._placement.under_notice for node in chosen.nodes)
+            if is_exposed and not self._final_save.save(source) and not self._final_save.problem:
+                return State.SAVING
+            self._launch(chosen, source)
+            return State.STARTING
         except NoLayoutError as error:
-            if self._final_save.save(source) and self._final_save.confirm():
-                self._placing.keep_only(None)
-                self._inherited = set()
-                self._recorder.waiting(f"It waits, with step {source.step} saved: {error}")
+            if not (self._final_save.save(source) and self._final_save.confirm()):
+                return State.SAVING
+            self._placement.keep_only(None)
+            self._inherited = set()
+            self._recorder.waiting(f"It waits, with step {source.step} saved: {error}")
         except OSError as error:
-            self._response.restart_at = time.monotonic() + 1
+            self._faults.restart_at = self._clock.monotonic() + 1
             self._recorder.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
+        return State.WAITING
 
     def _launch(self, chosen: Plan, source: Source) -> None:
         every = self._settings.checkpoint_every_steps
         self._generations.check_current()
-        with self._script.starting(self._resumption.config, chosen.layout.devices) as config:
+        with self._restarts.starting(self._sources.config, chosen.layout.devices) as config:
             number = self._generations.claim(source.step)
-        generation = Generation(number, chosen, source, config, self._recorder.faults)
+        generation = Generation(number, chosen, source, config, self._recorder.faults, self._clock)
         if every and source.step % every == 0:
             self._final_save.save(source)
         protection = Protection(True, len(chosen.nodes) > 1, every)  # of a size that only the code knows
@@ -410,30 +437,32 @@ class Controller:
             milestone_every_steps=self._settings.milestone_every_steps,
             stops_at_spikes=self._spikes.stops_trainers,
             accepted_spike=self._spikes.accepted_batch,
-            replays_until_step=source.step + PROBATION_STEPS if self._response.suspects_a_device else 0,
+            replays_until_step=source.step + PROBATION_STEPS if self._faults.suspects_a_device else 0,
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
         self._recorder.launched(generation, protection)
         launches = generation.launches(protection, self._inventories, self._recorder.verified_step)
         self._recorder.update(workers=generation.workers(self._fleet.call("launch", launches)))
 
-    def _wind_up(self, source: Source) -> None:
+    def _finish(self) -> State:
+        source = self._source
+        assert source
         is_saved = self._final_save.save(source) and self._final_save.confirm()
-        if self._response.failure and (is_saved or self._final_save.problem):
-            self._end(JobState.FAILED, self._response.failure)
-        elif is_saved and not self._is_complete(source):
-            self._end(JobState.SUSPENDED, RESUME_STARTS_OVER if self._script.is_spent else self._spikes.suspension)
-        elif (is_saved and self._has_code_succeeded) or (
-            is_saved and (newest := self._committer.newest) and self._final_save.export(newest)
-        ):
-            self._end(JobState.SUCCEEDED)
-        elif self._final_save.export_failure:
-            self._end(JobState.FAILED, self._final_save.export_failure)
-        elif self._final_save.problem:
-            self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
+        if self._faults.failure and (is_saved or self._final_save.problem):
+            return self._end(JobState.FAILED, self._faults.failure)
+        if is_saved and not self._is_complete(source):
+            reason = RESUME_STARTS_OVER if self._restarts.is_spent else self._spikes.suspension
+            return self._end(JobState.SUSPENDED, reason)
+        newest = self._committer.newest
+        if is_saved and (self._has_code_succeeded or (newest and self._final_save.export(newest))):
+            return self._end(JobState.SUCCEEDED)
+        if self._final_save.export_failure:
+            return self._end(JobState.FAILED, self._final_save.export_failure)
+        return self._keep_saving()
 
-    def _end(self, state: JobState, reason: str | None = None) -> None:
+    def _end(self, state: JobState, reason: str | None = None) -> State:
         self._committer.close()
         saved_step = self._committer.saved_step()
         self._output_lock.release()
         self._recorder.ended(state, reason, saved_step)
+        return State.ENDED

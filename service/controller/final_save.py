@@ -1,11 +1,10 @@
 """Takes a job whose trainers have stopped to safety: its state to storage and, at its end, its model."""
 
-import time
-import uuid
 from concurrent.futures import Future
 
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.fleet import Fleet
+from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.sources import Source
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
@@ -16,9 +15,9 @@ _RETRY_SECONDS = 5.0
 class FinalSave:
     """No method waits. Call it again until it returns True; `problem` says what holds it up."""
 
-    def __init__(self, fleet: Fleet, committer: CheckpointCommitter) -> None:
-        self._fleet = fleet
-        self._committer = committer
+    def __init__(self, fleet: Fleet, committer: CheckpointCommitter, runtime: Runtime) -> None:
+        self._fleet, self._committer = fleet, committer
+        self._clock, self._new_name = runtime.clock, runtime.new_name
         self._saving: tuple[CheckpointId, Source] | None = None
         self._exporting: Future[None] | None = None
         self._confirmed: CheckpointId | None = None
@@ -28,7 +27,7 @@ class FinalSave:
 
     @property
     def problem(self) -> str | None:
-        return self._problem if time.monotonic() < self._retry_at else None
+        return self._problem if self._clock.monotonic() < self._retry_at else None
 
     def save(self, source: Source) -> bool:
         if not isinstance(source.state, SnapshotSource) or source.step <= self._committer.newest_step:
@@ -40,8 +39,8 @@ class FinalSave:
         if self._saving and (failure := self._committer.failures.get(self._saving[0])):
             self._saving = None
             self._deferred(f"step {source.step} cannot be saved: {failure}")
-        if self._saving is None and time.monotonic() >= self._retry_at:
-            checkpoint = CheckpointId(source.step, source.state.snapshot.generation, uuid.uuid4().hex[:6])
+        if self._saving is None and self._clock.monotonic() >= self._retry_at:
+            checkpoint = CheckpointId(source.step, source.state.snapshot.generation, self._new_name())
             self._saving = checkpoint, source
             self._fleet.call("save", {node: [checkpoint, shards] for node, shards in source.shards_by_node.items()})
         return False
@@ -49,7 +48,7 @@ class FinalSave:
     def confirm(self) -> bool:
         """That the newest checkpoint is still there, before the state in memory is given up for it."""
         newest = self._committer.newest
-        if newest and newest != self._confirmed and time.monotonic() >= self._retry_at:
+        if newest and newest != self._confirmed and self._clock.monotonic() >= self._retry_at:
             try:
                 self._confirmed = newest if self._committer.is_in_place(newest) else None
             except OSError as error:
@@ -57,7 +56,7 @@ class FinalSave:
         return newest in (None, self._confirmed)
 
     def export(self, checkpoint: CheckpointId) -> bool:
-        if self._exporting is None and time.monotonic() >= self._retry_at:
+        if self._exporting is None and self._clock.monotonic() >= self._retry_at:
             self._exporting = self._committer.export(checkpoint)
         if self._exporting is None or not self._exporting.done():
             return False
@@ -74,4 +73,4 @@ class FinalSave:
         return False
 
     def _deferred(self, problem: str) -> None:
-        self._problem, self._retry_at = problem, time.monotonic() + _RETRY_SECONDS
+        self._problem, self._retry_at = problem, self._clock.monotonic() + _RETRY_SECONDS

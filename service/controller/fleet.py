@@ -1,23 +1,15 @@
-"""A job's agents, as Ray actors: starts them, hears them, and notices when one is gone."""
+"""Starts a job's agents, calls and polls them, and notices when one is gone."""
 
+import contextlib
 import itertools
-import time
 from collections.abc import Collection, Mapping, Sequence
-from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
 
-import ray
-from ray.exceptions import RayActorError, RayError, RayTaskError
-from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
-
-from everstep.service.cluster import actors
-from everstep.service.controller.messages import ControllerSettings
+from everstep.service.controller.runtime import AgentError, Agents, Clock
 from everstep.service.health.absences import Absences, find_silent
 from everstep.service.planner.hardware import Node
-from everstep.workers.agent.agent import AgentActor, AgentSettings
 from everstep.workers.contract.reports import AgentReport, Inventory, Message, RankProgress
-from everstep.workers.storage.generations import SupersededError
 
 _CALL_SECONDS = 90.0
 # A wait, and the turn that follows it, look at every agent. One for each answer would be work in the square of their
@@ -25,12 +17,10 @@ _CALL_SECONDS = 90.0
 _GATHER_SECONDS_AN_AGENT = 0.001
 _LONGEST_GATHER_SECONDS = 0.2
 
-_AgentActor = ray.remote(AgentActor)
-
 
 @dataclass
 class _Member:
-    actor: Any
+    agent: Any
     heard_at: float
     poll: Any = None
     cursor: int = 0
@@ -47,14 +37,14 @@ class News:
 
 
 class Fleet:
-    def __init__(self, settings: ControllerSettings) -> None:
-        self._settings = settings
+    def __init__(self, agents: Agents, clock: Clock, epoch: int) -> None:
+        self._agents, self._clock, self._epoch = agents, clock, epoch
         self._members: dict[str, _Member] = {}
         self.absences = Absences()
         self.cut_off: set[str] = set()  # nodes whose agents answer, but cannot reach the others
         self._news = News()
         self._progress: dict[int, list[RankProgress]] = {}  # by generation, until a report comes or an agent goes
-        self._listened_at = time.monotonic()
+        self._listened_at = self._clock.monotonic()
 
     @property
     def reports(self) -> dict[str, AgentReport]:
@@ -68,7 +58,7 @@ class Fleet:
     @property
     def unreachable(self) -> frozenset[str]:
         """Nodes that were lost, and have not been ready since."""
-        missed = self.absences.recent(time.monotonic()) | (self.cut_off & self._members.keys())
+        missed = self.absences.recent(self._clock.monotonic()) | (self.cut_off & self._members.keys())
         return frozenset(missed and missed - self.ready)
 
     def progress(self, generation: int) -> list[RankProgress]:
@@ -86,25 +76,30 @@ class Fleet:
 
     def keep(self, granted: Sequence[Node], also: Collection[str]) -> None:
         """Has an agent on each granted node, and ends those that are on neither list."""
-        for node_id in self._members.keys() - {node.id for node in granted} - set(also):
-            ray.kill(self._members.pop(node_id).actor)
+        for node_id in sorted(self._members.keys() - {node.id for node in granted} - set(also)):
+            self._agents.kill(self._members.pop(node_id).agent)
             self._progress.clear()
         for node in granted:
-            if node.id not in self._members and self.absences.may_return(node.id, time.monotonic()):
-                self._start(node)
+            if node.id not in self._members and self.absences.may_return(node.id, self._clock.monotonic()):
+                self._members[node.id] = _Member(self._agents.start(node), self._clock.monotonic())
 
     def adopt(self) -> set[str]:
         """Takes over an earlier controller's agents. One on a node that the job is leaving may hold its state."""
-        for node_id, actor in actors.find_agents(self._settings.job_id).items():
-            self._members[node_id] = _Member(actor, time.monotonic(), has_answered=True)
+        for node_id, agent in self._agents.find().items():
+            self._members[node_id] = _Member(agent, self._clock.monotonic(), has_answered=True)
         return set(self._members)
 
-    def ask(self, node_id: str, method: str, *arguments: Any) -> Future[Any]:
-        """Does not wait, and a failure loses no node."""
-        answer: Future[Any] = (
-            getattr(self._members[node_id].actor, method).remote(self._settings.epoch, *arguments).future()
-        )
-        return answer
+    def ask(self, node_id: str, method: str, *arguments: Any) -> Any:
+        """Begins a call to one agent, and returns its handle without waiting."""
+        return self._agents.call(self._members[node_id].agent, method, self._epoch, *arguments)
+
+    def take_results(self, calls: dict[str, Any]) -> dict[str, Any]:
+        """Removes the calls that have ended, and returns the results of those that succeeded. No node is lost."""
+        results, ended = {}, self._agents.wait(list(calls.values()), 0) if calls else []
+        for node_id in [node_id for node_id, call in calls.items() if call in ended]:
+            with contextlib.suppress(AgentError):
+                results[node_id] = self._agents.result(calls.pop(node_id))
+        return results
 
     def listen(self, timeout_seconds: float) -> News:
         self._wait([], 0 if self._news.messages or self._news.lost else timeout_seconds)
@@ -114,16 +109,16 @@ class Fleet:
     def call(self, method: str, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
         """Calls agents at once. One that fails or falls silent is lost, and has no result."""
         pending = {
-            getattr(self._members[node_id].actor, method).remote(self._settings.epoch, *values): node_id
+            self.ask(node_id, method, *values): node_id
             for node_id, values in arguments.items()
             if node_id in self._members
         }
-        results, deadline = {}, time.monotonic() + _CALL_SECONDS
+        results, deadline = {}, self._clock.monotonic() + _CALL_SECONDS
         while pending:
             for answer in self._wait(list(pending), 0.1):
                 node_id = pending.pop(answer)
                 results[node_id] = self._result(node_id, answer)
-            for node_id in pending.values() if time.monotonic() > deadline else ():
+            for node_id in pending.values() if self._clock.monotonic() > deadline else ():
                 self._lose(node_id, f"its agent did not finish `{method}` in {_CALL_SECONDS:g} s")
             pending = {answer: node_id for answer, node_id in pending.items() if node_id in self._members}
         return {node_id: result for node_id, result in results.items() if node_id in self._members}
@@ -135,46 +130,19 @@ class Fleet:
             self._absorb(self._members[node_id], report)
         return {node_id: inventory for node_id, (_, inventory) in answers.items()}
 
-    def _start(self, node: Node) -> None:
-        settings = self._settings
-        for_agent = AgentSettings(
-            settings.config,
-            node.address,
-            settings.secret,
-            settings.environment,
-            node_id=node.id,
-            secrets=settings.secrets,
-            compiles=settings.compiles,
-            ray_address=ray.get_runtime_context().gcs_address or "",
-            withheld_logins=settings.withheld_logins,
-        )
-        actor = _AgentActor.options(
-            name=actors.agent_name(settings.job_id, node.id),
-            namespace=actors.NAMESPACE,
-            get_if_exists=True,
-            lifetime="detached" if settings.outlives_service else None,
-            num_cpus=0,
-            max_concurrency=8,
-            enable_task_events=False,  # a poll each second would crowd all else out of Ray's dashboard
-            scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-        ).remote(for_agent)
-        self._members[node.id] = _Member(actor, time.monotonic())
-
     def _wait(self, others: list[Any], timeout_seconds: float) -> list[Any]:
         """Keeps a poll open to every agent. Returns those of `others` that are done."""
-        for member in self._members.values():
+        for node_id, member in self._members.items():
             if member.poll is None:
-                member.poll = member.actor.poll.remote(self._settings.epoch, member.cursor)
+                member.poll = self.ask(node_id, "poll", member.cursor)
         polls = {member.poll: node_id for node_id, member in self._members.items()}
         if not polls:
-            time.sleep(timeout_seconds)
+            self._clock.sleep(timeout_seconds)
             return []
         if timeout_seconds:
             gather_seconds = min(_LONGEST_GATHER_SECONDS, _GATHER_SECONDS_AN_AGENT * len(polls))
-            time.sleep(max(0, self._listened_at + gather_seconds - time.monotonic()))
-        everything = [*polls, *others]
-        ray.wait(everything, timeout=timeout_seconds)
-        done, _ = ray.wait(everything, num_returns=len(everything), timeout=0)
+            self._clock.sleep(max(0, self._listened_at + gather_seconds - self._clock.monotonic()))
+        done = self._agents.wait([*polls, *others], timeout_seconds)
         for answer in done:
             if answer in polls and (report := self._result(polls[answer], answer)):
                 self._members[polls[answer]].poll = None
@@ -186,29 +154,27 @@ class Fleet:
 
     def _result(self, node_id: str, answer: Any) -> Any:
         try:
-            return ray.get(answer)
-        except RayTaskError as error:
-            if isinstance(error.cause, SupersededError):
-                raise SupersededError from None
-            if node_id in self._members and self._members[node_id].report:
-                self._lose(node_id, f"its agent failed with {error.cause!r}")
-            else:
-                self._give_up(node_id, f"the agent cannot start: {error}")
-        except RayError as error:
-            if isinstance(error, RayActorError) and error.actor_init_failed:
-                self._give_up(node_id, f"the agent cannot start: {error}")
-            self._lose(node_id, "its agent is gone")
+            return self._agents.result(answer)
+        except AgentError as error:
+            has_reported = node_id in self._members and self._members[node_id].report
+            if error.failed_to_start or (error.start_problem and not has_reported):
+                self._give_up(node_id, f"the agent cannot start: {error.start_problem}")
+            self._lose(node_id, str(error))
 
     def _absorb(self, member: _Member, report: AgentReport) -> None:
         # A poll and a halt can both carry a message.
         unheard = min(len(report.messages), max(0, report.cursor - member.cursor))
         self._news.messages += report.messages[len(report.messages) - unheard :]
-        member.cursor, member.report, member.heard_at = max(member.cursor, report.cursor), report, time.monotonic()
+        member.cursor, member.report, member.heard_at = (
+            max(member.cursor, report.cursor),
+            report,
+            self._clock.monotonic(),
+        )
         member.has_answered = True
         self._progress.clear()
 
     def _drop_the_silent(self) -> None:
-        now = time.monotonic()
+        now = self._clock.monotonic()
         own_pause, self._listened_at = now - self._listened_at, now
         if own_pause > 1:  # the controller was not listening, which is no fault of the agents'
             for member in self._members.values():
@@ -224,9 +190,9 @@ class Fleet:
 
     def _lose(self, node_id: str, how: str) -> None:
         if member := self._members.pop(node_id, None):
-            ray.kill(member.actor)
+            self._agents.kill(member.agent)
             self._progress.clear()
-            now = time.monotonic()
+            now = self._clock.monotonic()
             self.absences.note(node_id, now)
             self._news.lost[node_id] = how
             self._news.silent_seconds = max(self._news.silent_seconds, now - member.heard_at)

@@ -1,11 +1,11 @@
 """One start of a job's trainers, and all that has been heard of it."""
 
 import collections
-import time
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from everstep.service.controller.meter import Meter
+from everstep.service.controller.runtime import Clock
 from everstep.service.domain.job_state import Worker
 from everstep.service.health.diagnosis import Signals
 from everstep.service.health.limits import RECENT_STEPS
@@ -32,19 +32,19 @@ _RECENT_GPU_REPORTS = 1000
 
 
 class Generation:
-    def __init__(self, number: int, plan: Plan, source: Source, config: AnyConfig, restarts: int = 0) -> None:
+    def __init__(self, number: int, plan: Plan, source: Source, config: AnyConfig, restarts: int, clock: Clock) -> None:
+        self._clock = clock
         self.number = number
         self.plan = plan
         self.source = source
         self.node_ids = [node.id for node in plan.nodes]
-        self.launched_at = time.monotonic()
+        self.launched_at = self._clock.monotonic()
         self.step = source.step
         self.start_seconds: float | None = None  # until the end of the first step
         self.first_step_seconds = 0.0
         self.step_seconds: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self.first_error_at: float | None = None
         self.is_ready = False
-        self.is_stopping = False
         self.under_notice: set[str] = set()
         on_gpu = plan.nodes[0].gpu_memory_bytes is not None
         self.runs_own_code = isinstance(config, CodeConfig)
@@ -86,7 +86,7 @@ class Generation:
                 return
             self.step = message.step
             if self.start_seconds is None:
-                self.start_seconds = time.monotonic() - self.launched_at
+                self.start_seconds = self._clock.monotonic() - self.launched_at
                 self.first_step_seconds = message.seconds
             else:
                 self.step_seconds.append(message.seconds)
@@ -96,7 +96,7 @@ class Generation:
             self._exits.append(message)
         elif isinstance(message, TrainerError):
             self._errors.append(message)
-            self.first_error_at = self.first_error_at or time.monotonic()
+            self.first_error_at = self.first_error_at or self._clock.monotonic()
         elif isinstance(message, TrainersReady):
             self.is_ready = True
 
@@ -110,7 +110,7 @@ class Generation:
             self._silent_seconds = self._silent_seconds or silent_seconds
 
     def signals(self, progress: Sequence[RankProgress], all_heard_since_first_error: bool) -> Signals:
-        waited = time.monotonic() - self.first_error_at if self.first_error_at else 0
+        waited = self._clock.monotonic() - self.first_error_at if self.first_error_at else 0
         return Signals(
             rank_nodes=self._rank_nodes,
             lost_nodes=self._lost_nodes,
@@ -156,7 +156,7 @@ class Generation:
     def device_of(self, rank: int | None) -> str | None:
         return None if rank is None else self._places[rank][1]
 
-    def storage_path(self, rank: int) -> tuple[str, str]:
+    def location_of(self, rank: int) -> tuple[str, str]:
         """Its node and device."""
         return self._places[rank]
 

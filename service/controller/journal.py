@@ -6,9 +6,9 @@ Files are written behind the controller's back, so slow or full storage never de
 import contextlib
 import dataclasses
 import threading
-import time
 from typing import Any
 
+from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import Entry, EntryKind
 from everstep.workers.contract.reports import LogLine, StepRecord
 from everstep.workers.storage.generations import Generations, SupersededError
@@ -42,8 +42,8 @@ def remove_journal(output: Output, job_id: str, epoch: int) -> None:
 
 
 class Journal:
-    def __init__(self, output: Output, path: StoragePath, generations: Generations) -> None:
-        self._path = path
+    def __init__(self, runtime: Runtime, path: StoragePath, generations: Generations) -> None:
+        self._path, self._clock, output = path, runtime.clock, runtime.output
         self._generations = generations
         self._logs = {EntryKind.STEP: output.steps, EntryKind.EVENT: output.events, EntryKind.LOG: output.logs}
         self._unwritten: dict[StoragePath, list[dict[str, Any]]] = {file: [] for file in (path, *self._logs.values())}
@@ -53,11 +53,12 @@ class Journal:
         self._handed_over = 0
         self._count = 0
         self._lock = threading.Lock()
-        self._flushing = threading.Lock()
-        self._closed = threading.Event()
+        self._flushing = runtime.new_lock()
+        self._flushed_at = self._clock.monotonic()
+        self._is_closed = False
         self.has_new_event = threading.Event()
         self.is_superseded = False
-        threading.Thread(target=self._keep_flushing, name="journal", daemon=True).start()
+        runtime.repeat("journal", _FLUSH_SECONDS, self._flush_if_due)
 
     @property
     def last_number(self) -> int:
@@ -76,7 +77,7 @@ class Journal:
         self._add(EntryKind.LOG, dataclasses.asdict(line))
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
-        now = time.time()
+        now = self._clock.time()
         self._add(EntryKind.EVENT, {"time": now, "kind": kind, "step": step, "message": message, **details})
         self.log(LogLine(now, None, f"{kind}: {message}"))
         self.has_new_event.set()
@@ -99,7 +100,7 @@ class Journal:
                 self._logs[EntryKind.STEP].sync()
 
     def close(self) -> None:
-        self._closed.set()
+        self._is_closed = True
         self._try_to_flush()
 
     def _add(self, kind: EntryKind, record: dict[str, Any]) -> None:
@@ -121,17 +122,16 @@ class Journal:
                     del self._segments[0]
             self._segments.append((records[-1]["number"], file))
 
-    def _keep_flushing(self) -> None:
-        flushed_at = time.monotonic()
-        while not self._closed.wait(_FLUSH_SECONDS):
-            if not self._path.is_remote or self._is_worth_a_segment(time.monotonic() - flushed_at):
-                self._try_to_flush()
-                flushed_at = time.monotonic()
+    def _flush_if_due(self) -> bool:
+        if not self._is_closed and (not self._path.is_remote or self._is_worth_a_segment()):
+            self._try_to_flush()
+            self._flushed_at = self._clock.monotonic()
+        return not self._is_closed
 
-    def _is_worth_a_segment(self, waited_seconds: float) -> bool:
+    def _is_worth_a_segment(self) -> bool:
         has_event = bool(self._unwritten[self._logs[EntryKind.EVENT]])
         is_full = len(self._unwritten[self._path]) >= _STORE_FLUSH_ENTRIES
-        return has_event or is_full or waited_seconds >= _STORE_FLUSH_SECONDS
+        return has_event or is_full or self._clock.monotonic() - self._flushed_at >= _STORE_FLUSH_SECONDS
 
     def _try_to_flush(self) -> None:
         # What could not be written is kept for the next try. Failing checkpoints tell the user of the disk.

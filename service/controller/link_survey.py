@@ -1,9 +1,9 @@
 """Tests the links between a job's nodes, keeps out those that are cut off, and lets them back once they are not."""
 
-import time
-from concurrent.futures import Future
+from typing import Any
 
 from everstep.service.controller.fleet import Fleet
+from everstep.service.controller.runtime import Clock
 from everstep.service.health.links import Link, LinkVerdict, judge_links, links_to_test, slowest_sound_speed
 from everstep.workers.contract.snapshots import Address
 
@@ -12,11 +12,11 @@ _MOST_RETESTED_PEERS = 4
 
 
 class LinkSurvey:
-    def __init__(self, fleet: Fleet) -> None:
-        self._fleet = fleet
+    def __init__(self, fleet: Fleet, clock: Clock) -> None:
+        self._fleet, self._clock = fleet, clock
         self._bad_peers: dict[str, set[str]] = {}
         self._slowest_sound_speed = 0.0
-        self._retests: dict[str, Future[dict[str, float]]] = {}
+        self._retests: dict[str, Any] = {}  # the calls under way, by node
         self._retested_at = 0.0
 
     def measure(self) -> dict[Link, float]:
@@ -35,21 +35,20 @@ class LinkSurvey:
         verdict = judge_links(speeds)
         for node_id in verdict.cut_off:
             self._fleet.cut_off.add(node_id)
-            self._fleet.absences.note(node_id, time.monotonic())
+            self._fleet.absences.note(node_id, self._clock.monotonic())
             self._bad_peers[node_id] = {end for link in verdict.bad_links if node_id in link for end in link}
             self._slowest_sound_speed = slowest_sound_speed(speeds)
         return verdict
 
     def readmit(self) -> None:
         """Never waits."""
-        for node_id in [node_id for node_id, retest in self._retests.items() if retest.done()]:
-            retest = self._retests.pop(node_id)
-            if not retest.exception() and all(speed > self._slowest_sound_speed for speed in retest.result().values()):
+        for node_id, speeds in self._fleet.take_results(self._retests).items():
+            if all(speed > self._slowest_sound_speed for speed in speeds.values()):
                 self._fleet.cut_off.discard(node_id)
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if self._fleet.cut_off and now - self._retested_at >= _RETEST_SECONDS:
             self._retested_at, addresses = now, self._addresses()
-            for node_id in (self._fleet.cut_off & self._fleet.reports.keys()) - self._retests.keys():
+            for node_id in sorted((self._fleet.cut_off & self._fleet.reports.keys()) - self._retests.keys()):
                 if self._fleet.absences.may_return(node_id, now):
                     bad = self._bad_peers[node_id]
                     peers = sorted(addresses, key=bad.__contains__, reverse=True)[:_MOST_RETESTED_PEERS]

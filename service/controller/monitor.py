@@ -6,6 +6,7 @@ from collections.abc import Collection
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.link_survey import LinkSurvey
+from everstep.service.controller.runtime import Clock
 from everstep.service.domain.events import Cause
 from everstep.service.health.diagnosis import Diagnosis, diagnose
 from everstep.service.health.limits import for_own_code, learn_limits
@@ -18,12 +19,12 @@ _POLL_SECONDS = 1  # an answer that comes sooner than this after an error may ha
 
 
 class Monitor:
-    def __init__(self, fleet: Fleet, hang_timeout_seconds: float | None) -> None:
+    def __init__(self, fleet: Fleet, clock: Clock, hang_timeout_seconds: float | None) -> None:
         self._fleet = fleet
         self._hang_timeout_seconds = hang_timeout_seconds
         self._slowest_start_seconds: float | None = None
         self._slowest_first_step: tuple[Plan | None, float] = None, 0
-        self.links = LinkSurvey(fleet)
+        self.links = LinkSurvey(fleet, clock)
 
     def diagnose(self, generation: Generation) -> Diagnosis | None:
         self._note_start(generation.start_seconds)
@@ -73,7 +74,7 @@ class Monitor:
         """One for each node that Ray is draining or whose trainers have got SIGTERM, the first time."""
         told: dict[str, list[int]] = {node_id: [] for node_id in generation.node_ids if node_id in preempted}
         for rank in (progress.rank for progress in self._fleet.progress(generation.number) if progress.told_to_end):
-            told.setdefault(generation.storage_path(rank)[0], []).append(rank)
+            told.setdefault(generation.location_of(rank)[0], []).append(rank)
         new = {node_id: ranks for node_id, ranks in told.items() if node_id not in generation.under_notice}
         generation.under_notice.update(new)
         return [

@@ -4,14 +4,13 @@ import dataclasses
 import math
 import shlex
 import statistics
-import time
 from collections.abc import Sequence
 from typing import Any
 
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.messages import ControllerSettings
-from everstep.service.controller.tracking import Tracking
+from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import QUARANTINED, SKIPPED, Cause
 from everstep.service.domain.job_state import JobState, JobStatus, Worker
 from everstep.service.health.diagnosis import Diagnosis
@@ -24,16 +23,17 @@ from everstep.workers.data.batches import data_facts, describe_data
 from everstep.workers.data.summary import data_notes
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
-from everstep.workers.storage.output import Output
 
 _STEP_LOG_SECONDS = 10
 _LARGEST_LOSS = 700  # whose exponential a float holds
+_TRACKED = ("loss", "grad_norm", "lr", "mfu", "balance_loss", "expert_load", "loss_scale")
 _TIERS = {Tier.MEMORY: "memory", Tier.PEER: "a peer's copy", Tier.STORAGE: "storage"}
 
 
 class StatusRecorder:
     def __init__(
         self,
+        runtime: Runtime,
         config: AnyConfig,
         settings: ControllerSettings,
         journal: Journal,
@@ -41,9 +41,17 @@ class StatusRecorder:
         stored_step: int,
     ) -> None:
         self._config, status = config, settings.status
-        self._tracking = Tracking(settings, journal)
-        self._journal = journal
-        last = read_last_line(Output(config.output).steps) or {"generation": 0, "step": 0, "loss": None}
+        self._journal, self._clock, self._output = journal, runtime.clock, runtime.output
+        self._tracked_step = 0
+        self._trackers = settings.tracking and runtime.open_trackers(
+            settings.tracking,
+            settings.name,
+            config.run_id,
+            runtime.output,
+            settings.environment | settings.secrets,
+            lambda problem: journal.event("tracker_failed", self._tracked_step, problem),
+        )
+        last = read_last_line(self._output.steps) or {"generation": 0, "step": 0, "loss": None}
         self._last_logged = self._last_evaluated = (last["generation"], last["step"])
         self._last_logged_at = last.get("time", 0)
         self.furthest_step = max(generations.not_rolled_back(last["generation"], last["step"]), stored_step)
@@ -66,7 +74,7 @@ class StatusRecorder:
     def status(self) -> JobStatus:
         if self._clock_began is None:
             return self._status
-        return dataclasses.replace(self._status, elapsed_seconds=time.time() - self._clock_began)
+        return dataclasses.replace(self._status, elapsed_seconds=self._clock.time() - self._clock_began)
 
     @property
     def has_trained(self) -> bool:
@@ -76,7 +84,7 @@ class StatusRecorder:
         self._status = dataclasses.replace(self._status, **changes)
 
     def measure(self, generation: Generation, progress: Sequence[RankProgress]) -> None:
-        self._status = generation.meter.read(self._status, progress, time.monotonic())
+        self._status = generation.meter.read(self._status, progress, self._clock.monotonic())
 
     def step(self, record: StepRecord, generation: Generation | None) -> bool:
         """True if the job has never been this far."""
@@ -87,7 +95,7 @@ class StatusRecorder:
         self._last_logged, self._last_logged_at = (record.generation, record.step), record.time
         record = generation.meter.completed(record) if generation else record
         self._journal.step(record)
-        self._tracking.step(record)
+        self._track(record)
         self.verified_step = record.verified_step
         is_new = record.step > self.furthest_step
         self.furthest_step = max(self.furthest_step, record.step)
@@ -120,7 +128,8 @@ class StatusRecorder:
             told = "{loss:.4f}, and perplexity {perplexity:,.2f}".format(**figures) if is_finite else str(result.loss)
             message = f"After step {result.step}, held-out loss is {told}."
             self._journal.event("evaluation", result.step, message, **figures, tokens=result.tokens)
-            self._tracking.evaluation(result.step, figures)
+            if self._trackers:
+                self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
 
     def worker_news(self, news: WorkerStarted | WorkerFailed) -> None:
         """Of Ray Train's."""
@@ -154,8 +163,8 @@ class StatusRecorder:
         resumes_itself = generation.runs_own_code and not source.state
         steps_lost = 0 if resumes_itself else self._status.step - source.step
         self.update(state=JobState.RUNNING, reason=None, step=source.step + resumes_itself * self._status.step)
-        if not resumes_itself:
-            self._tracking.rewind(source.step)
+        if self._trackers and not resumes_itself:
+            self._trackers.rewind(source.step)
         self._clock_began = self._clock_began or since - self._status.elapsed_seconds
         if self._trained_layout is None:
             facts = {"data": data_facts(self._config)} if isinstance(self._config, RunConfig) else {}
@@ -220,17 +229,24 @@ class StatusRecorder:
         saved = saved if saved_step or has_model else "Everstep holds none of its state."
         saved = "Its output cannot be read." if saved_step is None else saved
         messages = {
-            JobState.SUCCEEDED: f"The model is in {Output(self._config.output).model}."
-            if has_model
-            else "Its code has ended.",
+            JobState.SUCCEEDED: f"The model is in {self._output.model}." if has_model else "Its code has ended.",
             JobState.SUSPENDED: f"Stopped. {saved}",
             JobState.CANCELLED: f"Cancelled. {saved}",
         }
         self._event(state.value, reason or messages[state])
-        self._tracking.close()
+        if self._trackers:
+            self._trackers.close()
         self._journal.close()
         self._status, self._clock_began = dataclasses.replace(self.status, state=state, reason=reason, workers=()), None
         self._journal.has_new_event.set()
+
+    def _track(self, record: StepRecord) -> None:
+        if self._trackers:
+            self._tracked_step = record.step
+            figures = (record.metrics or {}) | {name: getattr(record, name) for name in _TRACKED}
+            figures["tokens_per_second"] = record.tokens / record.seconds or None
+            known = {f"train/{name}": value for name, value in figures.items() if value is not None}
+            self._trackers.log(record.step, record.time, known)
 
     def _event(self, kind: str, message: str, **details: Any) -> None:
         self._journal.event(kind, self._status.step, message, **details)

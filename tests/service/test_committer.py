@@ -8,6 +8,7 @@ import pytest
 
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.journal import Journal, journal_path, read_journal
+from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.cadence import RetentionPolicy
 from everstep.workers.contract.reports import CheckpointPart, FileChecksum
 from everstep.workers.contract.snapshots import CheckpointId
@@ -66,8 +67,8 @@ def test_last_verified_checkpoint_is_never_pruned(config):
 def test_controller_that_was_replaced_cannot_claim_commit_prune_or_log(config):
     output = Output(config.output)
     generations = Generations(output)
-    journal = Journal(output, journal_path(output, "job", 9), generations)
-    committer = CheckpointCommitter(config, RetentionPolicy(1), generations, journal)
+    journal = Journal(Runtime(output), journal_path(output, "job", 9), generations)
+    committer = CheckpointCommitter(Runtime(output), config, RetentionPolicy(1), generations, journal)
     save(config, 7)  # its successor
     before = {path: path.read_bytes() for path in output.root.rglob("*") if path.is_file()}
 
@@ -84,7 +85,7 @@ def test_controller_that_was_replaced_cannot_claim_commit_prune_or_log(config):
 def test_journal_keeps_what_it_cannot_write_and_hands_each_entry_over_once(config):
     output = Output(config.output)
     path = journal_path(output, "job", 9)
-    journal = Journal(output, path, Generations(output))
+    journal = Journal(Runtime(output), path, Generations(output))
     output.events.unlink()
     output.events.mkdir()  # so that it cannot be appended to
     journal.event("first", 1, "One.")

@@ -10,6 +10,7 @@ import pytest
 from everstep.api.cli.main import main
 from everstep.service.controller import journal as journals
 from everstep.service.controller.journal import Journal, journal_path, read_journal, remove_journal
+from everstep.service.controller.runtime import Runtime
 from everstep.service.runs.inputs import read_locations
 from everstep.service.runs.resolving import record_run, resolve
 from everstep.workers.agent.node_setup import prepare_node
@@ -187,7 +188,7 @@ def test_journal_waits_to_fill_a_segment_and_drops_what_was_handed_over(folder, 
     monkeypatch.setattr(journals, "_FLUSH_SECONDS", 0.01)
     output = Output(folder)
     path = journal_path(output, "job", 1)
-    journal = Journal(output, path, Generations(output))
+    journal = Journal(Runtime(output), path, Generations(output))
     for number in range(journals._STORE_FLUSH_ENTRIES):
         journal.log(LogLine(0, 0, str(number)))
     wait_for(output.logs.exists, "a full segment")

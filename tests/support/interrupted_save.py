@@ -1,4 +1,4 @@
-"""Saves a step through the real writer and archive, and dies by SIGKILL part of the way."""
+"""Saves a step through the real writer and committer, and dies by SIGKILL part of the way."""
 
 import itertools
 import os
@@ -10,6 +10,7 @@ import numpy as np
 
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.journal import Journal, journal_path
+from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.cadence import RetentionPolicy
 from everstep.workers.agent.checkpoint_writer import CheckpointWriter
 from everstep.workers.agent.outbox import Outbox
@@ -34,9 +35,9 @@ def save(config, step, calls_before_death=None, verified_step=0):
     output = Output(config.output)
     generations = Generations(output)
     generation = generations.claim(max((found.step for found in list_checkpoints(output)), default=0))
-    journal = Journal(output, journal_path(output, "job", generation), generations)
+    journal = Journal(Runtime(output), journal_path(output, "job", generation), generations)
     committer, pool, outbox = (
-        CheckpointCommitter(config, RetentionPolicy(1), generations, journal),
+        CheckpointCommitter(Runtime(output), config, RetentionPolicy(1), generations, journal),
         SlotPool(1 << 30),
         Outbox(),
     )

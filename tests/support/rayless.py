@@ -10,8 +10,9 @@ from types import SimpleNamespace
 import numpy as np
 
 from everstep.service.cluster import actors
-from everstep.service.controller import actor, fleet
+from everstep.service.controller import actor, ray_agents
 from everstep.service.controller.controller import Controller
+from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import EntryKind
 from everstep.service.domain.users import ADMIN
 from everstep.service.leader.job_driver import JobDriver
@@ -94,12 +95,12 @@ class Rayless:
         self.nodes = [cpu_node("node", "127.0.0.1", devices, 1 << 34)]
         self.jobs = Jobs(Store(open_database(f"sqlite:///{folder}/jobs.db")), self.nodes)
         self.launches, self.held, self._drivers, self._actors = {}, {}, {}, {}
-        for module in (fleet, actor):
+        for module in (ray_agents, actor):
             monkeypatch.setattr(module, "ray", self)
             monkeypatch.setattr(module, "NodeAffinitySchedulingStrategy", lambda *_, **__: None)
         monkeypatch.setattr(actors, "ray", self)
         monkeypatch.setattr(actor, "_lasting_node", lambda: "")
-        monkeypatch.setattr(fleet, "_AgentActor", self._actor_class(self._new_agent))
+        monkeypatch.setattr(ray_agents, "_AgentActor", self._actor_class(self._new_agent))
         monkeypatch.setattr(actor, "ControllerActor", self._actor_class(self._new_controller))
         self.util = SimpleNamespace(
             list_named_actors=lambda **_: [{"name": name, "namespace": actors.NAMESPACE} for name in [*self._actors]]
@@ -211,15 +212,16 @@ class Rayless:
     def _new_agent(self, name, settings):
         return ScriptedAgent(settings, self.launches.setdefault(actors.job_of(name), []))
 
-    def _new_controller(self, name, settings, orders):
-        controller = Controller(settings, orders)
+    def _new_controller(self, name, settings, directives):
+        runtime = Runtime(Output(settings.config.output))
+        controller = Controller(settings, directives, ray_agents.RayAgents(settings), runtime)
 
         def run():
             with contextlib.suppress(SystemExit):
                 controller.run()
 
         def die():
-            controller.brief = lambda *_: actor.RayError("its process died")
+            controller.exchange = lambda *_: actor.RayError("its process died")
             controller._fleet.listen = lambda _: sys.exit()
             thread.join()
             controller._journal.close()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from everstep.service.controller.spike_answers import accepted_batch
+from everstep.service.controller.spike_handler import accepted_batch
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Spike
 from everstep.workers.trainer.resilience.spikes import find_excess

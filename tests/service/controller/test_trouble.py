@@ -56,7 +56,7 @@ def test_controller_that_raises_is_replaced_and_loses_no_step(service, monkeypat
     assert any("Traceback" in line["text"] for line in service.records(job, EntryKind.LOG))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_tend_nodes")])
+@pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_keep_agents")])
 def test_job_whose_controllers_keep_raising_is_saved_before_it_fails(service, monkeypatch, owner, name):
     job = service.start()
     service.train(job, 1)

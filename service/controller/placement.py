@@ -5,10 +5,10 @@ import dataclasses
 import math
 import statistics
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from everstep.service.controller.messages import Directives
+from everstep.service.controller.runtime import Clock
 from everstep.service.health.quarantine import WHOLE_NODE
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured
 from everstep.service.planner.demand import Demand
@@ -39,10 +39,12 @@ class _DevicesOf:
         return self._devices
 
 
-class Placing:
-    def __init__(self, directives: Directives, sized: Callable[[Demand], Demand] = lambda demand: demand) -> None:
+class Placement:
+    def __init__(
+        self, directives: Directives, clock: Clock, sized: Callable[[Demand], Demand] = lambda demand: demand
+    ) -> None:
         """`sized` applies what the service may not have heard yet: the size that a script must keep."""
-        self.directives, self._sized = directives, sized
+        self.directives, self._clock, self._sized = directives, clock, sized
         self.in_use: Devices = devices_of(directives.nodes)
         self._nodes_in_use: tuple[Devices, set[str]] = frozenset(), set()
         self._memory_share = 1.0
@@ -82,7 +84,7 @@ class Placing:
 
     @property
     def slowdowns(self) -> dict[tuple[str, str], float]:
-        return _unexpired(self._avoided)
+        return self._unexpired(self._avoided)
 
     @property
     def under_notice(self) -> set[str]:
@@ -109,7 +111,7 @@ class Placing:
 
     def avoid_node(self, node_id: str) -> None:
         """It has given notice, and is used only if the job cannot train without it."""
-        until = time.monotonic() + _NOTICE_SECONDS
+        until = self._clock.monotonic() + _NOTICE_SECONDS
         node = next((node for node in self.held if node.id == node_id), None)
         # Also its CPUs that the job does not have, or the scheduler would offer those.
         others = range(node.device_count) if node and not node.gpu_memory_bytes else ()
@@ -119,12 +121,12 @@ class Placing:
     def note_slowdown(self, node_id: str, device: str, slowdown: float) -> None:
         """The scheduler decides whether the job gains by leaving it. 1 forgives it."""
         if node_id not in self.under_notice:
-            until = time.monotonic() + _SLOW_SECONDS if slowdown > 1 else 0
+            until = self._clock.monotonic() + _SLOW_SECONDS if slowdown > 1 else 0
             self._avoided = self._avoided | {(node_id, device): (slowdown, until)}
 
     def note_speed(self, node_id: str, device: str, speed: float) -> None:
         """1 is that of the others. It is forgotten with the slowdown, as nothing times a device that the job left."""
-        now = time.monotonic()
+        now = self._clock.monotonic()
         if ((node_id, device) in self._speeds) != (speed < 1):
             self._speeds_changed_at = now
         self._stragglers = self._stragglers | {(node_id, device): (speed, now + _SLOW_SECONDS if speed < 1 else 0)}
@@ -137,7 +139,7 @@ class Placing:
 
     def should_share_rows_anew(self, current: Plan) -> bool:
         """Once the scheduler has had time to take a slow device away, and has not."""
-        if time.monotonic() - self._speeds_changed_at < _SCHEDULER_SECONDS:
+        if self._clock.monotonic() - self._speeds_changed_at < _SCHEDULER_SECONDS:
             return False
         self._speeds_changed_at = math.inf
         even = dataclasses.replace(current, layout=dataclasses.replace(current.layout, row_shares=()))
@@ -185,7 +187,7 @@ class Placing:
 
     @property
     def _speeds(self) -> dict[tuple[str, str], float]:
-        return _unexpired(self._stragglers)
+        return self._unexpired(self._stragglers)
 
     def _is_whole(self, devices: Devices, granted: Devices) -> bool:
         """Tuples compare the same sets at no cost, where sets would compare each device."""
@@ -236,7 +238,6 @@ class Placing:
         size = min(count_of(nodes), demand.max_devices or count_of(nodes))
         return plan(demand, nodes, self._measured_for_size.setdefault(size, self._measured))
 
-
-def _unexpired(figures: Mapping[tuple[str, str], tuple[float, float]]) -> dict[tuple[str, str], float]:
-    now = time.monotonic()
-    return {device: figure for device, (figure, until) in figures.items() if now < until}
+    def _unexpired(self, figures: Mapping[tuple[str, str], tuple[float, float]]) -> dict[tuple[str, str], float]:
+        now = self._clock.monotonic()
+        return {device: figure for device, (figure, until) in figures.items() if now < until}

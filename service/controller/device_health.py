@@ -1,10 +1,9 @@
 """What becomes of the devices and nodes that faults name."""
 
-import time
-
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
-from everstep.service.controller.placing import Placing
+from everstep.service.controller.placement import Placement
+from everstep.service.controller.runtime import Clock
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import Cause
 from everstep.service.health.diagnosis import Diagnosis, Distrust, diagnose_gpu
@@ -13,11 +12,9 @@ from everstep.service.health.xids import is_hardware
 from everstep.workers.contract.gpu_reports import GpuReport
 
 
-class Culprits:
-    def __init__(self, placing: Placing, recorder: StatusRecorder, journal: Journal) -> None:
-        self._journal = journal
-        self._placing = placing
-        self._recorder = recorder
+class DeviceHealth:
+    def __init__(self, placement: Placement, recorder: StatusRecorder, journal: Journal, clock: Clock) -> None:
+        self._placement, self._recorder, self._journal, self._clock = placement, recorder, journal, clock
         self._strikes: list[Strike] = []
         self._condemned: dict[tuple[str, str], GpuReport] = {}
 
@@ -48,16 +45,16 @@ class Culprits:
         for path, report in list(self._condemned.items()):
             if generation is None or generation.rank_on(*path) is None:
                 del self._condemned[path]
-                if self._placing.may_use(*path):
+                if self._placement.may_use(*path):
                     fault = diagnose_gpu(report, None)
                     self._recorder.finding(fault, report.device)
                     self._quarantine(Strike(*path, self._recorder.status.step, Cause.DEVICE), fault)
 
     def judge_pace(self, generation: Generation) -> None:
         assert generation.pace
-        known = self._placing.slowdowns
+        known = self._placement.slowdowns
         for rank, lag in generation.pace.stragglers().items():
-            node_id, device = generation.storage_path(rank)
+            node_id, device = generation.location_of(rank)
             if (node_id, device) not in known:
                 summary = (
                     f"rank {rank} computes for {lag.compute_seconds:.3g} s a step, where others like it take "
@@ -65,18 +62,18 @@ class Culprits:
                 )
                 evidence = {**vars(lag), "slowdown": lag.slowdown}
                 self._recorder.finding(Diagnosis(Cause.STRAGGLER, summary, rank, node_id, evidence=evidence), device)
-            self._placing.note_slowdown(node_id, device, lag.slowdown)
-            self._placing.note_speed(node_id, device, lag.expected_seconds / lag.compute_seconds)
+            self._placement.note_slowdown(node_id, device, lag.slowdown)
+            self._placement.note_speed(node_id, device, lag.expected_seconds / lag.compute_seconds)
         for path in known:
             if (rank_there := generation.rank_on(*path)) is not None and generation.pace.keeps_up(rank_there):
-                self._placing.note_slowdown(*path, 1)
-                self._placing.note_speed(*path, 1)
+                self._placement.note_slowdown(*path, 1)
+                self._placement.note_speed(*path, 1)
 
     def heed(self, notice: Diagnosis, generation: Generation) -> None:
         assert notice.node_id
-        self._placing.avoid_node(notice.node_id)
-        self._recorder.fault(notice, time.time(), generation.device_of(notice.rank))
+        self._placement.avoid_node(notice.node_id)
+        self._recorder.fault(notice, self._clock.time(), generation.device_of(notice.rank))
 
     def _quarantine(self, culprit: Strike, fault: Diagnosis) -> None:
-        self._placing.shun(culprit.node_id, culprit.device, self._journal.last_number + 1)
+        self._placement.shun(culprit.node_id, culprit.device, self._journal.last_number + 1)
         self._recorder.quarantined(culprit, fault)

@@ -2,7 +2,7 @@ import dataclasses
 import time
 
 from everstep.service.controller.messages import Directives
-from everstep.service.controller.placing import Placing
+from everstep.service.controller.placement import Placement
 from everstep.service.domain.job_state import DesiredState
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import cpu_node
@@ -13,13 +13,13 @@ from tests.support.specs import architecture
 NODES = tuple(cpu_node(name, "", 1, 1 << 34) for name in "abcd")
 
 
-def placing():
+def placement():
     shape = architecture(hidden_size=1024, intermediate_size=4096, num_hidden_layers=16)
-    return Placing(Directives(DesiredState.RUN, Demand(shape, 128, 32, Precision.FP32, tp=1, pp=1), NODES))
+    return Placement(Directives(DesiredState.RUN, Demand(shape, 128, 32, Precision.FP32, tp=1, pp=1), NODES), time)
 
 
 def test_margin_after_out_of_memory_never_keeps_a_shrunk_job_from_starting():
-    job = placing()
+    job = placement()
     first = job.take("abcd")
     job.use_less_memory_than(first)
     assert job.take("abcd").layout.micro_batch_size < first.layout.micro_batch_size
@@ -27,7 +27,7 @@ def test_margin_after_out_of_memory_never_keeps_a_shrunk_job_from_starting():
 
 
 def test_running_out_of_memory_again_and_again_ends_at_one_row():
-    job = Placing(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32, 2, 2), NODES[:2]))
+    job = Placement(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32, 2, 2), NODES[:2]), time)
     sizes = []
     for _ in range(6):
         job.use_less_memory_than(failed := job.take("ab"))
@@ -36,7 +36,7 @@ def test_running_out_of_memory_again_and_again_ends_at_one_row():
 
 
 def test_shunned_device_is_left_out_until_the_service_has_taken_it_away_and_given_it_back():
-    job = placing()
+    job = placement()
     directives = job.directives
     job.shun("a", "cpu:0")
     job.obey(directives)
@@ -47,7 +47,7 @@ def test_shunned_device_is_left_out_until_the_service_has_taken_it_away_and_give
 
 
 def test_spare_stands_in_for_a_granted_node_but_the_job_never_grows_onto_it():
-    job = Placing(Directives(DesiredState.RUN, placing().directives.demand, NODES[:2], spares=NODES[2:]))
+    job = Placement(Directives(DesiredState.RUN, placement().directives.demand, NODES[:2], spares=NODES[2:]), time)
     assert [node.id for node in job.take("abcd").nodes] == ["a", "b"]
     standing_in = job.take("bcd")
     assert [node.id for node in standing_in.nodes] == ["b", "c"]
@@ -57,7 +57,7 @@ def test_spare_stands_in_for_a_granted_node_but_the_job_never_grows_onto_it():
 
 
 def test_node_under_notice_is_used_only_if_the_job_cannot_do_without_it():
-    job = placing()
+    job = placement()
     job.avoid_node("a")
     assert [node.id for node in job.take("ab").nodes] == ["b"]
     assert [node.id for node in job.take("a").nodes] == ["a"]
@@ -66,7 +66,7 @@ def test_node_under_notice_is_used_only_if_the_job_cannot_do_without_it():
 
 
 def test_straggler_that_is_trusted_again_gets_its_even_share_of_the_rows(monkeypatch):
-    job = placing()
+    job = placement()
     job.note_slowdown("a", "cpu:0", 2)
     job.note_speed("a", "cpu:0", 0.5)
     assert job.take("abcd").layout.row_shares
@@ -76,7 +76,7 @@ def test_straggler_that_is_trusted_again_gets_its_even_share_of_the_rows(monkeyp
 
 
 def test_growth_can_be_held_back_but_not_the_leaving_of_a_device_that_was_taken_away():
-    job = placing()
+    job = placement()
     small = job.take("ab")
     assert [job.should_leave(small, "abcd", "", may_grow) for may_grow in (False, True)] == [False, True]
     job.obey(Directives(DesiredState.RUN, job.directives.demand, NODES[1:]))
@@ -84,14 +84,14 @@ def test_growth_can_be_held_back_but_not_the_leaving_of_a_device_that_was_taken_
 
 
 def test_resize_is_not_held_back_with_growth():
-    job = placing()
+    job = placement()
     small = job.take("ab")
     job.obey(dataclasses.replace(job.directives, demand=dataclasses.replace(job.directives.demand, min_devices=4)))
     assert job.should_leave(small, "abcd", "", may_grow=False)
 
 
 def test_shunned_device_is_back_if_the_service_has_read_of_it_and_still_grants_it():
-    job, devices = placing(), []
+    job, devices = placement(), []
     job.shun("a", "cpu:0", journal_entry=7)
     for journal_read in (6, 7):
         job.obey(job.directives, journal_read)
@@ -101,7 +101,7 @@ def test_shunned_device_is_back_if_the_service_has_read_of_it_and_still_grants_i
 
 def shrunk(steps_left):
     """It trains on two of its four nodes, at 10 ms a step."""
-    job = Placing(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32), NODES))
+    job = Placement(Directives(DesiredState.RUN, Demand(architecture(), 32, 8, Precision.FP32), NODES), time)
     small = job.take("ab")
     job.note_steps(small.layout, [0.01] * 3, steps_left)
     return job, small
@@ -121,14 +121,14 @@ def test_resize_is_obeyed_however_few_steps_are_left():
 
 
 def test_job_with_its_own_code_always_grows():
-    job = Placing(Directives(DesiredState.RUN, Demand(None, 1, 1, Precision.FP32), NODES))
+    job = Placement(Directives(DesiredState.RUN, Demand(None, 1, 1, Precision.FP32), NODES), time)
     assert job.should_leave(job.take("ab"), "abcd", "")
 
 
 def on_gpus():
     nodes = tuple(like_nodes("8x8:h100-80gb", 256e9))
     shape = architecture(hidden_size=4096, intermediate_size=14336, num_hidden_layers=32, num_attention_heads=32)
-    job = Placing(Directives(DesiredState.RUN, Demand(shape, 2048, 64, Precision.BF16), nodes))
+    job = Placement(Directives(DesiredState.RUN, Demand(shape, 2048, 64, Precision.BF16), nodes), time)
     return job, [node.id for node in nodes]
 
 

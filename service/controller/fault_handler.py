@@ -1,11 +1,10 @@
 """The answer to a fault: what is no longer trusted, who is blamed, and whether and when the job goes on."""
 
-import time
-
-from everstep.service.controller.culprits import Culprits
+from everstep.service.controller.device_health import DeviceHealth
 from everstep.service.controller.generation import Generation
-from everstep.service.controller.placing import Placing
-from everstep.service.controller.resumption import Resumption
+from everstep.service.controller.placement import Placement
+from everstep.service.controller.runtime import Clock
+from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import Cause
 from everstep.service.health.absences import Absences
@@ -19,19 +18,18 @@ _CALM_SECONDS = 600  # for code that marks no steps, running this long counts as
 _ANY_NODE = ""  # a machine that comes and goes may have a new id each time
 
 
-class Response:
+class FaultHandler:
     def __init__(
         self,
-        resumption: Resumption,
-        placing: Placing,
-        culprits: Culprits,
+        sources: SourceSelector,
+        placement: Placement,
+        device_health: DeviceHealth,
         recorder: StatusRecorder,
+        clock: Clock,
         skips_non_finite: bool,
     ) -> None:
-        self._resumption = resumption
-        self._placing = placing
-        self._culprits = culprits
-        self._recorder = recorder
+        self._sources, self._placement, self._device_health = sources, placement, device_health
+        self._recorder, self._clock = recorder, clock
         self._skips_non_finite = skips_non_finite
         self._streak: list[Diagnosis] = []
         self._node_losses = Absences()
@@ -42,7 +40,7 @@ class Response:
 
     @property
     def may_grow(self) -> bool:
-        return self._node_losses.may_return(_ANY_NODE, time.monotonic())
+        return self._node_losses.may_return(_ANY_NODE, self._clock.monotonic())
 
     def note_progress(self) -> None:
         self._streak.clear()
@@ -50,31 +48,31 @@ class Response:
     def fail(self, reason: str) -> None:
         self.failure = self.failure or reason
 
-    def answer(self, fault: Diagnosis, generation: Generation, noticed_at: float) -> None:
+    def handle(self, fault: Diagnosis, generation: Generation, noticed_at: float) -> None:
         self.suspects_a_device = (fault.cause, fault.distrust) == (Cause.CORRUPTION, Distrust.UNVERIFIED)
         device, state = generation.device_of(fault.rank), generation.source.state
         if fault.distrust is Distrust.SOURCE and state:
-            self._resumption.distrust(state, fault.summary)
+            self._sources.distrust(state, fault.summary)
             if isinstance(state, CheckpointId):  # it has an event of its own, and costs no restart
                 return
         # A newcomer that fails its first test has touched nothing.
         is_newcomer = fault.cause is Cause.DEVICE and (fault.node_id, device) not in self.trained_on
         if fault.distrust is Distrust.UNVERIFIED and not is_newcomer:
-            self._resumption.distrust_unverified()
+            self._sources.distrust_unverified()
         if fault.cause in (Cause.NODE_LOST, Cause.NETWORK):
-            self._node_losses.note(_ANY_NODE, time.monotonic())
+            self._node_losses.note(_ANY_NODE, self._clock.monotonic())
         self._recorder.fault(fault, noticed_at, device)
-        culprit = self._culprits.blame(fault, device)
+        culprit = self._device_health.blame(fault, device)
         if culprit and culprit.device and fault.distrust is Distrust.NONE and fault.cause in _SILENT_CAUSES:
-            self._resumption.distrust_unverified()  # not all that it did wrong need have been seen
-        if fault.cause is Cause.NODE_LOST and fault.node_id in self._placing.under_notice:
+            self._sources.distrust_unverified()  # not all that it did wrong need have been seen
+        if fault.cause is Cause.NODE_LOST and fault.node_id in self._placement.under_notice:
             return
         if generation.step > generation.source.step:  # lost nodes do not add up while steps are repeated
             self._streak = [earlier for earlier in self._streak if earlier.cause is not Cause.NODE_LOST]
         if (
             generation.runs_own_code
             and not generation.step
-            and time.monotonic() - generation.launched_at > _CALM_SECONDS
+            and self._clock.monotonic() - generation.launched_at > _CALM_SECONDS
         ):
             self._streak = [earlier for earlier in self._streak if may_be_same_bug(earlier, fault)]
         self._streak.append(fault)
@@ -82,8 +80,8 @@ class Response:
         if isinstance(decision, Fail):
             self.fail(decision.reason)
             return
-        self.restart_at = time.monotonic() + decision.delay_seconds
+        self.restart_at = self._clock.monotonic() + decision.delay_seconds
         if decision.with_less_memory:
-            self._placing.use_less_memory_than(generation.plan)
+            self._placement.use_less_memory_than(generation.plan)
         if decision.without_the_batch and fault.step:
-            self._resumption.skip_batch(fault.step)
+            self._sources.skip_batch(fault.step)

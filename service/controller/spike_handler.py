@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from everstep.service.controller.journal import Journal
-from everstep.service.controller.resumption import Resumption
+from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.domain.events import ROLLED_BACK
 from everstep.workers.contract.reports import Spike
 from everstep.workers.storage.json_lines import read_lines
@@ -33,15 +33,15 @@ def accepted_batch(events: Iterable[Mapping[str, Any]]) -> int:
     return accepted
 
 
-class SpikeAnswers:
-    def __init__(self, policy: str, output: Output, resumption: Resumption, journal: Journal) -> None:
-        self._policy, self._resumption, self._journal = policy, resumption, journal
+class SpikeHandler:
+    def __init__(self, policy: str, output: Output, sources: SourceSelector, journal: Journal) -> None:
+        self._policy, self._sources, self._journal = policy, sources, journal
         self.stops_trainers = policy != "alert"
         self.suspension: str | None = None  # why
         self.accepted_batch = accepted_batch(read_lines(output.events) if self.stops_trainers else ())
         self._last_step = self._in_a_row = 0
 
-    def answer(self, spike: Spike) -> None:
+    def handle(self, spike: Spike) -> None:
         # A curve that has moved up for good would raise an alert at each step, until that is its new level.
         follows_last, self._last_step = spike.step - self._last_step == spike.is_applied, spike.step
         self._in_a_row = self._in_a_row + 1 if follows_last else 1
@@ -58,6 +58,6 @@ class SpikeAnswers:
         rows = [dataclasses.asdict(row) for row in spike.rows]
         self._journal.event("spike", spike.step, message, action=action, **details, rows=rows)
         if action == "skip":
-            self._resumption.skip_batch(spike.step, "it is a spike")
+            self._sources.skip_batch(spike.step, "it is a spike")
         elif action == "suspend":
             self.suspension = message

@@ -15,11 +15,11 @@ from everstep.workers.contract.reports import LoopStarted, RankState
 from everstep.workers.storage.output import Output
 
 
-class Script:
+class RestartGuard:
     """For a job that has no `command`, it changes and forbids nothing."""
 
-    def __init__(self, settings: ControllerSettings, recorder: StatusRecorder) -> None:
-        self._settings, self._recorder, self._output = settings, recorder, Output(settings.config.output)
+    def __init__(self, settings: ControllerSettings, output: Output, recorder: StatusRecorder) -> None:
+        self._settings, self._recorder, self._output = settings, recorder, output
         self._is_command = isinstance(settings.config, CodeConfig) and bool(settings.config.command)
         self.history = ScriptHistory()
         if self._is_command:

@@ -18,14 +18,17 @@ from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 
 
-class Resumption:
+class SourceSelector:
     def __init__(
-        self, config: AnyConfig, committer: CheckpointCommitter, generations: Generations, recorder: StatusRecorder
+        self,
+        config: AnyConfig,
+        output: Output,
+        committer: CheckpointCommitter,
+        generations: Generations,
+        recorder: StatusRecorder,
     ) -> None:
-        self.config = config
-        self._committer = committer
-        self._generations = generations
-        self._recorder = recorder
+        self.config, self._output = config, output
+        self._committer, self._generations, self._recorder = committer, generations, recorder
         self._damaged_snapshots: set[SnapshotId] = set()
         self._last_trusted_step: int | None = None
 
@@ -53,7 +56,7 @@ class Resumption:
     def skip_batch(self, step: int, why: str = "it is not finite") -> None:
         """Stores the skip with the run. If that fails, the batch comes again, and so does this."""
         assert isinstance(self.config, RunConfig)
-        output, data = Output(self.config.output), self.config.data
+        output, data = self._output, self.config.data
         config = dataclasses.replace(self.config, data=without_batch_of(data, step))
         with contextlib.suppress(OSError, InputError):
             self._generations.check_current()
