@@ -1,0 +1,53 @@
+"""Runs seeded schedules, or replays one and prints all that happened.
+
+Usage: python -m tests.simulation [--schedules N] [--first SEED] [--seed SEED]
+"""
+
+import argparse
+import collections
+import sys
+import time
+
+from tests.simulation.invariants import ViolationError
+from tests.simulation.schedules import draw, run_schedule
+from tests.simulation.world import tiny_run
+
+_SEEDS_SHOWN = 8
+
+
+def replay(seed):
+    print(draw(seed)[0])
+    try:
+        world, violation = run_schedule(seed), None
+    except ViolationError as error:
+        world, violation = error.world, error
+    for seconds, text in sorted(world.history, key=lambda line: line[0]):
+        print(f"{seconds:8.3f}  {text}")
+    print(violation or "Every invariant holds.")
+    return violation is None
+
+
+def explore(seeds):
+    tiny_run()
+    began, failures = time.monotonic(), collections.defaultdict(list)
+    for count, seed in enumerate(seeds, 1):
+        try:
+            run_schedule(seed)
+        except Exception as error:
+            failures[getattr(error, "invariant", repr(error))].append(seed)
+        if count % 10_000 == 0 or count == len(seeds):
+            seconds, failed = time.monotonic() - began, sum(map(len, failures.values()))
+            print(f"{count:,} schedules in {seconds:.0f} s, {seconds / count * 1000:.1f} ms each: {failed} failed")
+    for invariant, failed in failures.items():
+        print(f"{len(failed):,} times, {invariant}. Seeds: {', '.join(map(str, failed[:_SEEDS_SHOWN]))}")
+    return not failures
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("--schedules", type=int, default=2000)
+    parser.add_argument("--first", type=int, default=0)
+    parser.add_argument("--seed", type=int)
+    options = parser.parse_args()
+    seeds = range(options.first, options.first + options.schedules)
+    sys.exit(not (explore(seeds) if options.seed is None else replay(options.seed)))

@@ -1,0 +1,245 @@
+"""Stands in for the service: it runs the real scheduler, and keeps a real controller on each job as JobDriver does."""
+
+import dataclasses
+from types import SimpleNamespace
+
+from everstep.service.controller.controller import Controller
+from everstep.service.controller.journal import journal_path, read_journal
+from everstep.service.controller.messages import ControllerSettings, Directives
+from everstep.service.controller.runtime import Runtime
+from everstep.service.domain.events import QUARANTINED, EntryKind
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus
+from everstep.service.scheduler.allocation import Claim, Standing, allocate, devices_of
+from everstep.service.scheduler.restrictions import Bar, Restriction, usable
+from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.output import Output
+from tests.simulation.agents import Network
+from tests.simulation.clock import Lock, Process, Worker
+from tests.simulation.storage import MemoryPath
+
+SILENCE_SECONDS = 15
+_EXPORT_SECONDS = 0.5
+
+
+class ControllerProcess(Process):
+    def __init__(self, world, job, settings, directives):
+        super().__init__(world.clock)
+        self.job, self.epoch, self.network, self.controller = job, settings.epoch, Network(world, job), None
+        self.answered_at, self.has_failed_to_start = world.clock.now, False
+        runtime = Runtime(
+            job.output,
+            world.clock,
+            new_worker=lambda name: Worker(self),
+            repeat=self.repeat,
+            new_lock=Lock,
+            new_name=lambda: f"n{world.new_number()}",
+            lock_output=lambda output: SimpleNamespace(release=lambda: None),
+            export_model=job.export,
+        )
+
+        def run():
+            try:
+                self.controller = Controller(settings, directives, self.network, runtime)
+            except OSError:
+                self.has_failed_to_start = True
+            else:
+                self.controller.run()
+
+        self.spawn(run)
+
+
+class Job:
+    """What the database holds of a job, and what exists of it in the cluster."""
+
+    def __init__(self, world, name, config, record, demand, priority):
+        self._world, self.id, self.config, self.demand, self.priority = world, name, config, demand, priority
+        self.output = Output(MemoryPath(world.store, f"memory://{name}"))
+        world.store.objects[str(self.output.record)] = record
+        self.desired, self.status, self.operations, self.rollback = DesiredState.RUN, JobStatus(), (), False
+        self.queued_at, self.started_at, self.standing = world.clock.now, None, Standing()
+        self.process = self.report = self.directives = self.yields = self.how_lost = None
+        self.epoch = self.cursor = self.interruptions = 0
+        self.held, self.events = frozenset(), []
+        self.agents, self.generations, self.bad_batches = {}, {}, set()
+        self.parents = {}  # of each state that a step has made, the state before it
+        self.exported = None
+
+    @property
+    def trainers(self):
+        """The newest generation's, if they are running."""
+        newest = self.generations and self.generations[max(self.generations)]
+        return newest if newest and newest.is_running else None
+
+    def agent_at(self, address):
+        agent = self.agents.get(address.host)
+        return agent if agent and agent.address == address else None
+
+    def read_checkpoint(self, checkpoint):
+        for shard in CheckpointFiles(self.output, checkpoint).open():
+            shard.check_header()
+            if str(shard.path) in self._world.store.rotten:
+                raise DamagedStateError(str(shard.path), "fails its checksum")
+
+    def export(self, config, checkpoint, destination):
+        self._world.clock.sleep(_EXPORT_SECONDS)
+        self.read_checkpoint(checkpoint)
+        (destination / "config.json").overwrite(b"{}")
+        self.exported = checkpoint
+
+
+class Service:
+    def __init__(self, world):
+        self._world, self._clock = world, world.clock
+        self.jobs, self.restrictions, self.processes = [], [], []
+        self.down_until = 0
+        self.can_kill_controllers = True
+        self._last_allocation = None, None
+
+    def reconcile(self):
+        if self._clock.now < self.down_until:
+            return
+        active = [job for job in self.jobs if job.status.state.is_active and self._is_schedulable(job)]
+        nodes = [machine.node for machine in self._world.machines.values() if not machine.is_dead]
+        claims = [self._claim(job) for job in active]
+        question = claims, nodes, [*self.restrictions], {job.id: job.held for job in self.jobs if job.held}
+        if question != self._last_allocation[0]:  # most passes change nothing
+            grants = allocate(claims, usable(nodes, self.restrictions), question[3], now=self._clock.now)
+            self._last_allocation = question, grants
+        for job in active:
+            self._drive(job, self._last_allocation[1][job.id])
+
+    def resume(self, job):
+        job.desired = DesiredState.RUN
+        if not job.status.state.is_active and job.status.state is not JobState.SUCCEEDED:
+            job.status, job.queued_at = dataclasses.replace(job.status, state=JobState.QUEUED), self._clock.now
+
+    def _is_schedulable(self, job):
+        if not job.process and job.desired is not DesiredState.RUN:
+            state = JobState.CANCELLED if job.desired is DesiredState.CANCEL else JobState.SUSPENDED
+            self._end(job, dataclasses.replace(job.status, state=state))
+            return False
+        if not job.process and job.rollback:
+            try:
+                self._roll_back(job)
+            except OSError:
+                return False
+        return True
+
+    def _roll_back(self, job):
+        steps = [0, *(checkpoint.step for checkpoint in list_checkpoints(job.output))]
+        step = self._world.chance.choice(steps)
+        self._world.note(f"{job.id} is rolled back to step {step}")
+        Generations(job.output).claim(step, rollback=f"rollback {self._world.new_number()}")
+        job.rollback, job.status = False, dataclasses.replace(job.status, step=step)
+
+    def _claim(self, job):
+        report = job.report
+        return Claim(
+            job.id,
+            job.demand,
+            unreachable=report.unreachable if report else (),
+            is_saved=not (report.in_use if report else job.process),
+            in_use=report.in_use if report else frozenset(),
+            slowdowns=dict(report.slowdowns) if report else {},
+            priority=job.priority,
+            queued_at=job.queued_at,
+            started_at=job.started_at if job.process else None,
+            is_leaving=job.desired is not DesiredState.RUN or job.yields is not None,
+            standing=job.standing,
+        )
+
+    def _drive(self, job, grant):
+        job.standing, may_use = grant.standing, job.held if job.process else frozenset()
+        if job.report:
+            may_use = job.report.in_use | devices_of(job.directives.nodes + job.directives.spares)
+        machines = self._world.machines
+        job.held = frozenset(device for device in grant.devices | may_use if not machines[device[0]].is_dead)
+        desired = job.desired
+        if desired is DesiredState.RUN and job.process:
+            job.yields = job.yields or grant.must_yield
+            desired = DesiredState.PAUSE if job.yields or job.rollback else desired
+        preempted = frozenset(one.node_id for one in self.restrictions if one.bar is Bar.PREEMPTED)
+        directives = Directives(desired, job.demand, grant.nodes, preempted, grant.spares, acts=job.operations)
+        if job.how_lost:
+            self._replace_controller(job, directives)
+        elif job.process:
+            self._exchange(job, directives)
+        elif not grant.shortage:
+            job.started_at = self._clock.now
+            self._start_controller(job, directives)
+
+    def _start_controller(self, job, directives):
+        setup, state = self._world.setup, JobState.RECOVERING if job.how_lost else JobState.STARTING
+        job.epoch, job.cursor, job.status = job.epoch + 1, 0, dataclasses.replace(job.status, state=state, reason=None)
+        settings = ControllerSettings(
+            job.id,
+            job.epoch,
+            job.config,
+            secret="",
+            status=job.status,
+            replaces_lost_controller=bool(job.how_lost),
+            how_lost=job.how_lost or "",
+            checkpoint_every_steps=setup.checkpoint_every_steps,
+            checkpoints_kept=setup.checkpoints_kept,
+            milestone_every_steps=setup.milestone_every_steps,
+            replay_every_steps=setup.replay_every_steps,
+            skips_non_finite=True,
+        )
+        job.process, job.how_lost = ControllerProcess(self._world, job, settings, directives), None
+        self.processes.append(job.process)
+
+    def _exchange(self, job, directives):
+        process = job.process
+        if process.is_dead or process.has_failed_to_start:
+            self._lose_controller(job, "its process died")
+        elif process.is_frozen or not process.controller:
+            if self._clock.now - process.answered_at > SILENCE_SECONDS:
+                self._lose_controller(job, "it stopped answering")
+        else:
+            report = process.controller.exchange(directives, job.cursor)
+            process.answered_at, job.report, job.directives = self._clock.now, report, directives
+            self._store(job, report.entries)
+            self._world.invariants.reported(job, report)
+            if report.status.state.is_active:
+                job.status = report.status
+            elif report.status.state is JobState.SUSPENDED and job.desired is DesiredState.RUN:
+                self._end(job, dataclasses.replace(report.status, state=JobState.QUEUED))
+            else:
+                self._end(job, report.status)
+
+    def _store(self, job, entries):
+        for entry in entries:
+            job.cursor = entry.number
+            if entry.kind is EntryKind.EVENT:
+                job.events.append(event := entry.record)
+                self._world.invariants.event(job, event)
+                job.operations = tuple(one for one in job.operations if one.id != event.get("act"))
+                if event["kind"] == QUARANTINED:
+                    self.restrictions.append(Restriction(Bar.QUARANTINED, event["node_id"], event["device"]))
+                    self._world.on_quarantine(event["node_id"])
+
+    def _lose_controller(self, job, how):
+        self._world.note(f"{job.id} loses controller {job.epoch}: {how}")
+        if self.can_kill_controllers:
+            job.process.kill()
+        job.process.network.is_disowned, job.report, job.how_lost = True, None, how
+
+    def _replace_controller(self, job, directives):
+        try:
+            entries = read_journal(journal_path(job.output, job.id, job.epoch), job.cursor)
+        except OSError:
+            return
+        self._store(job, entries)
+        self._start_controller(job, directives)
+
+    def _end(self, job, status):
+        if job.process:
+            job.process.kill()
+        for agent in list(job.agents.values()):
+            agent.kill()
+        job.status, job.held, job.operations = status, frozenset(), ()
+        job.process = job.report = job.yields = None
+        self._world.on_end(job)
