@@ -12,8 +12,8 @@ from everstep.service.planner.demand import Demand
 from everstep.service.simulation.costs import Costs, Origin
 from everstep.service.simulation.faults import random_history
 from everstep.service.simulation.job import Job, like_nodes
-from everstep.service.simulation.replay import Replay
 from everstep.service.simulation.report import simulate
+from everstep.service.simulation.simulator import Simulator
 from everstep.service.simulation.trace import read_trace
 from everstep.workers.contract.config import Precision
 
@@ -57,8 +57,8 @@ def show(title, nodes, history_of):
         "only published costs 10 times worse": usual.worse(10, Origin.PUBLISHED),
     }
     for name, costs in others.items():
-        print(f"  {name}: {Replay(job, history_of(0), costs, SPARES, None).run().goodput:.2%}")
-    goodputs = [Replay(job, history_of(seed), usual, SPARES, None).run().goodput for seed in range(SEEDS)]
+        print(f"  {name}: {Simulator(job, history_of(0), costs, SPARES, None).run().goodput:.2%}")
+    goodputs = [Simulator(job, history_of(seed), usual, SPARES, None).run().goodput for seed in range(SEEDS)]
     print(f"  the usual costs, over {SEEDS} seeds: {min(goodputs):.2%} to {max(goodputs):.2%}")
 
 

@@ -1,1 +1,1 @@
-"""One controller for each job: its state machine, Ray actor and journal."""
+"""Each job has one controller: a state machine, with adapters for Ray and a journal."""

@@ -1,4 +1,4 @@
-"""The controller as a Ray actor, and the service's handle on it."""
+"""Runs the controller as a Ray actor, and gives the service a handle on it."""
 
 import gc
 import threading
@@ -82,13 +82,13 @@ class ControllerHandle:
             raise ControllerLostError(how) from None
 
     def on_next_event(self, wake: Callable[[], None]) -> None:
-        """Its death counts as one."""
+        """Calls `wake` at the controller's next event, or at its death."""
         if self._event is None or self._event.done():
             self._event = self._actor.await_event.remote().future()
             self._event.add_done_callback(lambda _: wake())
 
     def exchange(self, directives: Directives, cursor: int) -> StatusReport | None:
-        """None while the answer is still on its way, so that one slow controller holds up no other job."""
+        """Returns None while the answer is on its way, so that one slow controller holds up no other job."""
         if self._answer is None:
             self._answer = self._actor.exchange.remote(directives, cursor)
             self._asked, self._asked_at = directives, time.monotonic()
@@ -105,7 +105,7 @@ class ControllerHandle:
         return report
 
     def devices_it_may_use(self) -> Devices:
-        """Those in use, and those in any orders that it may still act on."""
+        """Returns the devices in use, and those in any directives that the controller may still follow."""
         granted = (
             devices_of(directives.nodes + directives.spares) for directives in (self._obeys, self._asked) if directives
         )
@@ -113,7 +113,7 @@ class ControllerHandle:
 
 
 def _lasting_node() -> str:
-    """Where losing a training node does not take a controller along: the service's, unless that ends with it."""
+    """Returns the service's node, or the head if that node ends with the service. Controllers run there."""
     context = ray.get_runtime_context()
     head = head_among(ray.nodes()) if OWN_NODE_LABEL in context.get_node_labels() else None
     return head or str(context.get_node_id())

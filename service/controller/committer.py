@@ -1,4 +1,4 @@
-"""The controller's dealings with checkpoints: it commits, prunes and exports them, off its own loop."""
+"""Commits, prunes and exports a job's checkpoints, on a worker beside the controller's loop."""
 
 import contextlib
 import functools
@@ -35,7 +35,7 @@ class CheckpointCommitter:
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
         self._inherited = set(self._committed)
-        self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
+        self._parts: dict[CheckpointId, dict[str, CheckpointPart]] = {}  # by the name of the index
         self._commits: list[tuple[int, Future[None]]] = []
         self._looked_at: CheckpointId | None = None
         self._thread = runtime.new_worker("committer")
@@ -71,7 +71,7 @@ class CheckpointCommitter:
         return True
 
     def is_in_place(self, checkpoint: CheckpointId) -> bool:
-        """False for one that was deleted since its commit, which is then forgotten. It may raise OSError."""
+        """Returns False for a checkpoint that was deleted since its commit, and forgets it. May raise OSError."""
         self._generations.check_current()
         if (manifest := CheckpointFiles(self._output, checkpoint).manifest).exists():
             return True
@@ -79,7 +79,7 @@ class CheckpointCommitter:
         return False
 
     def saved_step(self) -> int | None:
-        """As `newest_step`, but by what storage holds now. None if that cannot be read."""
+        """Returns the newest step that storage holds now, or None if storage cannot be read."""
         try:
             while (newest := self.newest) and not self.is_in_place(newest):
                 pass
@@ -91,10 +91,10 @@ class CheckpointCommitter:
         if part.checkpoint in self.failures:
             self._thread.submit(self._remove_uncommitted, part.checkpoint)
             return
-        parts = self._parts.setdefault(part.checkpoint, [])
-        parts.append(part)
-        if sum(len(part.ranks) for part in parts) == part.total_ranks:
-            commit = self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+        parts = self._parts.setdefault(part.checkpoint, {})
+        parts[part.index.name] = part
+        if sum(len(part.ranks) for part in parts.values()) == part.total_ranks:
+            commit = self._thread.submit(self._commit, part.checkpoint, [*self._parts.pop(part.checkpoint).values()])
             commit.add_done_callback(self._note_error)
             self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
 
@@ -120,7 +120,7 @@ class CheckpointCommitter:
         return self._thread.submit(self._export, checkpoint)
 
     def close(self) -> None:
-        """Waits for what is under way."""
+        """Waits for the commits and the export that are under way."""
         self._thread.submit(lambda: None).result()
 
     def _note_error(self, commit: Future[None]) -> None:

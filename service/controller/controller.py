@@ -11,8 +11,7 @@ from everstep.service.controller.fault_handler import FaultHandler
 from everstep.service.controller.final_save import FinalSave
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
-from everstep.service.controller.job_log import JobLog
-from everstep.service.controller.journal import Journal, journal_path
+from everstep.service.controller.journal import JobLog, Journal, journal_path
 from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
 from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.output_watch import WatchedGenerations
@@ -34,7 +33,7 @@ from everstep.service.recovery.cadence import (
     afford_protection,
     checkpoint_interval_seconds,
 )
-from everstep.service.recovery.restarts import RESUME_STARTS_OVER, why_state_cannot_follow
+from everstep.service.recovery.policy import RESUME_STARTS_OVER, why_state_cannot_follow
 from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
 from everstep.workers.contract.config import RunConfig
@@ -78,8 +77,10 @@ class Controller:
         self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
         retention = RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps)
         self._committer = committer = CheckpointCommitter(runtime, config, retention, generations, journal)
-        recorder = StatusRecorder(runtime, config, settings, journal, generations, committer.newest_step)
-        self._recorder, self._log = recorder, JobLog(journal, recorder)
+        self._recorder = recorder = StatusRecorder(
+            runtime, config, settings, journal, generations, committer.newest_step
+        )
+        self._log = JobLog(journal, recorder.status.log_bytes, lambda total: recorder.update(log_bytes=total))
         self._fleet = Fleet(agents, clock, settings.epoch)
         self._monitor = Monitor(self._fleet, clock, settings.hang_timeout_seconds)
         self._final_save = FinalSave(self._fleet, committer, runtime)
@@ -105,8 +106,8 @@ class Controller:
         self._crash: str | None = None
 
     def exchange(self, directives: Directives, cursor: int) -> StatusReport:
-        """Called by the service, on another thread."""
-        in_use = self._placement.obey(directives, journal_read=cursor)
+        """Takes the service's directives, and returns the status and the journal. It runs on another thread."""
+        in_use = self._placement.follow(directives, journal_read=cursor)
         crash, status, entries = self._crash, self._recorder.status, self._journal.entries_after(cursor)
         if len(entries) > _MAX_ENTRIES_A_REPORT:
             self._journal.has_new_event.set()  # so that the service comes for the rest at once
@@ -118,7 +119,7 @@ class Controller:
         return StatusReport(status, told, in_use, self._unreachable, slowdowns, suspends_itself, crash)
 
     def await_event(self) -> None:
-        """Called by the service, which then need not ask often."""
+        """Blocks until the journal has a new event, so that the service need not poll often."""
         self._journal.has_new_event.wait()
         self._journal.has_new_event.clear()
 
@@ -206,7 +207,7 @@ class Controller:
             self._placement.keep_only(generation.plan)
             self._inherited = set()
         if self._monitor.note_pace(generation):
-            self._device_health.judge_pace(generation)
+            self._device_health.find_stragglers(generation)
         must_stop = desired is not DesiredState.RUN or self._faults.failure
         has_lost_output = self._generations.is_deleted and self._restarts.needs_output
         if generation.has_finished or desired is DesiredState.CANCEL or has_lost_output:
@@ -219,16 +220,16 @@ class Controller:
             return State.RECOVERING
         if must_stop and not generation.is_ready:
             return State.HALTING
-        if self._heed_notices(generation) or must_stop or self._should_move(generation):
+        if self._handle_preemptions(generation) or must_stop or self._should_move(generation):
             return self._stop(generation)
         if self._is_checkpoint_due(generation):
             self._checkpoint_asked_at = self._clock.monotonic()
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
         return State.TRAINING if generation.is_ready else State.STARTING
 
-    def _heed_notices(self, generation: Generation) -> bool:
+    def _handle_preemptions(self, generation: Generation) -> bool:
         for notice in self._monitor.notices(generation, self._placement.directives.preempted):
-            self._device_health.heed(notice, generation)
+            self._device_health.note_preemption(notice, generation)
         return bool(generation.under_notice)
 
     def _should_move(self, generation: Generation) -> bool:
@@ -271,7 +272,7 @@ class Controller:
                 return State.SAVING
             self._suspends_itself = True
             return self._end(JobState.SUSPENDED, mismatch)
-        if self._owes_milestone(source):
+        if self._must_save_milestone(source):
             return self._keep_saving()
         may_launch = self._awaited <= self._fleet.ready and self._clock.monotonic() >= self._faults.restart_at
         return State.LAUNCHING if may_launch else State.WAITING
@@ -281,7 +282,7 @@ class Controller:
             self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
         return State.SAVING
 
-    def _owes_milestone(self, source: Source) -> bool:
+    def _must_save_milestone(self, source: Source) -> bool:
         every = self._settings.milestone_every_steps
         return bool(every and source.step % every == 0 and not self._final_save.save(source))
 
@@ -294,7 +295,7 @@ class Controller:
         if self._generation and self._generation.meter.is_due(self._clock.monotonic()):
             self._recorder.measure(self._generation, self._fleet.progress(self._generation.number))
         for message in news.messages:
-            (self._hear_at_any_cost if self._settings.failure else self._hear)(message)
+            (self._handle_despite_errors if self._settings.failure else self._handle)(message)
         self._device_health.remove_idle_gpus(self._generation)
         self._unreachable = self._fleet.unreachable
         self._inherited -= news.lost.keys()
@@ -308,14 +309,14 @@ class Controller:
             else:  # most likely the job's own trouble, which every node has
                 self._faults.fail(f"On node {node_id[:8]}: {problem}")
 
-    def _hear_at_any_cost(self, message: Message) -> None:
-        """This message may be what stopped every earlier controller, and it must not stop the last save."""
+    def _handle_despite_errors(self, message: Message) -> None:
+        """Ignores any error. The message may have stopped every earlier controller, and must not stop the save."""
         with contextlib.suppress(Exception):
-            self._hear(message)
+            self._handle(message)
         if isinstance(message, StepRecord):  # a gap in the log is better than a snapshot that may not be used
             self._recorder.furthest_step = max(self._recorder.furthest_step, message.step)
 
-    def _hear(self, message: Message) -> None:
+    def _handle(self, message: Message) -> None:
         if isinstance(message, CheckpointPart):
             self._committer.verified_step = self._recorder.verified_step
             self._committer.add_part(message)
@@ -324,7 +325,7 @@ class Controller:
             if message.damaged and self._sources.distrust_snapshot(message.damaged) and message.corrupt_on:
                 self._device_health.blame_host_memory(message.corrupt_on, message.reason)
         elif not isinstance(message, LogLine | GpuReport):
-            self._hear_trainer(message)
+            self._handle_trainer_message(message)
         elif self._settings.replaces_lost_controller and message.time < self._began_at:
             return  # the earlier controller's news; what still ails a GPU is told again at each launch
         elif isinstance(message, LogLine):
@@ -333,7 +334,7 @@ class Controller:
             self._journal.log(LogLine(message.time, None, diagnose_gpu(message, None).summary))
             self._device_health.hear(message, self._generation)
 
-    def _hear_trainer(self, message: TrainerMessage) -> None:
+    def _handle_trainer_message(self, message: TrainerMessage) -> None:
         generation = self._generation if self._generation and self._generation.number == message.generation else None
         if generation and isinstance(message, TrainersReady) and not generation.is_ready:
             self._recorder.training(generation, self._clock.time())
@@ -381,7 +382,7 @@ class Controller:
         return State.PLANNING
 
     def _choose_source(self) -> Source | None:
-        """None while a later step may still turn up: a claim would set it aside for good."""
+        """Returns None while a later step may still turn up, since a claim would set that step aside for good."""
         if self._may_be_in_memory and not self._awaited <= self._fleet.reports.keys():
             return None
         if self._fleet.reports.keys() != self._inventories.keys():
@@ -402,7 +403,7 @@ class Controller:
         source = self._source
         assert source
         try:
-            chosen = self._placement.take(self._fleet.ready & self._inventories.keys())
+            chosen = self._placement.choose_plan(self._fleet.ready & self._inventories.keys())
             # On nodes that have given notice, neither a snapshot nor its copy is safe.
             is_exposed = any(node.id in self._placement.under_notice for node in chosen.nodes)
             if is_exposed and not self._final_save.save(source) and not self._final_save.problem:

@@ -1,4 +1,4 @@
-"""What becomes of the devices and nodes that faults name."""
+"""Quarantines or avoids the devices and nodes that faults name."""
 
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
@@ -19,7 +19,7 @@ class DeviceHealth:
         self._condemned: dict[tuple[str, str], GpuReport] = {}
 
     def blame(self, fault: Diagnosis, device: str | None) -> Strike | None:
-        """Gives what is now quarantined, if anything."""
+        """Counts a strike against the fault's culprit. Returns the strike if it leads to a quarantine."""
         if strike := strike_for(fault, device, self._recorder.status.step, self._recorder.has_trained):
             self._strikes.append(strike)
             if deserves_quarantine(self._strikes):
@@ -29,7 +29,7 @@ class DeviceHealth:
         return None
 
     def blame_host_memory(self, node_id: str, problem: str) -> None:
-        """For a snapshot that was found damaged while the trainers, whose state is sound, go on."""
+        """Counts a damaged snapshot against its node. The trainers' own state is sound, so they go on."""
         fault = Diagnosis(Cause.CORRUPTION, problem, None, node_id, None, {"error": problem}, distrust=Distrust.SOURCE)
         self._recorder.finding(fault)
         self.blame(fault, None)
@@ -41,16 +41,16 @@ class DeviceHealth:
             self._condemned.setdefault((report.node_id, report.device), report)
 
     def remove_idle_gpus(self, generation: Generation | None) -> None:
-        """Those that NVML has condemned, and that no diagnosis of a generation will name."""
-        for path, report in list(self._condemned.items()):
-            if generation is None or generation.rank_on(*path) is None:
-                del self._condemned[path]
-                if self._placement.may_use(*path):
+        """Quarantines the GPUs that NVML has condemned and no rank uses, since no diagnosis will name them."""
+        for location, report in list(self._condemned.items()):
+            if generation is None or generation.rank_on(*location) is None:
+                del self._condemned[location]
+                if self._placement.may_use(*location):
                     fault = diagnose_gpu(report, None)
                     self._recorder.finding(fault, report.device)
-                    self._quarantine(Strike(*path, self._recorder.status.step, Cause.DEVICE), fault)
+                    self._quarantine(Strike(*location, self._recorder.status.step, Cause.DEVICE), fault)
 
-    def judge_pace(self, generation: Generation) -> None:
+    def find_stragglers(self, generation: Generation) -> None:
         assert generation.pace
         known = self._placement.slowdowns
         for rank, lag in generation.pace.stragglers().items():
@@ -64,16 +64,16 @@ class DeviceHealth:
                 self._recorder.finding(Diagnosis(Cause.STRAGGLER, summary, rank, node_id, evidence=evidence), device)
             self._placement.note_slowdown(node_id, device, lag.slowdown)
             self._placement.note_speed(node_id, device, lag.expected_seconds / lag.compute_seconds)
-        for path in known:
-            if (rank_there := generation.rank_on(*path)) is not None and generation.pace.keeps_up(rank_there):
-                self._placement.note_slowdown(*path, 1)
-                self._placement.note_speed(*path, 1)
+        for location in known:
+            if (rank_there := generation.rank_on(*location)) is not None and generation.pace.keeps_up(rank_there):
+                self._placement.note_slowdown(*location, 1)
+                self._placement.note_speed(*location, 1)
 
-    def heed(self, notice: Diagnosis, generation: Generation) -> None:
+    def note_preemption(self, notice: Diagnosis, generation: Generation) -> None:
         assert notice.node_id
         self._placement.avoid_node(notice.node_id)
         self._recorder.fault(notice, self._clock.time(), generation.device_of(notice.rank))
 
     def _quarantine(self, culprit: Strike, fault: Diagnosis) -> None:
-        self._placement.shun(culprit.node_id, culprit.device, self._journal.last_number + 1)
+        self._placement.exclude(culprit.node_id, culprit.device, self._journal.last_number + 1)
         self._recorder.quarantined(culprit, fault)

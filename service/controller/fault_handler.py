@@ -1,4 +1,4 @@
-"""The answer to a fault: what is no longer trusted, who is blamed, and whether and when the job goes on."""
+"""Handles a diagnosed fault: sets doubtful state aside, blames the culprit, and applies the restart policy."""
 
 from everstep.service.controller.device_health import DeviceHealth
 from everstep.service.controller.generation import Generation
@@ -7,8 +7,8 @@ from everstep.service.controller.runtime import Clock
 from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import Cause
-from everstep.service.health.absences import Absences
 from everstep.service.health.diagnosis import Diagnosis, Distrust
+from everstep.service.health.limits import Absences
 from everstep.service.recovery.policy import Fail, decide, may_be_same_bug
 from everstep.service.scheduler.allocation import Devices
 from everstep.workers.contract.snapshots import CheckpointId

@@ -1,4 +1,4 @@
-"""Takes a job whose trainers have stopped to safety: its state to storage and, at its end, its model."""
+"""Saves the final checkpoint of a stopped job, and exports its model."""
 
 from concurrent.futures import Future
 
@@ -13,7 +13,7 @@ _RETRY_SECONDS = 5.0
 
 
 class FinalSave:
-    """No method waits. Call it again until it returns True; `problem` says what holds it up."""
+    """No method waits. Call each again until it returns True. `problem` says what holds it up."""
 
     def __init__(self, fleet: Fleet, committer: CheckpointCommitter, runtime: Runtime) -> None:
         self._fleet, self._committer = fleet, committer
@@ -38,7 +38,7 @@ class FinalSave:
             self._saving = None
         if self._saving and (failure := self._committer.failures.get(self._saving[0])):
             self._saving = None
-            self._deferred(f"step {source.step} cannot be saved: {failure}")
+            self._retry_later(f"step {source.step} cannot be saved: {failure}")
         if self._saving is None and self._clock.monotonic() >= self._retry_at:
             checkpoint = CheckpointId(source.step, source.state.snapshot.generation, self._new_name())
             self._saving = checkpoint, source
@@ -46,13 +46,13 @@ class FinalSave:
         return False
 
     def confirm(self) -> bool:
-        """That the newest checkpoint is still there, before the state in memory is given up for it."""
+        """Checks that the newest checkpoint still exists, before the state in memory is given up for it."""
         newest = self._committer.newest
         if newest and newest != self._confirmed and self._clock.monotonic() >= self._retry_at:
             try:
                 self._confirmed = newest if self._committer.is_in_place(newest) else None
             except OSError as error:
-                self._deferred(f"step {newest.step} cannot be found: {error.strerror}")
+                self._retry_later(f"step {newest.step} cannot be found: {error.strerror}")
         return newest in (None, self._confirmed)
 
     def export(self, checkpoint: CheckpointId) -> bool:
@@ -69,8 +69,8 @@ class FinalSave:
         except EverstepError as error:
             self.export_failure = f"Its last step is saved, but the model cannot be exported: {error}"
         except OSError as error:
-            self._deferred(f"the model cannot be written: {error}")
+            self._retry_later(f"the model cannot be written: {error}")
         return False
 
-    def _deferred(self, problem: str) -> None:
+    def _retry_later(self, problem: str) -> None:
         self._problem, self._retry_at = problem, self._clock.monotonic() + _RETRY_SECONDS

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from everstep.service.controller.runtime import AgentError, Agents, Clock
-from everstep.service.health.absences import Absences, find_silent
+from everstep.service.health.limits import Absences, find_silent
 from everstep.service.planner.hardware import Node
 from everstep.workers.contract.reports import AgentReport, Inventory, Message, RankProgress
 
@@ -48,7 +48,7 @@ class Fleet:
 
     @property
     def reports(self) -> dict[str, AgentReport]:
-        """The latest of each agent that has answered."""
+        """Holds the latest report of each agent that has answered, by node."""
         return {node_id: member.report for node_id, member in self._members.items() if member.report}
 
     @property
@@ -57,12 +57,12 @@ class Fleet:
 
     @property
     def unreachable(self) -> frozenset[str]:
-        """Nodes that were lost, and have not been ready since."""
+        """Holds the nodes that were lost or cut off, and have not been ready since."""
         missed = self.absences.recent(self._clock.monotonic()) | (self.cut_off & self._members.keys())
         return frozenset(missed and missed - self.ready)
 
     def progress(self, generation: int) -> list[RankProgress]:
-        """Each turn asks several times. Do not change the list."""
+        """Returns the progress of the generation's ranks. The list is cached, so callers must not change it."""
         if generation not in self._progress:
             # An agent has the trainers of one generation at a time.
             of_agents = (report.progress for report in self.reports.values() if report.progress)
@@ -75,7 +75,7 @@ class Fleet:
         return all(node_id in self._members and self._members[node_id].heard_at > moment for node_id in node_ids)
 
     def keep(self, granted: Sequence[Node], also: Collection[str]) -> None:
-        """Has an agent on each granted node, and ends those that are on neither list."""
+        """Starts an agent on each granted node, and ends the agents of nodes that are on neither list."""
         for node_id in sorted(self._members.keys() - {node.id for node in granted} - set(also)):
             self._agents.kill(self._members.pop(node_id).agent)
             self._progress.clear()
@@ -107,7 +107,7 @@ class Fleet:
         return news
 
     def call(self, method: str, arguments: Mapping[str, Sequence[Any]]) -> dict[str, Any]:
-        """Calls agents at once. One that fails or falls silent is lost, and has no result."""
+        """Calls agents in parallel. An agent that fails or falls silent is lost, and has no result."""
         pending = {
             self.ask(node_id, method, *values): node_id
             for node_id, values in arguments.items()
@@ -124,7 +124,7 @@ class Fleet:
         return {node_id: result for node_id, result in results.items() if node_id in self._members}
 
     def halt(self) -> dict[str, Inventory]:
-        """Ends all trainers. What they had still to say comes with the next `listen`."""
+        """Ends all trainers. Their last messages come with the next `listen`."""
         answers = self.call("halt", {node_id: [self._members[node_id].cursor] for node_id in self.reports})
         for node_id, (report, _) in answers.items():
             self._absorb(self._members[node_id], report)

@@ -1,4 +1,4 @@
-"""One start of a job's trainers, and all that has been heard of it."""
+"""Tracks one generation, which is one start of a job's trainers."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -56,7 +56,7 @@ class Generation:
         self._restarts = restarts
         self._config = config
         self._places = [(node.id, device) for node in plan.nodes for device in node.devices]
-        self._ranks = {path: rank for rank, path in enumerate(self._places)}
+        self._ranks = {place: rank for rank, place in enumerate(self._places)}
         self._rank_nodes = [node_id for node_id, _ in self._places]
         self._snapshot_holders: dict[Address, str] = {}
         self._gpu_reports: list[tuple[int, GpuReport]] = []
@@ -72,7 +72,7 @@ class Generation:
 
     @property
     def has_succeeded(self) -> bool:
-        """Of a job's own code."""
+        """Says whether a job's own code has ended well on every rank."""
         return self.has_finished and all(self._finished.values())
 
     @property
@@ -127,7 +127,7 @@ class Generation:
     def launches(
         self, protection: Protection, inventories: Mapping[str, Inventory], verified_step: int
     ) -> dict[str, list[Any]]:
-        """The arguments of each agent's `launch`."""
+        """Returns the arguments of each agent's `launch`, by node."""
         if isinstance(self.source.state, SnapshotSource):
             self._snapshot_holders = {inventory.transfer: node_id for node_id, inventory in inventories.items()}
         assignments = self.plan.assignments()
@@ -157,7 +157,7 @@ class Generation:
         return None if rank is None else self._places[rank][1]
 
     def location_of(self, rank: int) -> tuple[str, str]:
-        """Its node and device."""
+        """Returns the rank's node and device."""
         return self._places[rank]
 
     def rank_on(self, node_id: str, device: str) -> int | None:

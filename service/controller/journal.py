@@ -1,15 +1,17 @@
-"""The controller's numbered account of the job, and the logs in the output folder.
+"""Numbers a job's steps, events and log lines for the service, and appends them to the logs in its output.
 
-Files are written behind the controller's back, so slow or full storage never delays a recovery.
+Files are written in the background, so slow or full storage never delays a recovery.
 """
 
 import contextlib
 import dataclasses
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import Entry, EntryKind
+from everstep.workers.agent.logs import Overflow, size_bytes
 from everstep.workers.contract.reports import LogLine, StepRecord
 from everstep.workers.storage.generations import Generations, SupersededError
 from everstep.workers.storage.json_lines import LineWriter, read_lines
@@ -20,6 +22,10 @@ _SELDOM = ("eval_loss", "balance_loss", "expert_load", "loss_scale", "metrics") 
 _FLUSH_SECONDS = 0.2
 _STORE_FLUSH_SECONDS = 30.0  # each flush makes objects there, so only an event is written sooner
 _STORE_FLUSH_ENTRIES = 500  # well below what agents tell again to the controller that replaces this one
+MAX_LOG_BYTES = 50_000_000
+MAX_BACKLOG_ENTRIES = 20_000  # which an event waits behind when the service comes back
+_FULL = f"the job's log has reached its limit of {MAX_LOG_BYTES // 1_000_000} MB"
+_BEHIND = "the service was down, or could not store them as fast as they came"
 
 
 def journal_path(output: Output, job_id: str, epoch: int) -> StoragePath:
@@ -27,13 +33,13 @@ def journal_path(output: Output, job_id: str, epoch: int) -> StoragePath:
 
 
 def read_journal(path: StoragePath, after: int) -> list[Entry]:
-    """For what a controller had not handed over when it died."""
+    """Reads the entries that a controller had not handed over when it died."""
     lines = (line for line in read_lines(path) if line["number"] > after)
     return [Entry(line["number"], EntryKind(line["kind"]), line["record"]) for line in lines]
 
 
 def remove_journal(output: Output, job_id: str, epoch: int) -> None:
-    """Once all of it is in the database. One that cannot be removed does no harm."""
+    """Removes a journal that is all in the database. A journal that cannot be removed does no harm."""
     path = journal_path(output, job_id, epoch)
     with contextlib.suppress(OSError):
         for file in path.files() if path.is_remote else [path]:
@@ -66,7 +72,7 @@ class Journal:
 
     @property
     def backlog(self) -> int:
-        """The entries that the service has not stored."""
+        """Counts the entries that the service has not stored."""
         return self._count - self._handed_over
 
     def step(self, record: StepRecord) -> None:
@@ -83,7 +89,7 @@ class Journal:
         self.has_new_event.set()
 
     def entries_after(self, number: int) -> list[Entry]:
-        """Those up to `number` are in the database, and are forgotten here."""
+        """Returns the entries after `number`. The earlier ones are in the database, and are forgotten here."""
         with self._lock:
             self._handed_over = number
             self._unread = [entry for entry in self._unread if entry.number > number]
@@ -140,3 +146,37 @@ class Journal:
                 self.flush()
         except SupersededError:
             self.is_superseded = True
+
+
+class JobLog:
+    """Limits how much of its trainers' output a job stores. The agents limit how fast it comes."""
+
+    def __init__(self, journal: Journal, stored_bytes: int, on_stored: Callable[[int], None]) -> None:
+        self._journal, self._stored_bytes, self._on_stored = journal, stored_bytes, on_stored
+        self._overflow = Overflow()
+
+    def add(self, line: LogLine) -> None:
+        # After an overflow, half of the backlog must go first. Otherwise every other line would be a notice.
+        if self._is_full or self._journal.backlog >= MAX_BACKLOG_ENTRIES / (2 if self._overflow.count else 1):
+            self._overflow.add(line)
+            return
+        if self._overflow.count:
+            self.flush()
+        self._store(line)
+        if self._stored_bytes >= MAX_LOG_BYTES:
+            notice = f"[everstep] From here on, {_FULL}. Only the last lines before each stop are kept."
+            self._journal.log(LogLine(line.time, None, notice))
+
+    def flush(self) -> None:
+        """Stores the last lines of an overflow. Call it when the trainers have ended."""
+        for line in self._overflow.take(None, _FULL if self._is_full else _BEHIND):
+            self._store(line)
+
+    @property
+    def _is_full(self) -> bool:
+        return self._stored_bytes >= MAX_LOG_BYTES
+
+    def _store(self, line: LogLine) -> None:
+        self._journal.log(line)
+        self._stored_bytes += size_bytes(line)
+        self._on_stored(self._stored_bytes)

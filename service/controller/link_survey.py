@@ -20,7 +20,7 @@ class LinkSurvey:
         self._retested_at = 0.0
 
     def measure(self) -> dict[Link, float]:
-        """Takes a few seconds if a link is broken."""
+        """Measures the links in bytes a second, which takes a few seconds if one is broken."""
         addresses = self._addresses()
         peers: dict[str, dict[str, Address]] = {}
         for node_id, peer in links_to_test(list(addresses)):
@@ -41,7 +41,7 @@ class LinkSurvey:
         return verdict
 
     def readmit(self) -> None:
-        """Never waits."""
+        """Tests the nodes that are cut off again, without waiting, and lets back those that pass."""
         for node_id, speeds in self._fleet.take_results(self._retests).items():
             if all(speed > self._slowest_sound_speed for speed in speeds.values()):
                 self._fleet.cut_off.discard(node_id)

@@ -1,4 +1,4 @@
-"""What the service and a controller exchange."""
+"""Defines the messages between the service and a controller."""
 
 from dataclasses import dataclass, field
 
@@ -53,7 +53,7 @@ class Directives:
     spares: tuple[Node, ...] = ()  # reserved too, and kept warm
     term: int = 0  # of the leader that gives them
     acts: tuple[Operation, ...] = ()
-    pause_reason: str = ""  # why the wish is PAUSE
+    pause_reason: str = ""  # why the desired state is PAUSE
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class StatusReport:
 
     status: JobStatus
     entries: tuple[Entry, ...]
-    in_use: Devices  # must stay reserved, whatever the orders say
+    in_use: Devices  # must stay reserved, whatever the directives say
     unreachable: frozenset[str]
     slowdowns: tuple[tuple[tuple[str, str], float], ...]  # as in the scheduler's Claim
     suspends_itself: bool

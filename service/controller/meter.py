@@ -56,7 +56,7 @@ class Meter:
 
 
 def _with_usage(worker: Worker, usage: Usage) -> Worker:
-    """For every rank in each reading, and several times as fast as dataclasses.replace."""
+    """Copies a worker several times as fast as dataclasses.replace, since each reading copies every rank."""
     updated = object.__new__(Worker)
     vars(updated).update(
         vars(worker),

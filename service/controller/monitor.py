@@ -45,7 +45,7 @@ class Monitor:
         return found or self._find_crawl(generation)
 
     def investigate(self, generation: Generation, diagnosis: Diagnosis) -> Diagnosis:
-        """Call it while the trainers are still there."""
+        """Adds the ranks' stacks to the diagnosis of a stall. Call it while the trainers still exist."""
         if diagnosis.cause not in (Cause.HANG, Cause.NETWORK):
             return diagnosis
         # It may only have been slow, so the next start gets longer.
@@ -60,7 +60,7 @@ class Monitor:
         return dataclasses.replace(diagnosis, evidence=evidence)
 
     def conclude(self, generation: Generation, diagnosis: Diagnosis) -> Diagnosis:
-        """Call it once the trainers have ended, and all that they said has been heard."""
+        """Revises a diagnosis with the trainers' last messages. Call it once they have ended."""
         # A dying node may have had time to report its trainers' deaths, but not its own. An Xid follows its crash.
         if fuller := diagnose(generation.signals((), False), learn_limits(None, 0, (), None)):
             # A program that has lost a peer just exits, which looks like a bug of its own.
@@ -71,7 +71,7 @@ class Monitor:
         return self._test_links(diagnosis) if diagnosis.cause is Cause.NETWORK else diagnosis
 
     def notices(self, generation: Generation, preempted: Collection[str]) -> list[Diagnosis]:
-        """One for each node that Ray is draining or whose trainers have got SIGTERM, the first time."""
+        """Returns a diagnosis, once, for each node that Ray is draining or whose trainers have got SIGTERM."""
         told: dict[str, list[int]] = {node_id: [] for node_id in generation.node_ids if node_id in preempted}
         for rank in (progress.rank for progress in self._fleet.progress(generation.number) if progress.told_to_end):
             told.setdefault(generation.location_of(rank)[0], []).append(rank)
@@ -89,7 +89,7 @@ class Monitor:
         ]
 
     def note_pace(self, generation: Generation) -> bool:
-        """True when there is news of stragglers."""
+        """Returns True when a window of step times has ended, so that stragglers can be judged."""
         progress, pace = self._fleet.progress(generation.number), generation.pace
         if not pace or len(progress) != generation.plan.layout.devices:
             return False
@@ -124,7 +124,7 @@ class Monitor:
             self._slowest_start_seconds = max(seconds, self._slowest_start_seconds or 0)
 
     def _note_first_step(self, generation: Generation, seconds: float) -> float:
-        """Gives the slowest since the plan last changed."""
+        """Returns the slowest first step since the plan last changed."""
         plan, slowest = self._slowest_first_step
         self._slowest_first_step = generation.plan, max(seconds, slowest if plan == generation.plan else 0)
         return self._slowest_first_step[1]

@@ -1,4 +1,4 @@
-"""Which of the granted devices a job uses, and in what layout."""
+"""Chooses which of the granted devices a job uses, and in what layout."""
 
 import contextlib
 import dataclasses
@@ -27,7 +27,7 @@ _SCHEDULER_SECONDS = 10.0
 
 
 class _DevicesOf:
-    """Each turn asks about the same nodes again."""
+    """Caches the devices of the last nodes, since each turn of the loop asks about the same ones."""
 
     def __init__(self) -> None:
         self._nodes: tuple[Node, ...] = ()
@@ -48,8 +48,8 @@ class Placement:
         self.in_use: Devices = devices_of(directives.nodes)
         self._nodes_in_use: tuple[Devices, set[str]] = frozenset(), set()
         self._memory_share = 1.0
-        self._shunned: Devices = frozenset()
-        self._shunned_at_entry = math.inf
+        self._excluded: Devices = frozenset()
+        self._excluded_at_entry = math.inf
         self._planned_for = self.demand
         self._last_weighed: tuple[object, Plan | None] = None, None
         self._last_compared: tuple[object, bool] = None, False
@@ -90,27 +90,27 @@ class Placement:
     def under_notice(self) -> set[str]:
         return {node_id for (node_id, _), slowdown in self.slowdowns.items() if slowdown == math.inf}
 
-    def obey(self, directives: Directives, journal_read: int = 0) -> Devices:
-        """From now on, no device is used but those of `orders` and those returned."""
+    def follow(self, directives: Directives, journal_read: int = 0) -> Devices:
+        """Takes new directives. From now on the job uses only their devices, and the ones that this returns."""
         with self._lock:
             if directives.term < self.directives.term:  # from a deposed leader
                 return self.in_use
             self.directives = directives
-            # Orders that follow the news of a quarantine have the last word: it may have been lifted.
-            self._shunned &= devices_of(self.held if self._shunned and journal_read < self._shunned_at_entry else ())
+            # Directives that follow the news of a quarantine have the last word: it may have been lifted.
+            self._excluded &= devices_of(self.held if self._excluded and journal_read < self._excluded_at_entry else ())
             return self.in_use
 
     def may_use(self, node_id: str, device: str) -> bool:
-        return (node_id, device) in devices_of(self.held) - self._shunned
+        return (node_id, device) in devices_of(self.held) - self._excluded
 
-    def shun(self, node_id: str, device: str, journal_entry: float = math.inf) -> None:
-        """Until the service, which may be down, has taken the device away or read that far."""
+    def exclude(self, node_id: str, device: str, journal_entry: float = math.inf) -> None:
+        """Leaves a device out until the service, which may be down, has taken it away or read `journal_entry`."""
         with self._lock:
-            self._shunned_at_entry = journal_entry
-            self._shunned |= self._devices_on(node_id) if device == WHOLE_NODE else {(node_id, device)}
+            self._excluded_at_entry = journal_entry
+            self._excluded |= self._devices_on(node_id) if device == WHOLE_NODE else {(node_id, device)}
 
     def avoid_node(self, node_id: str) -> None:
-        """It has given notice, and is used only if the job cannot train without it."""
+        """Avoids a node that has given notice. The job uses it only if it cannot train without it."""
         until = self._clock.monotonic() + _NOTICE_SECONDS
         node = next((node for node in self.held if node.id == node_id), None)
         # Also its CPUs that the job does not have, or the scheduler would offer those.
@@ -119,13 +119,13 @@ class Placement:
         self._avoided = self._avoided | dict.fromkeys(devices, (math.inf, until))
 
     def note_slowdown(self, node_id: str, device: str, slowdown: float) -> None:
-        """The scheduler decides whether the job gains by leaving it. 1 forgives it."""
+        """Notes a straggler for the scheduler, which decides whether the job leaves it. A slowdown of 1 clears it."""
         if node_id not in self.under_notice:
             until = self._clock.monotonic() + _SLOW_SECONDS if slowdown > 1 else 0
             self._avoided = self._avoided | {(node_id, device): (slowdown, until)}
 
     def note_speed(self, node_id: str, device: str, speed: float) -> None:
-        """1 is that of the others. It is forgotten with the slowdown, as nothing times a device that the job left."""
+        """Notes a device's speed, where 1 is the others'. It expires, since nothing times a device that is idle."""
         now = self._clock.monotonic()
         if ((node_id, device) in self._speeds) != (speed < 1):
             self._speeds_changed_at = now
@@ -138,15 +138,15 @@ class Placement:
             self._measured = Measured(step=(layout, statistics.median(step_seconds)))
 
     def should_share_rows_anew(self, current: Plan) -> bool:
-        """Once the scheduler has had time to take a slow device away, and has not."""
+        """Says whether to rebalance the rows, once the scheduler has had time to take a slow device away."""
         if self._clock.monotonic() - self._speeds_changed_at < _SCHEDULER_SECONDS:
             return False
         self._speeds_changed_at = math.inf
         even = dataclasses.replace(current, layout=dataclasses.replace(current.layout, row_shares=()))
         return with_row_shares(self.demand, even, self._speeds).layout != current.layout
 
-    def take(self, ready_nodes: Collection[str]) -> Plan:
-        """Raises NoLayoutError. The devices used before stay in use, as the state is still on their nodes."""
+    def choose_plan(self, ready_nodes: Collection[str]) -> Plan:
+        """Plans a layout or raises NoLayoutError. Earlier devices stay in use, as their nodes hold the state."""
         with self._lock:
             try:
                 chosen = self._plan(ready_nodes, self._memory_share)
@@ -178,7 +178,7 @@ class Placement:
         return not (devices_of(current.nodes) - devices_of(self.held)).isdisjoint(self.slowdowns)
 
     def use_less_memory_than(self, failed: Plan) -> None:
-        """If nothing is smaller, the same layout is tried until the policy gives up."""
+        """Lowers the memory that later plans may use. If no layout is smaller, the same one is tried again."""
         room = min(node.trainer_memory_bytes for node in failed.nodes)
         share = 0.9 * peak_bytes(self.demand, failed) / room
         with contextlib.suppress(NoLayoutError):
@@ -196,7 +196,7 @@ class Placement:
         return self._last_compared[1]
 
     def _gains(self, current: Plan, larger: Plan) -> bool:
-        """Without a length or a step time on this layout, it is taken to."""
+        """Says whether growing repays the move. With no step time on this layout, it is assumed to."""
         if not (self._measured.step and self._measured.step[0] == current.layout):
             return True
         question = self.demand, current, larger, self._measured.step[1], self._steps_left, self._measured
@@ -205,8 +205,8 @@ class Placement:
         return self._last_gain[1]
 
     def _possible(self, ready_nodes: Collection[str]) -> Plan | None:
-        """Asked in each turn of the controller, and on many nodes a plan takes long."""
-        question = self.directives, self.demand, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
+        """Returns the plan for the ready nodes. It is cached, since each turn asks and many nodes take long."""
+        question = self.directives, self.demand, set(ready_nodes), self._excluded, self.under_notice, self._memory_share
         if question != self._last_weighed[0]:
             try:
                 self._last_weighed = question, self._plan(ready_nodes, self._memory_share)
@@ -225,7 +225,7 @@ class Placement:
 
     def _plan_on(self, node_ids: Collection[str], memory_share: float) -> Plan:
         def usable(nodes: Sequence[Node]) -> list[Node]:
-            return [node for node in without(nodes, self._shunned) if node.id in allowed]
+            return [node for node in without(nodes, self._excluded) if node.id in allowed]
 
         directives, allowed = self.directives, set(node_ids)
         demand, nodes = dataclasses.replace(self.demand, memory_share=memory_share), usable(directives.nodes)

@@ -1,4 +1,4 @@
-"""What users ask of a job while it trains: a checkpoint now, or a profile."""
+"""Carries out the operations that need no stop: a checkpoint now, or a profile."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,14 @@ _MOST_PROFILED_RANKS = 16
 class Requests:
     def __init__(self, fleet: Fleet, committer: CheckpointCommitter, journal: Journal) -> None:
         self._fleet, self._committer, self._journal = fleet, committer, journal
-        self._asked_in: dict[str, int] = {}  # the generation, by act
+        self._asked_in: dict[str, int] = {}  # the generation, by operation
         self._least_steps: dict[str, int] = {}
         self._profiling: dict[str, set[int]] = {}  # the ranks that have not finished
         self._done: set[str] = set()
 
-    def run(self, acts: Sequence[Operation], generation: Generation | None, step: int) -> None:
+    def run(self, operations: Sequence[Operation], generation: Generation | None, step: int) -> None:
         for operation in (
-            operation for operation in acts if not operation.needs_a_stop and operation.id not in self._done
+            operation for operation in operations if not operation.needs_a_stop and operation.id not in self._done
         ):
             least_step = self._least_steps.setdefault(operation.id, max(1, step))
             if operation.kind is OperationKind.CHECKPOINT:

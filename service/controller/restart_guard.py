@@ -8,7 +8,7 @@ from everstep.service.controller.messages import ControllerSettings, Directives
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.job_state import DesiredState, ScriptHistory
 from everstep.service.planner.demand import Demand
-from everstep.service.recovery.restarts import at_kept_size, why_not_restarted
+from everstep.service.recovery.policy import at_kept_size, why_not_restarted
 from everstep.service.runs.records import read_history, write_history
 from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.reports import LoopStarted, RankState
@@ -33,12 +33,12 @@ class RestartGuard:
 
     @property
     def is_spent(self) -> bool:
-        """It has had the one start that its user asked for."""
+        """Says whether a command that may not restart has had the one start that its user asked for."""
         return not self.may_restart and self.history.has_started and self.history.request == self._settings.request
 
     @property
     def needs_output(self) -> bool:
-        """False for a script that keeps its own state, and that may have cleared the output itself."""
+        """Is False for a script that keeps its own state, since it may have cleared the output itself."""
         return not self._is_command or self.history.uses_loop
 
     def sized(self, demand: Demand) -> Demand:
@@ -53,7 +53,7 @@ class RestartGuard:
 
     @contextlib.contextmanager
     def starting(self, config: AnyConfig, devices: int) -> Iterator[AnyConfig]:
-        """Gives what to run. The start is stored first, so that no crash can hide it from the next controller."""
+        """Yields the config to run. The start is stored first, so that no crash hides it from the next controller."""
         if not (self._is_command and isinstance(config, CodeConfig)):
             yield config
             return

@@ -1,4 +1,4 @@
-"""All that a controller takes from outside. Ray and this process supply it, or else a simulated cluster does."""
+"""Defines what a controller takes from outside. Ray and this process supply it, or a simulated cluster does."""
 
 import threading
 import time
@@ -65,7 +65,7 @@ def _repeat_on_a_thread(name: str, seconds: float, action: Callable[[], bool]) -
 
 @dataclass(frozen=True)
 class Runtime:
-    """A controller's storage, clock and background work. The defaults are the real ones."""
+    """Holds a controller's storage, clock and background work. The defaults are the real ones."""
 
     output: Output
     clock: Clock = time

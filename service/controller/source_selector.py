@@ -1,4 +1,4 @@
-"""Which state a job goes on from, and which it must never go on from."""
+"""Chooses the state that a job resumes from, and sets aside the state that it must never resume from."""
 
 import contextlib
 import dataclasses
@@ -39,7 +39,7 @@ class SourceSelector:
             self.distrust_snapshot(state.snapshot)
 
     def distrust_snapshot(self, snapshot: SnapshotId) -> bool:
-        """False if it was already."""
+        """Marks a snapshot as damaged. Returns False if it was marked already."""
         is_new = snapshot not in self._damaged_snapshots
         self._damaged_snapshots.add(snapshot)
         return is_new
@@ -49,7 +49,7 @@ class SourceSelector:
         self._set_aside()
 
     def hear_of_mismatch(self, generation: int) -> None:
-        """For one that an earlier controller may have died too soon to act on."""
+        """Handles a replay's mismatch that an earlier controller may have died too soon to act on."""
         if generation == self._generations.newest:
             self.distrust_unverified()
 
@@ -67,7 +67,7 @@ class SourceSelector:
             self._recorder.skipped(step, batch_of_step(data, step), why)
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
-        """None while it is too soon to say."""
+        """Returns the newest state that may be used, or None while it is too soon to say."""
         if not self._set_aside():
             return None
         committing_step = self._committer.committing_step
@@ -87,7 +87,7 @@ class SourceSelector:
         )
 
     def _set_aside(self) -> bool:
-        """A generation with no trainers does it for good, also for a later controller or job."""
+        """Claims a generation with no trainers, which sets later state aside for every later controller and job."""
         if self._last_trusted_step is not None:
             try:
                 self._generations.check_current()

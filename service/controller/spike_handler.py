@@ -1,4 +1,4 @@
-"""What follows a spike of the loss or the gradient norm."""
+"""Applies `health.on_spike` to a spike of the loss or the gradient norm."""
 
 import dataclasses
 from collections.abc import Iterable, Mapping
@@ -21,7 +21,7 @@ _OUTCOMES = {
 
 
 def accepted_batch(events: Iterable[Mapping[str, Any]]) -> int:
-    """That of the last spike at which the job was suspended, as a user has resumed it since. Otherwise 0."""
+    """Returns the batch of the last spike that suspended the job, which a user has since resumed, or else 0."""
     found = accepted = 0
     for event in events:
         if event["kind"] == "spike" and event["action"] == "suspend":

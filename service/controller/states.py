@@ -1,4 +1,4 @@
-"""The controller's states, and the transitions that may happen between them. docs/controller.md draws them."""
+"""Names the controller's states, and the transitions between them. docs/controller.md explains each."""
 
 from enum import Enum, auto
 

@@ -1,4 +1,4 @@
-"""Keeps a job's status, and words what happens to it as events."""
+"""Keeps a job's status, records what happens to it as events, and feeds its trackers."""
 
 import dataclasses
 import math
@@ -87,7 +87,7 @@ class StatusRecorder:
         self._status = generation.meter.read(self._status, progress, self._clock.monotonic())
 
     def step(self, record: StepRecord, generation: Generation | None) -> bool:
-        """True if the job has never been this far."""
+        """Logs a step once. Returns True if the job has never been this far."""
         # Two nodes tell each step, and a new controller is told again. Ray Train repeats steps within a generation.
         is_repeated_by_code = not isinstance(self._config, RunConfig) and record.time > self._last_logged_at
         if (record.generation, record.step) <= self._last_logged and not is_repeated_by_code:
@@ -132,7 +132,7 @@ class StatusRecorder:
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
 
     def worker_news(self, news: WorkerStarted | WorkerFailed) -> None:
-        """Of Ray Train's."""
+        """Records that one of Ray Train's workers has started or failed."""
         workers = {worker.rank: worker for worker in self._status.workers}
         if isinstance(news, WorkerStarted):
             workers[news.rank] = Worker(news.rank, news.node_id, news.device, news.pid, news.rank, 0, 0, 0)
@@ -194,7 +194,7 @@ class StatusRecorder:
         self.finding(diagnosis, device)
 
     def finding(self, diagnosis: Diagnosis, device: str | None = None) -> None:
-        """A fault that does not stop the training."""
+        """Records a fault's event, and leaves the job's state as it is."""
         culprit = {"rank": diagnosis.rank, "node_id": diagnosis.node_id, "device": device}
         message = _sentence(diagnosis.summary)
         self._event("fault", message, cause=diagnosis.cause, **culprit, evidence=dict(diagnosis.evidence))
@@ -223,7 +223,7 @@ class StatusRecorder:
         self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)
 
     def ended(self, state: JobState, reason: str | None, saved_step: int | None) -> None:
-        """`saved_step` is None if the output cannot be read."""
+        """Records the job's end. `saved_step` is None if the output cannot be read."""
         saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
         has_model = isinstance(self._config, RunConfig)
         saved = saved if saved_step or has_model else "Everstep holds none of its state."

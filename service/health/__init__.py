@@ -1,1 +1,1 @@
-"""Turning signals into a diagnosis. Pure functions."""
+"""Pure functions that turn signals into a diagnosis."""

@@ -1,4 +1,4 @@
-"""From the signals of one generation to one cause and, where there is one, its culprit."""
+"""Turns the signals of one generation into one cause and, where there is one, its culprit."""
 
 import dataclasses
 import signal
@@ -16,7 +16,7 @@ from everstep.workers.contract.snapshots import Address
 
 
 class Distrust(IntEnum):
-    """The state that a fault puts in doubt."""
+    """Says which state a fault puts in doubt."""
 
     NONE = auto()
     SOURCE = auto()  # what the generation was to resume from
@@ -141,7 +141,7 @@ def _damaged_source(signals: Signals, error: TrainerError) -> Diagnosis:
 
 
 def _joint_finding(signals: Signals, error: TrainerError) -> Diagnosis:
-    """All ranks raise it, so it says nothing of the one that was heard first."""
+    """Diagnoses an error that all ranks raise. It says nothing of the rank that was heard first."""
     nodes = {signals.rank_nodes[rank] for rank in error.suspects}
     rank = error.suspects[0] if len(error.suspects) == 1 else None
     evidence: dict[str, Any] = {"error": error.summary, "suspects": list(error.suspects[:64])}

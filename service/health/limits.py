@@ -1,8 +1,8 @@
-"""How long all ranks may go without progress before that is a hang."""
+"""Sets the timeouts: for a hang, for a silent agent, and for a lost node to come back."""
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from everstep.workers.contract.reports import Phase, RankProgress
@@ -13,6 +13,11 @@ _STEP_MULTIPLE = 5
 _UNKNOWN_SECONDS = 1800.0
 _SHORTEST_START_SECONDS = 60.0
 _STOPPED_SECONDS = 5.0
+SILENCE_SECONDS = 8.0  # agents answer every second
+_COMMON_SILENCE_SECONDS = 60.0
+_START_SECONDS = 120.0
+_LONGEST_RETRY_SECONDS = 300.0
+_FORGIVEN_SECONDS = 600.0
 
 
 @dataclass(frozen=True)
@@ -42,7 +47,7 @@ def learn_limits(
     start_seconds: float | None,
     first_step_seconds: float | None = None,
 ) -> HangLimits:
-    """`step_seconds` are this generation's recent steps. The others are the slowest so far; the last, on this plan."""
+    """Derives the hang limits from recent steps, the slowest start so far, and this plan's slowest first step."""
     start = _UNKNOWN_SECONDS if start_seconds is None else max(_SHORTEST_START_SECONDS, _STEP_MULTIPLE * start_seconds)
     first = first_step_seconds and max(hang_timeout or 0, _SHORTEST_SECONDS, _STEP_MULTIPLE * first_step_seconds)
     if hang_timeout is not None:
@@ -52,9 +57,43 @@ def learn_limits(
 
 
 def for_own_code(limits: HangLimits, hang_timeout: float | None) -> HangLimits:
-    """Little is known of what it does, so only the spec can make a limit tight."""
+    """Loosens the limits for a job's own code, of which little is known. Only the spec can make them tight."""
     if hang_timeout is not None:
         return dataclasses.replace(limits, first_step_seconds=None, unmarked_seconds=hang_timeout)
     return dataclasses.replace(
         limits, first_step_seconds=None, step_seconds=max(limits.step_seconds, _SHORTEST_START_SECONDS)
     )
+
+
+def find_silent(silent_seconds: Mapping[str, float], starting: Collection[str]) -> list[str]:
+    """Returns the nodes that count as lost. If most fall silent at once, the controller suspects itself for a while."""
+    started = [seconds for node_id, seconds in silent_seconds.items() if node_id not in starting]
+    quiet = sum(seconds > SILENCE_SECONDS / 2 for seconds in started)
+    limit = _COMMON_SILENCE_SECONDS if quiet > max(1, len(started) / 2) else SILENCE_SECONDS
+    return [
+        node for node, seconds in silent_seconds.items() if seconds > (_START_SECONDS if node in starting else limit)
+    ]
+
+
+@dataclass(frozen=True)
+class _Absence:
+    losses: int
+    lost_at: float
+
+
+class Absences:
+    """A node that comes and goes must stay away longer each time, so that the job does not thrash."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, _Absence] = {}
+
+    def note(self, node_id: str, now: float) -> None:
+        earlier = self._records[node_id].losses if node_id in self.recent(now) else 0
+        self._records[node_id] = _Absence(earlier + 1, now)
+
+    def recent(self, now: float) -> set[str]:
+        return {node_id for node_id, record in self._records.items() if now - record.lost_at < _FORGIVEN_SECONDS}
+
+    def may_return(self, node_id: str, now: float) -> bool:
+        record = self._records.get(node_id)
+        return record is None or now - record.lost_at >= min(_LONGEST_RETRY_SECONDS, 2.0 ** min(record.losses - 1, 16))

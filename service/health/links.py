@@ -1,4 +1,4 @@
-"""Which links between nodes to test, and which nodes their speeds blame."""
+"""Chooses the links between nodes to test, and names the nodes that their speeds blame."""
 
 import collections
 from collections.abc import Mapping, Sequence
@@ -19,7 +19,7 @@ class LinkVerdict:
 
 
 def links_to_test(node_ids: Sequence[str]) -> list[Link]:
-    """Each node and the next two, in a ring. A bad node shows on several links, and the tests stay few."""
+    """Pairs each node with the next two, in a ring. A bad node shows on several links, and the tests stay few."""
     links: dict[frozenset[str], Link] = {}
     for position, node_id in enumerate(node_ids):
         for distance in (1, 2):

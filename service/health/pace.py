@@ -26,7 +26,7 @@ _LOSS_CHANNELS = 128  # the loss costs about as much as this much more hidden si
 
 @dataclass(frozen=True)
 class Lag:
-    """A rank's figures for one step."""
+    """Holds a slow rank's times for one step."""
 
     compute_seconds: float
     expected_seconds: float
@@ -34,7 +34,7 @@ class Lag:
 
     @property
     def slowdown(self) -> float:
-        """Of the whole job."""
+        """Says how many times slower the rank makes the whole job."""
         excess_seconds, ratio = (
             self.compute_seconds - self.expected_seconds,
             self.compute_seconds / self.expected_seconds,
@@ -43,7 +43,7 @@ class Lag:
 
 
 class PaceLog:
-    """Of one generation."""
+    """Keeps the recent windows of one generation's step times."""
 
     def __init__(self, shape: Architecture, layout: Layout, global_batch_size: int, on_gpu: bool) -> None:
         self._shape = shape
@@ -60,7 +60,7 @@ class PaceLog:
         return pace.steps - start.steps >= _WINDOW_STEPS and pace.seconds - start.seconds >= _WINDOW_SECONDS
 
     def note(self, paces: Sequence[Pace]) -> bool:
-        """Takes that of each rank, in order. True if a window has ended."""
+        """Takes each rank's pace, in order. Returns True if a window has ended."""
         if not all(self.has_whole_window(rank, pace) for rank, pace in enumerate(paces)):
             return False
         spans = list(zip(self._began, paces, strict=True))
@@ -94,14 +94,14 @@ class PaceLog:
         return len(self._windows) == WINDOWS and not any(rank in window for window in self._windows)
 
     def take_crawl(self) -> bool:
-        """True once each time that steps have become much slower. What follows is judged against the new pace."""
+        """Returns True once each time that steps become much slower. Later steps are judged by the new pace."""
         if self._crawling_windows < _CRAWLING_WINDOWS:
             return False
         self._best_step_seconds, self._crawling_windows = math.inf, 0
         return True
 
     def _expected(self, computed: Sequence[float]) -> list[float]:
-        """From the other ranks of its stage or, if it is alone there, from the other stages.
+        """Estimates each rank's time from the others in its stage or, if it is alone there, from the other stages.
 
         Each doubt about who has more work goes to the rank's favour.
         """

@@ -1,4 +1,4 @@
-"""When a device or a node, and not the job, is to blame."""
+"""Decides when a device or a node, and not the job, is to blame."""
 
 import signal
 from collections.abc import Sequence
@@ -23,7 +23,7 @@ class Strike:
 
 
 def may_be_hardware(fault: Diagnosis) -> bool:
-    """Of the culprit's device."""
+    """Says whether the culprit's device may have caused the fault."""
     if fault.rank is None or fault.distrust is Distrust.SOURCE:
         return False
     if fault.cause is Cause.CRASH:
@@ -42,9 +42,9 @@ def strike_for(fault: Diagnosis, device: str | None, step: int, has_trained: boo
 
 
 def deserves_quarantine(strikes: Sequence[Strike]) -> bool:
-    """Of the last strike's device.
+    """Says whether the last strike's device or node must be quarantined.
 
-    A bug in the job crashes at one step, or on one device after another. One mishap may damage several snapshots.
+    A bug in the job crashes at one step, or on one device after another. One fault may damage several snapshots.
     """
     latest = strikes[-STRIKES:]
     if latest and latest[-1].cause is Cause.DEVICE:

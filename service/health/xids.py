@@ -1,4 +1,4 @@
-"""Which of NVML's reports condemn a GPU, and what they mean.
+"""Says which of NVML's reports condemn a GPU, and what they mean.
 
 The line follows the immediate action in NVIDIA's Xid catalogue: an Xid is the hardware's if the GPU needs a reset, a
 reboot or hands, and not if restarting the application, or nothing, is enough.
@@ -55,7 +55,7 @@ _CONDITIONS = {
 
 
 def is_hardware(report: GpuReport) -> bool:
-    """Whether the device must be quarantined. An Xid that is not known condemns nothing."""
+    """Says whether the device must be quarantined. An Xid that is not known condemns nothing."""
     return report.signal != GpuSignal.XID or report.number in _HARDWARE_XIDS
 
 

@@ -12,8 +12,7 @@ from everstep.service.controller.actor import ControllerHandle, ControllerLostEr
 from everstep.service.controller.messages import Directives
 from everstep.service.domain.events import SKIPPED, Entry, service_event
 from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
-from everstep.service.leader.controller_settings import controller_settings
-from everstep.service.leader.journal_recovery import JournalRecovery, discard_journal
+from everstep.service.leader.next_controller import JournalRecovery, controller_settings, discard_journal
 from everstep.service.leader.preparation import Preparation
 from everstep.service.operations.drills import pardoned
 from everstep.service.operations.jobs import Jobs
@@ -36,7 +35,7 @@ _RETRY_SECONDS = 2
 
 
 class JobDriver:
-    """Every method may be repeated, by this leader or the next. Each deed in Ray follows its record in the database."""
+    """Every method may be repeated, by this leader or the next. The database records each action before Ray does."""
 
     def __init__(self, jobs: Jobs, job: Job, detached: bool) -> None:
         self._jobs = jobs
@@ -64,13 +63,15 @@ class JobDriver:
         self.has_ended = True
 
     def claim(self, job: Job) -> Claim | None:
-        """What the job asks of the cluster. None while its data is being read, and once it has ended."""
+        """Returns what the job asks of the cluster, or None while its data is being read and once it has ended."""
         self._preparation.check_operations(job)
         if not job.has_controller and job.must_stop_for_an_operation and self._config:
             self._config = None
             self._prepare_anew(job)
         if not job.has_controller and job.wish is not DesiredState.RUN and not _owes_an_operation(job):
-            self._end_unaided(job, JobState.CANCELLED if job.wish is DesiredState.CANCEL else JobState.SUSPENDED, None)
+            self._end_without_controller(
+                job, JobState.CANCELLED if job.wish is DesiredState.CANCEL else JobState.SUSPENDED, None
+            )
             return None
         self._config = self._config or self._prepared(job)
         if self._config is None or (job.must_stop_for_an_operation and not job.has_controller):
@@ -98,7 +99,7 @@ class JobDriver:
             may_use = self._controller.devices_it_may_use()
         else:
             may_use = reservations.holdings_of(job.id) if job.has_controller else frozenset()
-            if may_use:  # until an adopted controller has said which devices it shuns, it gets no others
+            if may_use:  # until an adopted controller has said which devices it excludes, it gets no others
                 grant = dataclasses.replace(
                     grant, nodes=shares_of(grant.nodes, may_use), spares=shares_of(grant.spares, may_use)
                 )
@@ -106,9 +107,9 @@ class JobDriver:
         recent = {node_id: at for node_id, at in self._reserved_at.items() if now - at < _SWAP_SECONDS}
         reserved = self._reserved_at = recent | dict.fromkeys(held, now)
         granted, spares = (tuple(node for node in part if node.id in reserved) for part in (grant.nodes, grant.spares))
-        wish, pause_reason = self._wish(job, grant), self._yields or "The service was stopped or upgraded."
+        desired, pause_reason = self._desired_state(job, grant), self._yields or "The service was stopped or upgraded."
         directives = Directives(
-            wish, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason
+            desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason
         )
         if self._journal_recovery:
             self._replace_controller(job, directives, self._journal_recovery)
@@ -162,7 +163,7 @@ class JobDriver:
             is_explained = isinstance(error, EverstepError | OSError)
             problem = str(error) if is_explained else f"The job could not be prepared:\n{traceback.format_exc()}"
             if job.wish is DesiredState.CANCEL:
-                self._end_unaided(job, JobState.CANCELLED, None)
+                self._end_without_controller(job, JobState.CANCELLED, None)
             elif job.has_controller:  # it trains on, and its output may come back
                 self._wait(job, f"The service cannot read its output: {problem}")
                 self._prepare_again(job)
@@ -173,14 +174,14 @@ class JobDriver:
                 self._wait(job, f"It waits for a store that does not answer: {problem}")
                 self._prepare_again(job)
             else:
-                self._end_unaided(job, JobState.FAILED, problem)
+                self._end_without_controller(job, JobState.FAILED, problem)
         else:
             self._store.update(job, total_steps=config.train.steps if isinstance(config, RunConfig) else None)
             return config
         return None
 
     def _has_current_inputs(self, job: Job) -> bool:
-        """Its files may have been rewritten while it waited for its first start. It is then prepared again."""
+        """Checks whether the job's files were rewritten while it waited to start, and if so prepares it again."""
         if job.epoch or not (self._has_waited and isinstance(self._config, RunConfig)):
             return True
         if self._inputs_changed is None:  # on a thread, so that a store that hangs holds up no other job
@@ -205,7 +206,7 @@ class JobDriver:
         self._preparation, self._prepared_at = Preparation(self._jobs, job), time.monotonic()
         self._has_waited, self._inputs_changed = False, None
 
-    def _wish(self, job: Job, grant: Grant) -> DesiredState:
+    def _desired_state(self, job: Job, grant: Grant) -> DesiredState:
         if job.wish is not DesiredState.RUN or not job.has_controller:
             return job.wish
         if grant.must_yield and not self._yields:
@@ -218,14 +219,14 @@ class JobDriver:
             self._store.change(job, lambda now: Change(dataclasses.replace(now.status, reason=reason)))
 
     def _start_controller(self, job: Job, directives: Directives, how_lost: str | None = None) -> None:
-        """`how_lost` tells of the controller that this one replaces."""
+        """Starts a controller. `how_lost` says what became of the one that it replaces."""
         assert self._config
         replaces_lost, secrets = how_lost is not None, {}
         try:
             secrets = self._jobs.vault.values(job.owner, job.spec.secrets)
         except InputError as error:
             if not replaces_lost:
-                self._end_unaided(job, JobState.FAILED, str(error))
+                self._end_without_controller(job, JobState.FAILED, str(error))
                 return
             self._failure = self._failure or str(error)
         settings = controller_settings(
@@ -271,7 +272,7 @@ class JobDriver:
     def _replace_controller(self, job: Job, directives: Directives, recovery: JournalRecovery) -> None:
         if not recovery.entries.done():
             if job.wish is DesiredState.CANCEL:
-                self._end_unaided(job, JobState.CANCELLED, None)
+                self._end_without_controller(job, JobState.CANCELLED, None)
             return
         entries = [pardoned(self._store, job, entry) for entry in recovery.entries.result()]
         # What those generations made is this job's own, even if no controller lives to tell of them.
@@ -281,14 +282,16 @@ class JobDriver:
         self._journal_recovery = None
         self._lost_at_steps.append(job.status.step)
         if self._failure:
-            self._end_unaided(job, JobState.FAILED, f"{self._failure}\nThe steps since its last checkpoint are lost.")
+            self._end_without_controller(
+                job, JobState.FAILED, f"{self._failure}\nThe steps since its last checkpoint are lost."
+            )
             return
         if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
             self._failure = f"Its controller was lost again and again, the last time: {recovery.how_lost}"
         self._start_controller(job, directives, recovery.how_lost)
         discard_journal(job)
 
-    def _end_unaided(self, job: Job, state: JobState, reason: str | None) -> None:
+    def _end_without_controller(self, job: Job, state: JobState, reason: str | None) -> None:
         entries = service_event(state, job.status.step, reason or f"The job was {state}.")
         self._end(job, dataclasses.replace(job.status, state=state, reason=reason, workers=()), entries)
 

@@ -17,7 +17,7 @@ from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.planner.hardware import Node
-from everstep.service.recovery.restarts import ADD_RESUME_COMMAND
+from everstep.service.recovery.policy import ADD_RESUME_COMMAND
 from everstep.service.runs.inputs import read_locations
 from everstep.service.runs.validation import Validated, validate
 from everstep.service.spec.loading import parse_spec

@@ -1,1 +1,1 @@
-"""What to do after a fault, and how to prepare for one. Pure functions."""
+"""Pure functions that decide what to do after a fault, and how to prepare for one."""

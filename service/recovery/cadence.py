@@ -1,4 +1,4 @@
-"""Which safeguards a plan can afford, how often to checkpoint, and which checkpoints to keep."""
+"""Decides which safeguards a plan can afford, how often to checkpoint, and which checkpoints to keep."""
 
 import math
 from collections.abc import Mapping
@@ -20,7 +20,7 @@ PROBATION_STEPS = 10  # all are replayed after a mismatch, so a device that keep
 
 
 def peer_of(plan: Plan) -> dict[str, str]:
-    """Where each node sends its copies: to another rack, or within a single rack to the next node, in a ring.
+    """Returns the node that gets each node's copies: one in another rack or, with a single rack, the next in a ring.
 
     A node receives from just one, so a rack with over half of the nodes has to keep some copies to itself.
     """
@@ -62,7 +62,7 @@ def afford_protection(
 
 
 def checkpoint_interval_seconds(save_seconds: float, devices: int, seconds_run: float, faults: int) -> float:
-    """Young and Daly's rule. The assumed time between faults counts as one observation."""
+    """Applies Young and Daly's rule. The assumed time between faults counts as one observation."""
     assumed = min(_LONGEST_ASSUMED_CALM_SECONDS, _DEVICE_SECONDS_BETWEEN_FAULTS / devices)
     between_faults = (assumed + seconds_run) / (1 + faults)
     return min(LONGEST_INTERVAL_SECONDS, max(SHORTEST_INTERVAL_SECONDS, math.sqrt(2 * save_seconds * between_faults)))

@@ -1,4 +1,4 @@
-"""Where to resume from: memory, then a peer's copy, then storage, unless a later tier has a later step."""
+"""Chooses where to resume from: memory, then a peer's copy, then storage, unless a later tier has a later step."""
 
 from collections import defaultdict
 from collections.abc import Callable, Mapping

@@ -10,7 +10,7 @@ from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.labels import labels_of
 from everstep.service.planner.pins import check_pins, refused_setting
-from everstep.service.recovery.restarts import at_kept_size
+from everstep.service.recovery.policy import at_kept_size
 from everstep.service.spec.fields import Auto
 from everstep.service.spec.schema import DeviceRange, JobSpec, ResourcesSpec
 from everstep.workers.contract.architecture import Architecture

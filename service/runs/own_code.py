@@ -4,7 +4,7 @@ import os
 import uuid
 
 from everstep.service.domain.job_state import ScriptHistory
-from everstep.service.recovery.restarts import why_not_restarted
+from everstep.service.recovery.policy import why_not_restarted
 from everstep.service.runs.records import read_history, write_history, write_run
 from everstep.service.spec.fields import shown
 from everstep.service.spec.loading import _commands

@@ -1,1 +1,1 @@
-"""Replays faults against the real scheduler, diagnosis and recovery policy, on a simulated clock. Pure."""
+"""Estimates goodput by running faults through the real scheduler, diagnosis and recovery policy."""

@@ -1,4 +1,4 @@
-"""What the decisions do not say: how long things take. Each figure says where it is from."""
+"""Lists how long things take, each with the origin of its figure."""
 
 import dataclasses
 import difflib
@@ -81,7 +81,7 @@ class Costs:
         return dataclasses.replace(self, **changes)
 
     def listed(self, given: Sequence[str] = ()) -> list[Cost]:
-        """`given` names those that the user has set."""
+        """Returns every cost. `given` names those that the user has set."""
         return [
             Cost(one.name, getattr(self, one.name), Origin.GIVEN, "from --cost")
             if one.name in given
@@ -91,7 +91,7 @@ class Costs:
 
 
 def read_costs(settings: Sequence[str]) -> dict[str, float]:
-    """Each is NAME=VALUE."""
+    """Reads the costs that the user gave, each as NAME=VALUE."""
     names, values = [one.name for one in dataclasses.fields(Costs)], {}
     for setting in settings:
         name, _, text = (part.strip() for part in setting.partition("="))

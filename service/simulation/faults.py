@@ -1,4 +1,4 @@
-"""What goes wrong, and when."""
+"""Describes a history of faults, and draws random ones."""
 
 import random
 from dataclasses import dataclass
@@ -48,7 +48,7 @@ class History:
 
 
 def random_history(count: int, days: float, seed: int) -> History:
-    """At independent times, with causes as near to Llama 3's shares as `count` allows."""
+    """Draws faults at independent times, with causes as near to Llama 3's shares as `count` allows."""
     if count > MOST_FAULTS:
         raise InputError(f"that makes {count:,} faults, and at most {MOST_FAULTS:,} are simulated. Give fewer days.")
     chance, seconds = random.Random(seed), days * DAY_SECONDS

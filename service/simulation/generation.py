@@ -1,4 +1,4 @@
-"""One start of the simulated trainers: when it makes which step, what it saves, and where its time goes."""
+"""Models one generation: when it runs each step, what it saves, and where its time goes."""
 
 import math
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from enum import StrEnum
 from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.simulation.costs import Costs
 from everstep.service.simulation.faults import Fault, Kind
-from everstep.service.simulation.job import Allotment
+from everstep.service.simulation.job import Allocation
 from everstep.service.simulation.saved import Snapshot
 from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.snapshots import SnapshotId
@@ -17,7 +17,7 @@ SNAPSHOT_BUDGET = 0.025  # the trainer's, whose module loads torch
 _ROUNDING_STEPS = 1e-4
 
 
-class Loss(StrEnum):
+class LostTime(StrEnum):
     DETECTION = "detection"
     PROCESSES = "processes"
     SET_UP = "cuda_and_nccl"
@@ -35,55 +35,55 @@ class Loss(StrEnum):
 
 
 @dataclass(frozen=True)
-class Mishap:
+class ActiveFault:
     fault: Fault
     node: int
-    noticed_at: float
+    detected_at: float
     diagnosis: Diagnosis
 
 
-def save_seconds(allotment: Allotment, costs: Costs) -> float:
-    """Of replicas that hold the same, only one writes."""
-    return _storage_seconds(allotment.stored_bytes, allotment, costs)
+def save_seconds(allocation: Allocation, costs: Costs) -> float:
+    """Returns the time of a save, in which only one of each set of replicas writes."""
+    return _storage_seconds(allocation.stored_bytes, allocation, costs)
 
 
-def load_seconds(allotment: Allotment, costs: Costs) -> float:
-    return _storage_seconds(allotment.total_bytes, allotment, costs)
+def load_seconds(allocation: Allocation, costs: Costs) -> float:
+    return _storage_seconds(allocation.total_bytes, allocation, costs)
 
 
-def _storage_seconds(size_bytes: int, allotment: Allotment, costs: Costs) -> float:
-    return max(size_bytes / costs.storage_rate, allotment.node_bytes / costs.node_copy_rate)
+def _storage_seconds(size_bytes: int, allocation: Allocation, costs: Costs) -> float:
+    return max(size_bytes / costs.storage_rate, allocation.node_bytes / costs.node_copy_rate)
 
 
 @dataclass
 class Generation:
     number: int
-    allotment: Allotment
+    allocation: Allocation
     protection: Protection
     costs: Costs
     nodes: tuple[int, ...]
     from_step: int
     launched_at: float
-    start: list[tuple[Loss, float]]
+    start: list[tuple[LostTime, float]]
     checkpoint_every_steps: int
     stalled_at: float = math.inf
     stops_at: float = math.inf  # to grow
     mismatch_at: float = math.inf  # when a replay will differ
-    mishaps: list[Mishap] = field(default_factory=list)
+    faults: list[ActiveFault] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        allotment, protection, costs, step = self.allotment, self.protection, self.costs, self.allotment.step_seconds
+        allocation, protection, costs, step = self.allocation, self.protection, self.costs, self.allocation.step_seconds
         # The copy runs beside the next step, which waits for what is left of it.
-        snapshot = costs.snapshot_seconds + max(0, allotment.rank_bytes / costs.device_copy_rate - step)
+        snapshot = costs.snapshot_seconds + max(0, allocation.rank_bytes / costs.device_copy_rate - step)
         self._snapshot_every = 1 if snapshot <= SNAPSHOT_BUDGET else math.ceil(snapshot / SNAPSHOT_BUDGET / step)
-        self._save_seconds = save_seconds(allotment, costs)
+        self._save_seconds = save_seconds(allocation, costs)
         self.checkpoint_every_steps = max(self.checkpoint_every_steps, math.ceil(self._save_seconds / step))
         checkpoint = self._save_seconds * costs.save_slowdown + snapshot * (not protection.snapshots)
         self._overheads = {
-            Loss.SNAPSHOTS: snapshot / self._snapshot_every * protection.snapshots,
-            Loss.CHECKS: 2 * allotment.rank_bytes / costs.checksum_rate * protection.verification,
-            Loss.REPLAYS: step / (protection.replay_every_steps or math.inf),
-            Loss.CHECKPOINTS: checkpoint / self.checkpoint_every_steps,
+            LostTime.SNAPSHOTS: snapshot / self._snapshot_every * protection.snapshots,
+            LostTime.CHECKS: 2 * allocation.rank_bytes / costs.checksum_rate * protection.verification,
+            LostTime.REPLAYS: step / (protection.replay_every_steps or math.inf),
+            LostTime.CHECKPOINTS: checkpoint / self.checkpoint_every_steps,
         }
         self.period = step + sum(self._overheads.values())
         self.trains_at = self.launched_at + sum(seconds for _, seconds in self.start)
@@ -91,37 +91,37 @@ class Generation:
     @property
     def ends_at(self) -> float:
         """Whatever is noticed first, the halt waits for an agent that is silent."""
-        if not self.mishaps:
+        if not self.faults:
             return min(self.stops_at, self.mismatch_at)
-        silent = (mishap.noticed_at for mishap in self.mishaps if mishap.fault.kind is Kind.NODE_LOST)
-        return max([min(mishap.noticed_at for mishap in self.mishaps), *silent])
+        silent = (active.detected_at for active in self.faults if active.fault.kind is Kind.NODE_LOST)
+        return max([min(active.detected_at for active in self.faults), *silent])
 
     def step_at(self, moment: float) -> int:
-        """The last that is complete."""
+        """Returns the last step that is complete at that moment."""
         trained_seconds = max(0, min(moment, self.stalled_at) - self.trains_at)
         return self.from_step + int(trained_seconds / self.period + _ROUNDING_STEPS)
 
     def time_of(self, step: float) -> float:
         return self.trains_at + (step - self.from_step) * self.period
 
-    def losses(self, until: float, whole_step_seconds: float) -> Iterator[tuple[Loss, float]]:
-        """All of its time but that which its steps would take on the whole cluster."""
+    def losses(self, until: float, whole_step_seconds: float) -> Iterator[tuple[LostTime, float]]:
+        """Yields all of the generation's time, except what its steps would take on the whole cluster."""
         stalled_at, steps = min(until, self.stalled_at), self.step_at(until) - self.from_step
         left = stalled_at - self.launched_at
         for loss, seconds in self.start:
             yield loss, min(left, seconds)
             left -= min(left, seconds)
         yield from ((loss, seconds * steps) for loss, seconds in self._overheads.items())
-        yield Loss.SHRUNK, steps * (self.allotment.step_seconds - whole_step_seconds)
-        yield Loss.LOST_STEPS, left - steps * self.period
-        yield Loss.DETECTION, until - stalled_at
+        yield LostTime.SHRUNK, steps * (self.allocation.step_seconds - whole_step_seconds)
+        yield LostTime.LOST_STEPS, left - steps * self.period
+        yield LostTime.DETECTION, until - stalled_at
 
     def checkpoints(self, first_step: int, until: float) -> range:
         last = min(self.step_at(until - self._save_seconds), self.step_at(until) - 1)
         return range(max(first_step, self.from_step + 1), last + 1, self.checkpoint_every_steps)
 
     def snapshot(self, step: int, is_copied: bool = False) -> Snapshot:
-        return Snapshot(SnapshotId(self.number, step), self.nodes, self.allotment.peers if is_copied else None)
+        return Snapshot(SnapshotId(self.number, step), self.nodes, self.allocation.peers if is_copied else None)
 
     def last_sealed(self, until: float) -> Snapshot | None:
         return self._last(self.step_at(until), self._snapshot_every, False) if self.protection.snapshots else None
@@ -130,7 +130,7 @@ class Generation:
         """A copy starts once its snapshot is sealed, and the next snapshot after it has landed is sent next."""
         if not self.protection.peer_copies:
             return None
-        copy_seconds = self.allotment.node_bytes / self.costs.node_copy_rate
+        copy_seconds = self.allocation.node_bytes / self.costs.node_copy_rate
         every = self._snapshot_every * math.ceil((1 + math.ceil(copy_seconds / self.period)) / self._snapshot_every)
         return self._last(self.step_at(min(until, self.stalled_at) - copy_seconds), every, True)
 

@@ -1,5 +1,7 @@
-"""The simulated job, and what the scheduler and the planner make of it on so many nodes."""
+"""Models the job and its nodes: which are up and warm, and what the scheduler and planner make of them."""
 
+import itertools
+import math
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -22,7 +24,7 @@ from everstep.workers.contract.layout import Layout
 
 
 @dataclass(frozen=True)
-class Allotment:
+class Allocation:
     plan: Plan
     granted_nodes: int  # the planner may leave some idle
     step_seconds: float
@@ -35,7 +37,7 @@ class Allotment:
 
 
 class Job:
-    """It has the cluster to itself. The nodes are alike, so each number of them is asked about once."""
+    """The job has the cluster to itself. The nodes are alike, so each number of them is planned once."""
 
     def __init__(
         self,
@@ -48,19 +50,19 @@ class Job:
         self.nodes = nodes
         self.replay_every_steps = replay_every_steps
         self.hang_timeout_seconds = hang_timeout_seconds
-        self._allotments: dict[int, Allotment | None] = {}
+        self._allocations: dict[int, Allocation | None] = {}
         if not (whole := self.on(len(nodes))):
             raise NoLayoutError(f"The job cannot run on this cluster: {self._shortage}")
         self.whole = whole
 
-    def on(self, nodes: int) -> Allotment | None:
-        """None if the job has to wait. Nodes beyond the cluster's are spares, which it does not grow on."""
+    def on(self, nodes: int) -> Allocation | None:
+        """Returns None if the job has to wait. Nodes beyond the cluster's are spares, which it does not grow on."""
         nodes = min(nodes, len(self.nodes))
-        if nodes not in self._allotments:
-            self._allotments[nodes] = self._allot(self.nodes[:nodes])
-        return self._allotments[nodes]
+        if nodes not in self._allocations:
+            self._allocations[nodes] = self._allocate(self.nodes[:nodes])
+        return self._allocations[nodes]
 
-    def _allot(self, nodes: list[Node]) -> Allotment | None:
+    def _allocate(self, nodes: list[Node]) -> Allocation | None:
         demand = self.demand
         grant = allocate([Claim("job", demand, is_saved=True)], nodes, {})["job"]
         if grant.shortage:
@@ -70,7 +72,7 @@ class Job:
         layout, positions = chosen.layout, {node.id: position for position, node in enumerate(chosen.nodes)}
         stage_bytes = [state_bytes(demand.shape, layout, stage) for stage in range(layout.pp)]
         peers = peer_of(chosen)
-        return Allotment(
+        return Allocation(
             plan=chosen,
             granted_nodes=len(grant.nodes),
             step_seconds=step_time(workload_of(demand, on_gpus=True), machine_of(chosen.nodes[:1]), layout).total,
@@ -107,3 +109,45 @@ def job_of(spec: JobSpec, nodes: list[Node]) -> Job:
     every = spec.health.verify_every_steps
     replay_every_steps = AUTO_REPLAY_EVERY_STEPS if every == "auto" else every or None
     return Job(demand, nodes, replay_every_steps, pinned(spec.health.hang_timeout))
+
+
+class Pool:
+    def __init__(self, job: Job, spares: int, agent_start_seconds: float) -> None:
+        self._job, self._spares, self._agent_start_seconds = job, spares, agent_start_seconds
+        self._idle = dict.fromkeys(range(len(job.nodes) + spares))
+        self._warm_at: dict[int, float] = {}
+        self._back_at: dict[int, float] = {}
+        self.ready: list[int] = []  # those that the job has had longest first
+        self.update(-math.inf)
+
+    @property
+    def next_change_at(self) -> float:
+        return min([*self._warm_at.values(), *self._back_at.values()], default=math.inf)
+
+    @property
+    def down(self) -> int:
+        return len(self._back_at)
+
+    def take_out(self, node: int, until: float) -> None:
+        if node in self.ready:
+            self.ready.remove(node)
+        self._idle.pop(node, None)
+        self._warm_at.pop(node, None)
+        self._back_at[node] = max(until, self._back_at.get(node, 0))
+
+    def update(self, now: float) -> None:
+        for node in [node for node, at in self._back_at.items() if at <= now]:
+            del self._back_at[node]
+            self._idle[node] = None
+        held = len(self.ready) + len(self._warm_at)
+        allocation = self._job.on(held + len(self._idle))
+        # A job that waits keeps all that it can get warm.
+        wanted = allocation.granted_nodes + self._spares if allocation else held + len(self._idle)
+        for node in list(itertools.islice(self._idle, max(0, wanted - held))):
+            del self._idle[node]
+            self._warm_at[node] = now + self._agent_start_seconds
+        for node in [node for node, at in self._warm_at.items() if at <= now]:
+            del self._warm_at[node]
+            self.ready.append(node)
+        self._idle.update(dict.fromkeys(self.ready[wanted:]))
+        del self.ready[wanted:]

@@ -1,16 +1,15 @@
-"""What `everstep simulate` answers: the same faults under Everstep, the baseline and other settings."""
+"""Builds the answer of `everstep simulate`: the same faults under Everstep, the baseline and other settings."""
 
 import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from everstep.service.simulation.baseline import Baseline
 from everstep.service.simulation.costs import Cost, Costs
 from everstep.service.simulation.faults import DAY_SECONDS, History, Kind
 from everstep.service.simulation.generation import save_seconds
 from everstep.service.simulation.job import Job
-from everstep.service.simulation.replay import Outcome, Replay
+from everstep.service.simulation.simulator import Baseline, Outcome, Simulator
 
 _NOTICEABLE_GOODPUT = 0.0005
 
@@ -52,7 +51,7 @@ def simulate(
     job: Job, history: History, costs: Costs, spares: int, every_steps: int | None = None, given: Sequence[str] = ()
 ) -> Report:
     """`every_steps` is the spec's checkpoint interval, and `given` names the costs that the user has set."""
-    run = functools.cache(lambda count, every: Replay(job, history, costs, count, every).run())
+    run = functools.cache(lambda count, every: Simulator(job, history, costs, count, every).run())
     own, whole, nodes = run(spares, every_steps), job.whole, job.whole.granted_nodes
 
     def with_spares(count: int) -> SparesTrial:

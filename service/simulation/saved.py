@@ -1,4 +1,4 @@
-"""Where the job's state is, in memory and on storage, so that the real choice of source can be asked."""
+"""Tracks where the job's state is, in memory and on storage, so that the real `choose_source` can decide."""
 
 import bisect
 from collections import defaultdict
@@ -21,10 +21,10 @@ class Snapshot:
     gone: set[int] = field(default_factory=set)  # nodes that no longer have any of it
 
 
-class Saved:
+class SavedState:
     def __init__(self) -> None:
         self.snapshots: list[Snapshot] = []
-        self._checkpoints = [range(1)]  # the first weights can always be had
+        self._checkpoints = [range(1)]  # the initial weights can always be had
 
     def add_checkpoints(self, steps: range) -> None:
         if steps:

@@ -3,7 +3,7 @@
 import pytest
 
 from everstep.service.leader.job_driver import JobDriver
-from everstep.service.leader.journal_recovery import JournalRecovery
+from everstep.service.leader.next_controller import JournalRecovery
 from everstep.workers.storage.remote_path import RemotePath
 from everstep.workers.storage.store_errors import translated
 from tests.support.problems import detail

@@ -6,19 +6,17 @@ import re
 
 import pytest
 
-from everstep.service.health.absences import SILENCE_SECONDS
-from everstep.service.health.limits import learn_limits
+from everstep.service.health.limits import SILENCE_SECONDS, learn_limits
 from everstep.service.health.quarantine import STRIKES
 from everstep.service.planner.demand import Demand
 from everstep.service.recovery import policy
-from everstep.service.simulation.baseline import Baseline
 from everstep.service.simulation.costs import Costs, Origin
+from everstep.service.simulation.detection import detect
 from everstep.service.simulation.faults import DAY_SECONDS, LLAMA_3_MIX, Fault, History, Kind, random_history
 from everstep.service.simulation.generation import SNAPSHOT_BUDGET
 from everstep.service.simulation.job import Job, like_nodes
-from everstep.service.simulation.noticing import notice
-from everstep.service.simulation.replay import Replay
 from everstep.service.simulation.report import simulate
+from everstep.service.simulation.simulator import Baseline, Simulator
 from everstep.service.simulation.trace import read_trace
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
@@ -32,7 +30,7 @@ JOB = Job(DEMAND, like_nodes("8x8:h100-80gb", 256e9))
 STEP, NOON = JOB.whole.step_seconds, DAY_SECONDS / 2
 
 
-def replay(*faults, job=JOB, spares=2, system=Replay, every=None, **costs):
+def replay(*faults, job=JOB, spares=2, system=Simulator, every=None, **costs):
     return system(job, History(faults, DAY_SECONDS), Costs(**costs), spares, every).run()
 
 
@@ -47,7 +45,7 @@ def test_with_no_fault_only_the_safeguards_cost_anything():
     assert outcome.losses["replays"] == pytest.approx(outcome.goodput / 250)
 
 
-@pytest.mark.parametrize("system", [Replay, Baseline])
+@pytest.mark.parametrize("system", [Simulator, Baseline])
 @pytest.mark.parametrize(("faults", "spares", "worse"), [(20, 0, 1), (300, 1, 1), (300, 3, 10)])
 def test_every_second_is_useful_or_counted_as_one_loss(system, faults, spares, worse):
     costs = dataclasses.replace(Costs().worse(worse), repair_seconds=1000)
@@ -61,7 +59,7 @@ def test_every_second_is_useful_or_counted_as_one_loss(system, faults, spares, w
     ("kind", "after"), [(Kind.CRASH, 1), (Kind.DEVICE, 1), (Kind.NODE_LOST, SILENCE_SECONDS + 1), (Kind.HANG, 35)]
 )
 def test_fault_is_noticed_when_the_real_limits_say(kind, after):
-    found = notice(kind, 3, 100, learn_limits(None, 1, [7.0], 60))
+    found = detect(kind, 3, 100, learn_limits(None, 1, [7.0], 60))
     assert (found.seconds, found.diagnosis.cause, found.diagnosis.node_id) == (after, kind.value, "3")
 
 

@@ -12,7 +12,7 @@ from tests.simulation.invariants import ViolationError
 from tests.simulation.schedules import draw, run_schedule
 from tests.simulation.world import tiny_run
 
-_SEEDS_SHOWN = 8
+_SEEDS_SHOWN = 8  # for each invariant
 
 
 def replay(seed):
@@ -34,12 +34,12 @@ def explore(seeds):
         try:
             run_schedule(seed)
         except Exception as error:
-            failures[getattr(error, "invariant", repr(error))].append(seed)
+            failures[invariant := getattr(error, "invariant", repr(error))].append(seed)
+            if len(failures[invariant]) <= _SEEDS_SHOWN:
+                print(f"Seed {seed}: {invariant}")
         if count % 10_000 == 0 or count == len(seeds):
             seconds, failed = time.monotonic() - began, sum(map(len, failures.values()))
             print(f"{count:,} schedules in {seconds:.0f} s, {seconds / count * 1000:.1f} ms each: {failed} failed")
-    for invariant, failed in failures.items():
-        print(f"{len(failed):,} times, {invariant}. Seeds: {', '.join(map(str, failed[:_SEEDS_SHOWN]))}")
     return not failures
 
 

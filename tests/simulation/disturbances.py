@@ -1,4 +1,4 @@
-"""The faults and the users' operations that a schedule draws from. Each picks its victim at the moment that it comes."""
+"""The faults and the users' operations that a schedule draws from. Each picks its victim when it comes."""
 
 import dataclasses
 import signal

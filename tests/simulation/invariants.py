@@ -1,4 +1,4 @@
-"""What must hold whatever happens. It is judged from what the simulated cluster sees, never from a controller's word."""
+"""What must hold whatever happens. It is judged from what the simulated cluster sees, and not by the controller."""
 
 import collections
 import json
@@ -91,8 +91,7 @@ class Invariants:
         run.committed.discard(checkpoint)
         if was_committed and checkpoint not in run.damaged and not run.is_set_aside(checkpoint):
             self._world.note(f"{key} is removed")
-            successors = [one for one in run.committed if one.step >= checkpoint.step and not run.is_set_aside(one)]
-            self.require(successors, CHECKPOINT_LOST, key)
+            self.require(self._has_successor(run, checkpoint), CHECKPOINT_LOST, key)
 
     def damaged(self, job, checkpoint):
         """The schedule has damaged it, so it is no loss if it goes."""
@@ -116,8 +115,14 @@ class Invariants:
         parts = [run.parts[checkpoint][name] for name in index_names]
         has_each_rank = sorted(rank for ranks, _ in parts for rank in ranks) == list(range(parts[0][1]))
         has_files = all(f"{folder}/{name}" in self._world.store.objects for name in index_names)
-        self.require(has_each_rank and (has_files or run.is_set_aside(checkpoint)), INCOMPLETE, key)
-        run.committed.add(checkpoint)
+        # A replaced controller's request may land after its successor has pruned the files, for a later checkpoint.
+        is_outdated = current_thread().process.network.is_disowned and self._has_successor(run, checkpoint)
+        self.require(has_each_rank and (has_files or is_outdated or run.is_set_aside(checkpoint)), INCOMPLETE, key)
+        if has_files:
+            run.committed.add(checkpoint)
+
+    def _has_successor(self, run, checkpoint):
+        return any(one.step >= checkpoint.step and not run.is_set_aside(one) for one in run.committed)
 
     # Trainers
 

@@ -17,6 +17,12 @@ _MOMENTS = (
     *("halt", "launch", "save", "signal", "measure_links"),
     *(f"{side} {write}" for side in ("before", "after") for write in ("claim", "commit", "prune")),
 )
+# Most bugs need a restart, a new controller or failing storage, beside some other disturbance.
+_OFTEN = (
+    (disturbances.kill_rank, disturbances.kill_agent, disturbances.miscalculate),
+    (disturbances.kill_controller,),
+    (disturbances.take_storage_down, disturbances.fill_storage, disturbances.lose_storage_answers),
+)
 _REPAIR_SECONDS = 12
 _DEADLINE_SECONDS = 900
 
@@ -33,6 +39,7 @@ def draw(seed):
     chance = random.Random(seed)
     # Each schedule has only a few kinds, so that the same kind often comes twice or meets one other.
     kinds = chance.sample(FAULTS + OPERATIONS, chance.randint(1, 5)) if seed % 10 else OPERATIONS
+    kinds = kinds + [chance.choice(group) for group in _OFTEN if seed % 10 and chance.random() < 0.4]
     nodes, devices_a_node = chance.choice((1, 2, 2, 3, 3, 4)), chance.choice((1, 1, 2))
     size = chance.randint(1, nodes) * devices_a_node
     setup = Setup(
@@ -53,10 +60,12 @@ def draw(seed):
         save_seconds=chance.choice((0.05, 0.4, 1.2)),
     )
     schedule, seconds = [], 0.0
-    for _ in range(chance.randint(1, 6)):
-        if chance.random() < 0.35:
+    for _ in range(chance.randint(1, 8)):
+        if chance.random() < 0.45:
             delay = chance.choice((0, 0, 0.01, 0.4))
-            schedule.append(Disturbance(chance.choice(kinds), delay, chance.choice(_MOMENTS), chance.randint(1, 4)))
+            schedule.append(
+                Disturbance(chance.choice(kinds), delay, chance.choice(_MOMENTS), chance.choice((1, 2, 2, 3, 4)))
+            )
         else:
             follows_last = seconds and chance.random() < 0.4
             seconds = seconds + chance.uniform(0, 1) if follows_last else chance.uniform(0.5, 3 + setup.steps / 3)

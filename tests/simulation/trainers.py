@@ -227,7 +227,7 @@ class Trainers:
 
     def _end_step(self, seconds, slow):
         if not self._can_go_on(lambda: self._end_step(seconds, slow)):
-            return
+            return None
         self._seal()
         step, is_replayed, protection = self.step + 1, self._is_replayed(), self.launch.protection
         batch = batch_of_step(self.launch.run.data, step)

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from everstep.service.controller import job_log
+from everstep.service.controller import journal
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.requests import Requests
 from everstep.service.controller.status_recorder import StatusRecorder
@@ -134,7 +134,7 @@ def test_plain_script_may_clear_its_output_itself(service):
     [("MAX_LOG_BYTES", 70 * 100, 100, "has reached its limit"), ("MAX_BACKLOG_ENTRIES", 0, 0, "service was down")],
 )
 def test_log_past_its_limit_keeps_the_last_lines_and_counts_the_rest(service, monkeypatch, limit, value, kept, why):
-    monkeypatch.setattr(job_log, limit, value)
+    monkeypatch.setattr(journal, limit, value)
     job = service.start()
     for number in range(1000):
         service.agent(job).say(LogLine(time.time(), 0, f"{number:06d}"))

@@ -9,7 +9,7 @@ import subprocess
 import psutil
 import pytest
 
-from everstep.service.health.absences import SILENCE_SECONDS
+from everstep.service.health.limits import SILENCE_SECONDS
 from everstep.workers.state.checkpoints import list_checkpoints
 from tests.support.cluster import LAYOUTS, on_every_layout
 from tests.support.reference import column

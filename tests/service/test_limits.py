@@ -1,4 +1,4 @@
-from everstep.service.health.absences import Absences, find_silent
+from everstep.service.health.limits import Absences, find_silent
 
 
 def test_node_that_comes_and_goes_stays_away_longer_each_time_until_it_has_been_calm():

@@ -1,4 +1,4 @@
-"""The signals that each kind of fault gives, and when the real diagnosis names it.
+"""Gives each kind of fault its signals, and finds when the real diagnosis names it.
 
 All sound ranks give the same signals, so one of them stands for all.
 """
@@ -6,9 +6,8 @@ All sound ranks give the same signals, so one of them stands for all.
 import bisect
 from typing import NamedTuple
 
-from everstep.service.health.absences import find_silent
 from everstep.service.health.diagnosis import Diagnosis, Signals, diagnose
-from everstep.service.health.limits import HangLimits
+from everstep.service.health.limits import HangLimits, find_silent
 from everstep.service.simulation.faults import Kind
 from everstep.workers.contract.gpu_reports import GpuReport, GpuSignal
 from everstep.workers.contract.reports import ErrorKind, Group, Phase, RankProgress, TrainerError, TrainerExit
@@ -17,13 +16,13 @@ _SOUND = "sound"
 _CULPRIT = 0
 
 
-class Notice(NamedTuple):
+class Detection(NamedTuple):
     seconds: float
     diagnosis: Diagnosis
 
 
-def notice(kind: Kind, node: int, step: int, limits: HangLimits) -> Notice:
-    """`step` is the one under way. For corruption, it is the one that is replayed."""
+def detect(kind: Kind, node: int, step: int, limits: HangLimits) -> Detection:
+    """Returns the diagnosis and its delay. `step` is the one under way or, for corruption, the one replayed."""
 
     def diagnosis_after(seconds: float) -> Diagnosis | None:
         return diagnose(_signals(kind, str(node), step, seconds), limits)
@@ -32,7 +31,9 @@ def notice(kind: Kind, node: int, step: int, limits: HangLimits) -> Notice:
     while not (diagnosis := diagnosis_after(enough)):
         enough *= 2
     sooner = range(enough // 2 + 1, enough)
-    return Notice(sooner.start + bisect.bisect_left(sooner, True, key=lambda at: bool(diagnosis_after(at))), diagnosis)
+    return Detection(
+        sooner.start + bisect.bisect_left(sooner, True, key=lambda at: bool(diagnosis_after(at))), diagnosis
+    )
 
 
 def _signals(kind: Kind, node_id: str, step: int, seconds: float) -> Signals:

@@ -1,25 +1,26 @@
-"""The simulated controller. It carries out the real decisions, and keeps account of the time."""
+"""Runs a history of faults through the real decisions, and accounts for the time.
+
+The real controller takes too long at thousands of nodes. A test holds this loop to it on a small cluster.
+"""
 
 import collections
 import math
 from dataclasses import dataclass, replace
 
 from everstep.service.domain.events import Cause
-from everstep.service.health.absences import Absences
 from everstep.service.health.diagnosis import Diagnosis, Distrust
-from everstep.service.health.limits import RECENT_STEPS, learn_limits
+from everstep.service.health.limits import RECENT_STEPS, Absences, learn_limits
 from everstep.service.health.quarantine import Strike, deserves_quarantine, strike_for
 from everstep.service.planner.search import is_worth_moving
 from everstep.service.recovery.cadence import PROBATION_STEPS, checkpoint_interval_seconds
 from everstep.service.recovery.policy import Fail, decide
 from everstep.service.recovery.sources import Source, Tier
 from everstep.service.simulation.costs import Costs
+from everstep.service.simulation.detection import Detection, detect
 from everstep.service.simulation.faults import Fault, History, Kind
-from everstep.service.simulation.generation import Generation, Loss, Mishap, load_seconds, save_seconds
-from everstep.service.simulation.job import Allotment, Job
-from everstep.service.simulation.noticing import Notice, notice
-from everstep.service.simulation.pool import Pool
-from everstep.service.simulation.saved import Saved
+from everstep.service.simulation.generation import ActiveFault, Generation, LostTime, load_seconds, save_seconds
+from everstep.service.simulation.job import Allocation, Job, Pool
+from everstep.service.simulation.saved import SavedState
 from everstep.workers.contract.launch import Protection
 
 _CUT_OFF = Kind.NODE_LOST, Kind.NETWORK  # nothing can be read from such a node
@@ -40,17 +41,17 @@ class Outcome:
     course: list[tuple[float, float]]  # seconds, and the useful seconds by then
 
 
-class Replay:
+class Simulator:
     def __init__(self, job: Job, history: History, costs: Costs, spares: int, checkpoint_every_steps: int | None):
         self._job, self._history, self._costs, self._every = job, history, costs, checkpoint_every_steps
-        self._pool, self._saved = Pool(job, spares, costs.agent_start_seconds), Saved()
+        self._pool, self._saved = Pool(job, spares, costs.agent_start_seconds), SavedState()
         self._now = self._restart_at = self._slowest_start_seconds = 0.0
         self._step = self._furthest_step = self._verified_step = self._asked_step = self._most_down = 0
         self._erring: dict[int, Fault] = {}  # by node
         self._streak: list[Diagnosis] = []
         self._strikes: list[Strike] = []
         self._node_losses = Absences()
-        self._losses = dict.fromkeys(Loss, 0.0)
+        self._losses = dict.fromkeys(LostTime, 0.0)
         self._causes, self._sources = collections.Counter[str](), collections.Counter[str]()
         self._growths = self._failures = 0
         self._course = [(0.0, 0.0)]
@@ -60,10 +61,10 @@ class Replay:
     def run(self) -> Outcome:
         faults, end = collections.deque(self._history.faults), self._history.seconds
         while self._now < end:
-            due_at = self._tend()
+            due_at = self._schedule()
             moment = min(end, due_at, self._pool.next_change_at, faults[0].at if faults else end)
             if not (generation := self._generation):
-                self._losses[Loss.WAITING] += moment - self._now
+                self._losses[LostTime.WAITING] += moment - self._now
             self._now = moment
             if generation and moment >= generation.ends_at:
                 self._end(generation)
@@ -73,75 +74,75 @@ class Replay:
             self._account(self._generation)
         return self._outcome()
 
-    def _tend(self) -> float:
-        """Starts or grows the job if it can. Gives when to look again."""
-        self._pool.tend(self._now)
+    def _schedule(self) -> float:
+        """Starts or grows the job if it can. Returns when to look again."""
+        self._pool.update(self._now)
         self._most_down = max(self._most_down, self._pool.down)
-        allotment = self._job.on(len(self._pool.ready))
-        if not self._generation and allotment and self._now >= self._restart_at:
-            self._launch(allotment)
+        allocation = self._job.on(len(self._pool.ready))
+        if not self._generation and allocation and self._now >= self._restart_at:
+            self._launch(allocation)
         if not (generation := self._generation):
-            if not allotment:
+            if not allocation:
                 self._saved.save_newest()
             return self._restart_at if self._restart_at > self._now else math.inf
-        if allotment and self._would_grow(generation, allotment):
+        if allocation and self._would_grow(generation, allocation):
             if not self._node_losses.may_return(_ANY_NODE, self._now):
                 return min(generation.ends_at, self._now + 1)
             generation.stops_at = generation.time_of(generation.step_at(self._now) + 1)
         return generation.ends_at
 
-    def _would_grow(self, generation: Generation, to: Allotment) -> bool:
-        at = generation.allotment
-        if generation.mishaps or generation.stops_at < math.inf or to.plan.layout.devices <= at.plan.layout.devices:
+    def _would_grow(self, generation: Generation, to: Allocation) -> bool:
+        at = generation.allocation
+        if generation.faults or generation.stops_at < math.inf or to.plan.layout.devices <= at.plan.layout.devices:
             return False
         # One node tells all that is asked of them.
         current, larger = (replace(one.plan, nodes=one.plan.nodes[:1]) for one in (at, to))
         steps_left = int((self._history.seconds - self._now) / generation.period)
         return is_worth_moving(self._job.demand, current, larger, at.step_seconds, steps_left)
 
-    def _launch(self, allotment: Allotment) -> None:
+    def _launch(self, allocation: Allocation) -> None:
         last, source = self._last, self._saved.source()
-        self._go_back(source.step, Loss.LOST_STEPS)
-        start = self._start(allotment, source)
-        if last.mishaps:
+        self._go_back(source.step, LostTime.LOST_STEPS)
+        start = self._start(allocation, source)
+        if last.faults:
             self._sources[source.tier.value] += 1
         else:
             self._growths += 1
-            start = [(Loss.GROWING, sum(seconds for _, seconds in start))]
-        self._last = self._generation = self._new_generation(last.number + 1, allotment, start)
+            start = [(LostTime.GROWING, sum(seconds for _, seconds in start))]
+        self._last = self._generation = self._new_generation(last.number + 1, allocation, start)
         self._expect_mismatch(self._generation)
 
-    def _new_generation(self, number: int, allotment: Allotment, start: list[tuple[Loss, float]]) -> Generation:
-        devices, save = allotment.plan.layout.devices, save_seconds(allotment, self._costs)
+    def _new_generation(self, number: int, allocation: Allocation, start: list[tuple[LostTime, float]]) -> Generation:
+        devices, save = allocation.plan.layout.devices, save_seconds(allocation, self._costs)
         interval = checkpoint_interval_seconds(save, devices, self._now, self._causes.total())
-        every, protection = self._every or math.ceil(interval / allotment.step_seconds), self._protection(allotment)
+        every, protection = self._every or math.ceil(interval / allocation.step_seconds), self._protection(allocation)
         if self._streak and self._streak[-1].distrust is Distrust.UNVERIFIED and protection.replay_every_steps:
             protection = replace(protection, replays_until_step=self._step + PROBATION_STEPS)
-            start = [*start, (Loss.REPLAYS, allotment.step_seconds * (1 if self._erring else PROBATION_STEPS))]
-        nodes = tuple(self._pool.ready[: len(allotment.plan.nodes)])
-        return Generation(number, allotment, protection, self._costs, nodes, self._step, self._now, start, every)
+            start = [*start, (LostTime.REPLAYS, allocation.step_seconds * (1 if self._erring else PROBATION_STEPS))]
+        nodes = tuple(self._pool.ready[: len(allocation.plan.nodes)])
+        return Generation(number, allocation, protection, self._costs, nodes, self._step, self._now, start, every)
 
-    def _protection(self, allotment: Allotment) -> Protection:
-        return allotment.protection
+    def _protection(self, allocation: Allocation) -> Protection:
+        return allocation.protection
 
     def _process_seconds(self) -> float:
         return self._costs.fork_seconds
 
-    def _start(self, allotment: Allotment, source: Source | None) -> list[tuple[Loss, float]]:
-        costs, protection, nodes = self._costs, self._protection(allotment), allotment.plan.nodes
-        restore = allotment.rank_bytes / costs.device_copy_rate
+    def _start(self, allocation: Allocation, source: Source | None) -> list[tuple[LostTime, float]]:
+        costs, protection, nodes = self._costs, self._protection(allocation), allocation.plan.nodes
+        restore = allocation.rank_bytes / costs.device_copy_rate
         if source is None or source.tier is Tier.STORAGE:
-            restore += load_seconds(allotment, costs)
+            restore += load_seconds(allocation, costs)
         elif tuple(self._pool.ready[: len(nodes)]) != self._last.nodes:
-            restore += allotment.node_bytes / costs.node_copy_rate
+            restore += allocation.node_bytes / costs.node_copy_rate
         set_up = costs.cuda_seconds_a_gpu * len(nodes[0].devices)
-        set_up += costs.nccl_seconds_a_gpu * allotment.plan.layout.devices + costs.first_step_seconds
+        set_up += costs.nccl_seconds_a_gpu * allocation.plan.layout.devices + costs.first_step_seconds
         slots = 1 + protection.snapshots + protection.peer_copies + protection.keeps_verified
         return [
-            (Loss.PROCESSES, costs.halt_seconds + self._process_seconds()),
-            (Loss.SET_UP, set_up),
-            (Loss.RESTORE, restore),
-            (Loss.PINNING, slots * allotment.node_bytes / costs.pin_rate),
+            (LostTime.PROCESSES, costs.halt_seconds + self._process_seconds()),
+            (LostTime.SET_UP, set_up),
+            (LostTime.RESTORE, restore),
+            (LostTime.PINNING, slots * allocation.node_bytes / costs.pin_rate),
         ]
 
     def _strike(self, fault: Fault) -> None:
@@ -167,12 +168,12 @@ class Replay:
 
     def _stall(self, generation: Generation, fault: Fault, node: int) -> None:
         generation.stalled_at = min(generation.stalled_at, self._now)
-        seconds, diagnosis = self._notice(generation, fault.kind, node)
-        generation.mishaps.append(Mishap(fault, node, self._now + seconds, diagnosis))
+        seconds, diagnosis = self._detect(generation, fault.kind, node)
+        generation.faults.append(ActiveFault(fault, node, self._now + seconds, diagnosis))
 
-    def _notice(self, generation: Generation, kind: Kind, node: int) -> Notice:
-        made, step_seconds = generation.step_at(self._now), generation.allotment.step_seconds
-        start = generation.start or self._start(generation.allotment, None)
+    def _detect(self, generation: Generation, kind: Kind, node: int) -> Detection:
+        made, step_seconds = generation.step_at(self._now), generation.allocation.step_seconds
+        start = generation.start or self._start(generation.allocation, None)
         if made > generation.from_step:
             took = sum(seconds for _, seconds in start) + step_seconds
             self._slowest_start_seconds = max(self._slowest_start_seconds, took)
@@ -182,19 +183,19 @@ class Replay:
         limits = learn_limits(
             self._job.hang_timeout_seconds, generation.from_step + 1, recent, self._slowest_start_seconds or None
         )
-        seconds, diagnosis = notice(kind, node, made + (self._now >= generation.trains_at), limits)
-        return Notice(seconds + self._costs.link_test_seconds * (diagnosis.cause is Cause.NETWORK), diagnosis)
+        seconds, diagnosis = detect(kind, node, made + (self._now >= generation.trains_at), limits)
+        return Detection(seconds + self._costs.link_test_seconds * (diagnosis.cause is Cause.NETWORK), diagnosis)
 
     def _end(self, generation: Generation) -> None:
-        if not generation.mishaps and generation.mismatch_at <= generation.stops_at:
+        if not generation.faults and generation.mismatch_at <= generation.stops_at:
             node = next(node for node in self._erring if node in generation.nodes)
             self._stall(generation, self._erring[node], node)
             return
         self._generation = None
         self._account(generation)
         self._keep_state(generation)
-        if generation.mishaps:
-            self._answer(generation)
+        if generation.faults:
+            self._recover(generation)
         else:
             self._hand_over(generation)
 
@@ -225,18 +226,18 @@ class Replay:
     def _hand_over(self, generation: Generation) -> None:
         self._saved.snapshots.append(generation.snapshot(self._step))
 
-    def _answer(self, generation: Generation) -> None:
-        first = min(generation.mishaps, key=lambda mishap: mishap.noticed_at)
+    def _recover(self, generation: Generation) -> None:
+        first = min(generation.faults, key=lambda active: active.detected_at)
         self._causes[first.diagnosis.cause.value] += 1
-        for mishap in generation.mishaps:
-            self._blame(mishap)
+        for active in generation.faults:
+            self._blame(active)
         if self._step > self._furthest_step:
             self._furthest_step, self._streak = self._step, []
         if self._step > generation.from_step:
             self._streak = [earlier for earlier in self._streak if earlier.cause is not Cause.NODE_LOST]
         if first.diagnosis.distrust is Distrust.UNVERIFIED:
             self._saved.set_aside(self._verified_step)
-            self._go_back(self._saved.source().step, Loss.UNVERIFIED_STEPS)
+            self._go_back(self._saved.source().step, LostTime.UNVERIFIED_STEPS)
         self._streak.append(first.diagnosis)
         if isinstance(decision := decide(self._streak), Fail):
             self._saved.save_newest()
@@ -245,9 +246,9 @@ class Replay:
             self._costs.resume_seconds if isinstance(decision, Fail) else decision.delay_seconds
         )
 
-    def _blame(self, mishap: Mishap) -> None:
-        fault, node = mishap.fault, mishap.node
-        if strike := strike_for(mishap.diagnosis, "GPU", self._step):
+    def _blame(self, active: ActiveFault) -> None:
+        fault, node = active.fault, active.node
+        if strike := strike_for(active.diagnosis, "GPU", self._step):
             self._strikes.append(strike)
         if strike and deserves_quarantine(self._strikes):
             self._strikes.clear()
@@ -264,7 +265,7 @@ class Replay:
         self._pool.take_out(node, since + repair_seconds)
         self._erring.pop(node, None)
 
-    def _go_back(self, step: int, loss: Loss) -> None:
+    def _go_back(self, step: int, loss: LostTime) -> None:
         self._losses[loss] += (self._step - step) * self._job.whole.step_seconds
         self._saved.set_aside(step)
         self._step, self._verified_step = step, min(step, self._verified_step)
@@ -285,3 +286,30 @@ class Replay:
             checkpoint_every_steps=self._last.checkpoint_every_steps,
             course=[*self._course, (seconds, self._step * self._job.whole.step_seconds)],
         )
+
+
+class Baseline(Simulator):
+    """Restarts from a checkpoint, at its best: it has the same scheduler and spares, and saves in the background."""
+
+    def _protection(self, allocation: Allocation) -> Protection:
+        return Protection()
+
+    def _process_seconds(self) -> float:
+        return self._costs.cold_start_seconds
+
+    def _strike(self, fault: Fault) -> None:
+        """The baseline pays for no replays, and yet finds corruption at once."""
+        super()._strike(replace(fault, kind=Kind.DEVICE) if fault.kind is Kind.CORRUPTION else fault)
+
+    def _detect(self, generation: Generation, kind: Kind, node: int) -> Detection:
+        found = super()._detect(generation, kind, node)
+        return found._replace(seconds=self._costs.timeout_seconds) if kind in (Kind.HANG, Kind.NETWORK) else found
+
+    def _hand_over(self, generation: Generation) -> None:
+        self._saved.add_checkpoints(range(self._step, self._step + 1))
+        self._asked_step = self._step
+
+    def _start(self, allocation: Allocation, source: Source | None) -> list[tuple[LostTime, float]]:
+        """To grow, the baseline first has to write a checkpoint."""
+        save = [] if self._last.faults else [(LostTime.CHECKPOINTS, save_seconds(allocation, self._costs))]
+        return save + super()._start(allocation, source)
