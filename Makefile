@@ -6,7 +6,7 @@ TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_fam
 # Modules are compiled at their first import, which is minutes quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install run test test-training test-rest test-fast test-long lint fmt docs families bench bench-gpu gpu-check tools
+.PHONY: install run test test-training test-rest test-fast test-sim test-long lint fmt docs families bench bench-gpu gpu-check tools
 
 install: $(INSTALLED)
 
@@ -41,6 +41,10 @@ test-rest: lint
 
 test-fast: install
 	$(BIN)/pytest -m 'not slow'
+
+# Seeded schedules of faults through the real controller. SEED=N replays one, and prints what happened.
+test-sim: install
+	$(BIN)/python -u -m tests.simulation $(if $(SEED),--seed $(SEED),--schedules $(or $(SCHEDULES),2000) --first $(or $(FIRST),0))
 
 # The faults and layouts that `make test` leaves out, the soaks, and half an hour with no alarm.
 test-long: install tools

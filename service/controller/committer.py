@@ -34,7 +34,7 @@ class CheckpointCommitter:
         self._generations = generations
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
-        self._inherited = set(self._committed)
+        self._inherited, self._last_inherited_generation = set(self._committed), generations.newest
         self._parts: dict[CheckpointId, dict[str, CheckpointPart]] = {}  # by the name of the index
         self._commits: list[tuple[int, Future[None]]] = []
         self._looked_at: CheckpointId | None = None
@@ -135,6 +135,7 @@ class CheckpointCommitter:
         files = CheckpointFiles(self._output, checkpoint)
         try:
             self._journal.flush(sync_steps=True)  # or a resume from here would leave a gap in the log
+            self._check_files(files, parts)
             self._generations.check_current()
             files.commit([part.index for part in sorted(parts, key=lambda part: part.ranks)])
         except SupersededError:
@@ -149,6 +150,12 @@ class CheckpointCommitter:
         message = f"Step {checkpoint.step} is saved in {files.folder}."
         self._journal.event("checkpoint", checkpoint.step, message, path=str(files.folder), seconds=self.save_seconds)
         self._prune()
+
+    def _check_files(self, files: CheckpointFiles, parts: list[CheckpointPart]) -> None:
+        """Agents report old parts again to a new controller, whose predecessor may have removed their files."""
+        is_inherited = files.id.generation <= self._last_inherited_generation
+        if is_inherited and not {part.index.name for part in parts} <= set(files.folder.names()):
+            raise FileNotFoundError("its files were removed after an earlier attempt to commit it")
 
     def _prune(self) -> None:
         # What cannot be removed now is found again after the next commit.
@@ -171,7 +178,7 @@ class CheckpointCommitter:
         with contextlib.suppress(OSError, SupersededError):
             self._generations.check_current()  # another run in this place would have files of the same names
             if not files.manifest.exists():
-                remove_files(files.paths())
+                remove_files(sorted(files.paths(), key=str))  # the indexes first, which `_check_files` looks for
 
     def _export(self, checkpoint: CheckpointId) -> None:
         assert isinstance(self._config, RunConfig)

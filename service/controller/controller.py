@@ -87,6 +87,7 @@ class Controller:
         self._sources = sources = SourceSelector(config, output, committer, generations, recorder)
         self._restarts = RestartGuard(settings, output, recorder)
         self._placement = placement = Placement(directives, clock, self._restarts.sized)
+        placement.in_use |= settings.inherited_devices
         self._device_health = DeviceHealth(placement, recorder, journal, clock)
         self._faults = FaultHandler(sources, placement, self._device_health, recorder, clock, settings.skips_non_finite)
         self._requests = Requests(self._fleet, committer, journal)

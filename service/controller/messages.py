@@ -41,6 +41,7 @@ class ControllerSettings:
     request: str = ""  # names the submission or resume by which a user last asked the job to run
     has_run: bool = False  # since that request
     how_lost: str = ""  # the controller that this one replaces
+    inherited_devices: Devices = frozenset()  # on which that controller's trainers may still run
     failure: str | None = None  # with one, the controller only saves the job, which then fails for this reason
 
 

@@ -20,7 +20,7 @@ from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.runs.demand import demand_of, own_code_demand
 from everstep.service.runs.run_inputs import have_changed
-from everstep.service.scheduler.allocation import Claim, Grant, Standing, shares_of
+from everstep.service.scheduler.allocation import Claim, Devices, Grant, Standing, devices_of, shares_of
 from everstep.service.spec.changes import with_skips
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Change, Job
@@ -112,7 +112,7 @@ class JobDriver:
             desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason
         )
         if self._journal_recovery:
-            self._replace_controller(job, directives, self._journal_recovery)
+            self._replace_controller(job, directives, self._journal_recovery, may_use)
         elif job.has_controller:
             try:
                 self._exchange(job, directives)
@@ -218,7 +218,9 @@ class JobDriver:
         if job.status.reason != reason:
             self._store.change(job, lambda now: Change(dataclasses.replace(now.status, reason=reason)))
 
-    def _start_controller(self, job: Job, directives: Directives, how_lost: str | None = None) -> None:
+    def _start_controller(
+        self, job: Job, directives: Directives, how_lost: str | None = None, inherited: Devices = frozenset()
+    ) -> None:
         """Starts a controller. `how_lost` says what became of the one that it replaces."""
         assert self._config
         replaces_lost, secrets = how_lost is not None, {}
@@ -232,7 +234,9 @@ class JobDriver:
         settings = controller_settings(
             job, self._jobs.owner_of(job), self._config, secrets, replaces_lost, self._detached
         )
-        settings = dataclasses.replace(settings, how_lost=how_lost or "", failure=self._failure)
+        settings = dataclasses.replace(
+            settings, how_lost=how_lost or "", inherited_devices=inherited, failure=self._failure
+        )
         if self._failure:  # a tracker may be the very cause
             settings = dataclasses.replace(settings, tracking=None)
         started_at = job.started_at if replaces_lost else time.time()
@@ -269,7 +273,7 @@ class JobDriver:
         actors.end_actors(actors.controller_names(job.id))
         self._controller, self._journal_recovery = None, JournalRecovery(job, how, self._jobs.changed.set)
 
-    def _replace_controller(self, job: Job, directives: Directives, recovery: JournalRecovery) -> None:
+    def _replace_controller(self, job: Job, directives: Directives, recovery: JournalRecovery, held: Devices) -> None:
         if not recovery.entries.done():
             if job.wish is DesiredState.CANCEL:
                 self._end_without_controller(job, JobState.CANCELLED, None)
@@ -288,7 +292,7 @@ class JobDriver:
             return
         if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
             self._failure = f"Its controller was lost again and again, the last time: {recovery.how_lost}"
-        self._start_controller(job, directives, recovery.how_lost)
+        self._start_controller(job, directives, recovery.how_lost, held - devices_of(directives.spares))
         discard_journal(job)
 
     def _end_without_controller(self, job: Job, state: JobState, reason: str | None) -> None:

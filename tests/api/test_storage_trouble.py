@@ -24,7 +24,7 @@ def refusals(monkeypatch):
 
     monkeypatch.setattr(RemotePath, "_call", unless_away)
     monkeypatch.setattr("everstep.service.leader.job_driver._RETRY_SECONDS", 0)
-    monkeypatch.setattr("everstep.service.leader.journal_recovery._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("everstep.service.leader.next_controller._RETRY_SECONDS", 0.01)
     return refused
 
 

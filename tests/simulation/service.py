@@ -182,6 +182,7 @@ class Service:
             status=job.status,
             replaces_lost_controller=bool(job.how_lost),
             how_lost=job.how_lost or "",
+            inherited_devices=job.held - devices_of(directives.spares) if job.how_lost else frozenset(),
             checkpoint_every_steps=setup.checkpoint_every_steps,
             checkpoints_kept=setup.checkpoints_kept,
             milestone_every_steps=setup.milestone_every_steps,

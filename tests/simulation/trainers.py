@@ -214,7 +214,11 @@ class Trainers:
 
     def _begin_step(self):
         self._moved_at, slow = self._clock.now, self._with(Defect.SLOW)
-        seconds = self._setup.step_seconds * (_STRAGGLER_SLOWDOWN if slow else 1) * (1 + self._is_replayed())
+        seconds = (
+            self._world.step_seconds(self.launch.layout)
+            * (_STRAGGLER_SLOWDOWN if slow else 1)
+            * (1 + self._is_replayed())
+        )
         self._clock.after(seconds, self._end_step, seconds, slow)
 
     def _is_milestone(self):

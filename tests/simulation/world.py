@@ -73,6 +73,7 @@ class World:
         self.new_number = itertools.count(1).__next__
         self.store, self.service, self.invariants = Store(self), Service(self), Invariants(self)
         self.machines = {}
+        self.step_seconds = lambda layout: setup.step_seconds
         self.on_end = self.invariants.ended
         self.on_quarantine = lambda node_id: None
         self._moments, self._triggers = collections.Counter(), collections.defaultdict(list)

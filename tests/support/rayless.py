@@ -129,7 +129,7 @@ class Rayless:
         return self.jobs.store.records_page(self.jobs.get(job_id), kind, None, 1_000_000).items
 
     def wait_until(self, condition, what):
-        return wait_for(lambda: self._reconcile() or condition(), what, seconds=60)
+        return wait_for(lambda: self.reconcile() or condition(), what, seconds=60)
 
     def wait_for_start(self, job_id, count):
         def has_started():
@@ -155,7 +155,7 @@ class Rayless:
         for handle in [*self._actors.values()]:
             self.kill(handle)
 
-    def _reconcile(self):
+    def reconcile(self):
         active = self.jobs.store.active_jobs()
         for job in active:
             if job.id not in self._drivers or self._drivers[job.id].has_ended:

@@ -8,6 +8,7 @@ import pytest
 from everstep.service.controller import journal
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.requests import Requests
+from everstep.service.controller.states import State
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import EntryKind
 from everstep.workers.contract.reports import LogLine
@@ -54,6 +55,18 @@ def test_controller_that_raises_is_replaced_and_loses_no_step(service, monkeypat
     assert (fault["cause"], fault["evidence"]["how"]) == ("crash", "it raised KeyError('a bug')")
     assert [record["step"] for record in service.records(job, EntryKind.STEP)] == [1, 2]
     assert any("Traceback" in line["text"] for line in service.records(job, EntryKind.LOG))
+
+
+def test_devices_of_a_lost_controllers_trainers_stay_reserved_until_they_are_halted(service, monkeypatch):
+    job = service.start(resources={"devices": {"min": 1}})
+    service.train(job, 1)
+    monkeypatch.setattr(Controller, "_plan", lambda _: State.WAITING)  # so the next controller halts nothing
+    service.kill_controller(job)
+    service.jobs.resize(job, 1)
+    service.wait_until(lambda: service.records(job)[-1]["kind"] == "fault", "the next controller to report")
+    for _ in range(3):
+        service.reconcile()
+    assert len(service.holdings_of(job)) == 4
 
 
 @pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_keep_agents")])

@@ -1,0 +1,129 @@
+"""The schedules catch bugs: those planted here in turn, and the real ones that they have found."""
+
+import dataclasses
+import math
+
+import pytest
+
+from everstep.service.controller.committer import CheckpointCommitter
+from everstep.service.controller.controller import Controller
+from everstep.service.controller.final_save import FinalSave
+from everstep.service.controller.output_watch import WatchedGenerations
+from everstep.service.controller.placement import Placement
+from everstep.service.controller.source_selector import SourceSelector
+from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.health import diagnosis, quarantine
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import remove_files
+from tests.simulation import invariants
+from tests.simulation.invariants import ViolationError
+from tests.simulation.schedules import run_schedule
+from tests.simulation.test_schedules import SCHEDULES
+
+
+def before(patch, owner, name, action):
+    method = getattr(owner, name)
+    patch.setattr(owner, name, lambda *arguments, **named: (action(*arguments), method(*arguments, **named))[1])
+
+
+def prune_before_the_commit(patch):
+    def prune(committer, *_):
+        for checkpoint in committer._committed:
+            remove_files(CheckpointFiles(committer._output, checkpoint).paths())
+
+    before(patch, CheckpointCommitter, "_commit", prune)
+
+
+def ignore_a_later_claim(patch):
+    patch.setattr(WatchedGenerations, "check_current", lambda _: None)
+
+
+def resume_a_snapshot_that_was_set_aside(patch):
+    patch.setattr(SourceSelector, "_is_usable", lambda self, snapshot: snapshot not in self._damaged_snapshots)
+
+
+def trust_the_steps_before_a_mismatch(patch):
+    patch.setattr(SourceSelector, "distrust_unverified", lambda _: None)
+
+
+def blame_the_first_rank_that_exits(patch):
+    find = diagnosis._find_crash
+    patch.setattr(diagnosis, "_find_crash", lambda signals: find(dataclasses.replace(signals, errors=())))
+
+
+def count_every_crash_against_the_device(patch):
+    patch.setattr(quarantine, "may_be_hardware", lambda fault: fault.rank is not None)
+
+
+def give_devices_back_while_they_train(patch):
+    before(patch, Placement, "follow", lambda placement, *_: placement.keep_only(None))
+
+
+def log_a_step_for_each_node_that_reports_it(patch):
+    before(patch, StatusRecorder, "step", lambda recorder, *_: setattr(recorder, "_last_logged", (0, 0)))
+
+
+def never_try_a_failed_save_again(patch):
+    patch.setattr(FinalSave, "_retry_later", lambda save, _: setattr(save, "_retry_at", math.inf))
+
+
+PLANTED = [
+    (prune_before_the_commit, invariants.CHECKPOINT_LOST),
+    (ignore_a_later_claim, invariants.TWO_WRITERS),
+    (resume_a_snapshot_that_was_set_aside, invariants.SET_ASIDE_RESUMED),
+    (trust_the_steps_before_a_mismatch, invariants.SET_ASIDE_RESUMED),
+    (blame_the_first_rank_that_exits, invariants.VICTIM_BLAMED),
+    (count_every_crash_against_the_device, invariants.HEALTHY_QUARANTINED),
+    (give_devices_back_while_they_train, invariants.HELD_TWICE),
+    (log_a_step_for_each_node_that_reports_it, invariants.MISCOUNTED),
+    (never_try_a_failed_save_again, invariants.UNFINISHED),
+]
+
+
+def broken_invariant(seed):
+    try:
+        run_schedule(seed)
+    except ViolationError as violation:
+        return violation.invariant
+    return None
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("plant", "invariant"), PLANTED, ids=[plant.__name__ for plant, _ in PLANTED])
+def test_planted_bug_is_caught(monkeypatch, plant, invariant):
+    plant(monkeypatch)
+    seed = next((seed for seed in range(SCHEDULES) if broken_invariant(seed) == invariant), None)
+    assert seed is not None
+    monkeypatch.undo()
+    assert broken_invariant(seed) is None
+
+
+def commit_files_that_a_lost_controller_removed(patch):
+    patch.setattr(CheckpointCommitter, "_check_files", lambda *_: None)
+
+
+def count_a_repeated_part_twice(patch):
+    def keep_earlier_copy(committer, part):
+        if part.index.name in (parts := committer._parts.get(part.checkpoint, {})):
+            parts[f"copy {len(parts)}"] = part
+
+    before(patch, CheckpointCommitter, "add_part", keep_earlier_copy)
+
+
+def release_the_devices_of_a_lost_controllers_trainers(patch):
+    before(patch, Controller, "__init__", lambda _, settings, *__: vars(settings).update(inherited_devices=frozenset()))
+
+
+FOUND = [
+    (2207, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
+    (295, count_a_repeated_part_twice, invariants.INCOMPLETE),
+    (2333, release_the_devices_of_a_lost_controllers_trainers, invariants.HELD_TWICE),
+]
+
+
+@pytest.mark.parametrize(("seed", "undo_fix", "invariant"), FOUND, ids=[undo.__name__ for _, undo, _ in FOUND])
+def test_seed_that_found_a_bug_passes_and_fails_without_the_fix(monkeypatch, seed, undo_fix, invariant):
+    """A change to how schedules are drawn changes what a seed means. This test then needs a new seed."""
+    run_schedule(seed)
+    undo_fix(monkeypatch)
+    assert broken_invariant(seed) == invariant
