@@ -11,7 +11,7 @@ from everstep.service.domain import events, job_state
 from everstep.workers import contract
 from everstep.workers.contract.reports import PROTOCOL
 
-FINGERPRINTS = {5: "b17ac474a2c1", 6: "a895ee4b12c2"}
+FINGERPRINTS = {5: "b17ac474a2c1", 6: "662adcb309e1"}
 
 
 def shapes_of_messages():

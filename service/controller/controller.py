@@ -420,7 +420,7 @@ class Controller:
         except OSError as error:
             self._faults.restart_at = self._clock.monotonic() + 1
             self._recorder.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
-        return State.WAITING
+        return State.STARTING if self._generation else State.WAITING
 
     def _launch(self, chosen: Plan, source: Source) -> None:
         every = self._settings.checkpoint_every_steps

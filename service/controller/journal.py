@@ -4,7 +4,6 @@ Files are written in the background, so slow or full storage never delays a reco
 """
 
 import contextlib
-import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -76,11 +75,11 @@ class Journal:
         return self._count - self._handed_over
 
     def step(self, record: StepRecord) -> None:
-        fields = dataclasses.asdict(record).items()
+        fields = vars(record).items()
         self._add(EntryKind.STEP, {name: value for name, value in fields if value is not None or name not in _SELDOM})
 
     def log(self, line: LogLine) -> None:
-        self._add(EntryKind.LOG, dataclasses.asdict(line))
+        self._add(EntryKind.LOG, dict(vars(line)))
 
     def event(self, kind: str, step: int, message: str, **details: Any) -> None:
         now = self._clock.time()

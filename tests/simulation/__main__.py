@@ -9,8 +9,7 @@ import sys
 import time
 
 from tests.simulation.invariants import ViolationError
-from tests.simulation.schedules import draw, run_schedule
-from tests.simulation.world import tiny_run
+from tests.simulation.schedules import draw, many_schedules, run_schedule
 
 _SEEDS_SHOWN = 8  # for each invariant
 
@@ -27,8 +26,8 @@ def replay(seed):
     return violation is None
 
 
+@many_schedules()
 def explore(seeds):
-    tiny_run()
     began, failures = time.monotonic(), collections.defaultdict(list)
     for count, seed in enumerate(seeds, 1):
         try:

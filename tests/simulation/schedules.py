@@ -1,5 +1,7 @@
 """Turns a seed into a cluster, a job and a schedule of disturbances, and runs that to its end."""
 
+import contextlib
+import gc
 import random
 import re
 from dataclasses import dataclass
@@ -10,7 +12,7 @@ from everstep.service.scheduler.restrictions import Bar
 from tests.simulation import disturbances
 from tests.simulation.disturbances import FAULTS, OPERATIONS
 from tests.simulation.invariants import UNFINISHED, ViolationError
-from tests.simulation.world import Setup, World
+from tests.simulation.world import Setup, World, tiny_run
 
 # A disturbance comes at a time, or as a controller reaches one of these. Most of them lie within a recovery.
 _MOMENTS = (
@@ -91,6 +93,20 @@ def run_schedule(seed):
         violation.add_note(f"Replay it with: make test-sim SEED={seed}")
         raise
     return world
+
+
+@contextlib.contextmanager
+def many_schedules():
+    """Keeps the garbage collector from scanning all that is imported, again and again."""
+    tiny_run()
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(20_000)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 class _Operator:

@@ -13,8 +13,7 @@ from everstep.service.controller.controller import Controller
 from everstep.service.controller.states import TRANSITIONS, State
 from everstep.service.domain.events import Cause
 from everstep.service.recovery.sources import Tier
-from tests.simulation.schedules import run_schedule
-from tests.simulation.world import tiny_run
+from tests.simulation.schedules import many_schedules, run_schedule
 from tests.support.specs import ROOT
 
 SCHEDULES, MOST_SECONDS = 2000, 180
@@ -30,11 +29,11 @@ def test_every_invariant_holds_in_schedules_that_reach_every_cause_source_and_tr
         enter(controller, state)
 
     monkeypatch.setattr(Controller, "_enter", note_transition)
-    tiny_run()
-    began = time.process_time()
-    for seed in range(SCHEDULES):
-        for event in run_schedule(seed).service.jobs[0].events:
-            seen[event["kind"]].add(event.get("cause") or event.get("source"))
+    with many_schedules():
+        began = time.process_time()
+        for seed in range(SCHEDULES):
+            for event in run_schedule(seed).service.jobs[0].events:
+                seen[event["kind"]].add(event.get("cause") or event.get("source"))
     assert time.process_time() - began < MOST_SECONDS
     assert (seen["fault"], seen["recovered"]) == (set(Cause), set(Tier))
     assert {state: seen[state] for state in TRANSITIONS} == TRANSITIONS
