@@ -1,40 +1,44 @@
-"""The controller's dealings with checkpoints: it commits, prunes and exports them, off its own loop."""
+"""Commits, prunes and exports a job's checkpoints, on a worker beside the controller's loop."""
 
 import contextlib
 import functools
 import threading
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 
 from everstep.service.controller.journal import Journal
+from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoint_files import CheckpointFiles, CheckpointShard
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
 from everstep.workers.state.pins import pruning
 from everstep.workers.storage.generations import Generations, SupersededError
-from everstep.workers.storage.output import Output
 
 
 class CheckpointCommitter:
     def __init__(
-        self, config: AnyConfig, retention: RetentionPolicy, generations: Generations, journal: Journal
+        self,
+        runtime: Runtime,
+        config: AnyConfig,
+        retention: RetentionPolicy,
+        generations: Generations,
+        journal: Journal,
     ) -> None:
         self._config = config
-        self._output = Output(config.output)
+        self._output, self._export_model = runtime.output, runtime.export_model
         self._retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
         self._generations = generations
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
-        self._inherited = set(self._committed)
-        self._parts: dict[CheckpointId, list[CheckpointPart]] = {}
+        self._inherited, self._last_inherited_generation = set(self._committed), generations.newest
+        self._parts: dict[CheckpointId, dict[str, CheckpointPart]] = {}  # by the name of the index
         self._commits: list[tuple[int, Future[None]]] = []
         self._looked_at: CheckpointId | None = None
-        self._thread = ThreadPoolExecutor(1, "committer")
+        self._thread = runtime.new_worker("committer")
         self._lock = threading.RLock()
         self.failures: dict[CheckpointId, str] = {}
         self.damage: list[str] = []
@@ -67,7 +71,7 @@ class CheckpointCommitter:
         return True
 
     def is_in_place(self, checkpoint: CheckpointId) -> bool:
-        """False for one that was deleted since its commit, which is then forgotten. It may raise OSError."""
+        """Returns False for a checkpoint that was deleted since its commit, and forgets it. May raise OSError."""
         self._generations.check_current()
         if (manifest := CheckpointFiles(self._output, checkpoint).manifest).exists():
             return True
@@ -75,7 +79,7 @@ class CheckpointCommitter:
         return False
 
     def saved_step(self) -> int | None:
-        """As `newest_step`, but by what storage holds now. None if that cannot be read."""
+        """Returns the newest step that storage holds now, or None if storage cannot be read."""
         try:
             while (newest := self.newest) and not self.is_in_place(newest):
                 pass
@@ -87,10 +91,10 @@ class CheckpointCommitter:
         if part.checkpoint in self.failures:
             self._thread.submit(self._remove_uncommitted, part.checkpoint)
             return
-        parts = self._parts.setdefault(part.checkpoint, [])
-        parts.append(part)
-        if sum(len(part.ranks) for part in parts) == part.total_ranks:
-            commit = self._thread.submit(self._commit, part.checkpoint, self._parts.pop(part.checkpoint))
+        parts = self._parts.setdefault(part.checkpoint, {})
+        parts[part.index.name] = part
+        if sum(len(part.ranks) for part in parts.values()) == part.total_ranks:
+            commit = self._thread.submit(self._commit, part.checkpoint, [*self._parts.pop(part.checkpoint).values()])
             commit.add_done_callback(self._note_error)
             self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
 
@@ -116,7 +120,7 @@ class CheckpointCommitter:
         return self._thread.submit(self._export, checkpoint)
 
     def close(self) -> None:
-        """Waits for what is under way."""
+        """Waits for the commits and the export that are under way."""
         self._thread.submit(lambda: None).result()
 
     def _note_error(self, commit: Future[None]) -> None:
@@ -131,6 +135,7 @@ class CheckpointCommitter:
         files = CheckpointFiles(self._output, checkpoint)
         try:
             self._journal.flush(sync_steps=True)  # or a resume from here would leave a gap in the log
+            self._check_files(files, parts)
             self._generations.check_current()
             files.commit([part.index for part in sorted(parts, key=lambda part: part.ranks)])
         except SupersededError:
@@ -145,6 +150,12 @@ class CheckpointCommitter:
         message = f"Step {checkpoint.step} is saved in {files.folder}."
         self._journal.event("checkpoint", checkpoint.step, message, path=str(files.folder), seconds=self.save_seconds)
         self._prune()
+
+    def _check_files(self, files: CheckpointFiles, parts: list[CheckpointPart]) -> None:
+        """Agents report old parts again to a new controller, whose predecessor may have removed their files."""
+        is_inherited = files.id.generation <= self._last_inherited_generation
+        if is_inherited and not {part.index.name for part in parts} <= set(files.folder.names()):
+            raise FileNotFoundError("its files were removed after an earlier attempt to commit it")
 
     def _prune(self) -> None:
         # What cannot be removed now is found again after the next commit.
@@ -167,7 +178,7 @@ class CheckpointCommitter:
         with contextlib.suppress(OSError, SupersededError):
             self._generations.check_current()  # another run in this place would have files of the same names
             if not files.manifest.exists():
-                remove_files(files.paths())
+                remove_files(sorted(files.paths(), key=str))  # the indexes first, which `_check_files` looks for
 
     def _export(self, checkpoint: CheckpointId) -> None:
         assert isinstance(self._config, RunConfig)
@@ -176,7 +187,7 @@ class CheckpointCommitter:
             for shard in CheckpointFiles(self._output, checkpoint).open():
                 shard.verify()
         try:
-            export_model(self._config, checkpoint, self._output.model)
+            self._export_model(self._config, checkpoint, self._output.model)
         except Exception:
             self._generations.check_current()  # a deleted output explains any error
             raise

@@ -1,4 +1,4 @@
-"""What the service and a controller exchange."""
+"""Defines the messages between the service and a controller."""
 
 from dataclasses import dataclass, field
 
@@ -41,6 +41,7 @@ class ControllerSettings:
     request: str = ""  # names the submission or resume by which a user last asked the job to run
     has_run: bool = False  # since that request
     how_lost: str = ""  # the controller that this one replaces
+    inherited_devices: Devices = frozenset()  # on which that controller's trainers may still run
     failure: str | None = None  # with one, the controller only saves the job, which then fails for this reason
 
 
@@ -53,7 +54,7 @@ class Directives:
     spares: tuple[Node, ...] = ()  # reserved too, and kept warm
     term: int = 0  # of the leader that gives them
     acts: tuple[Operation, ...] = ()
-    pause_reason: str = ""  # why the wish is PAUSE
+    pause_reason: str = ""  # why the desired state is PAUSE
 
 
 @dataclass(frozen=True)
@@ -62,7 +63,7 @@ class StatusReport:
 
     status: JobStatus
     entries: tuple[Entry, ...]
-    in_use: Devices  # must stay reserved, whatever the orders say
+    in_use: Devices  # must stay reserved, whatever the directives say
     unreachable: frozenset[str]
     slowdowns: tuple[tuple[tuple[str, str], float], ...]  # as in the scheduler's Claim
     suspends_itself: bool

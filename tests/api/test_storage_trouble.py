@@ -3,7 +3,7 @@
 import pytest
 
 from everstep.service.leader.job_driver import JobDriver
-from everstep.service.leader.journal_recovery import JournalRecovery
+from everstep.service.leader.next_controller import JournalRecovery
 from everstep.workers.storage.remote_path import RemotePath
 from everstep.workers.storage.store_errors import translated
 from tests.support.problems import detail
@@ -24,7 +24,7 @@ def refusals(monkeypatch):
 
     monkeypatch.setattr(RemotePath, "_call", unless_away)
     monkeypatch.setattr("everstep.service.leader.job_driver._RETRY_SECONDS", 0)
-    monkeypatch.setattr("everstep.service.leader.journal_recovery._RETRY_SECONDS", 0.01)
+    monkeypatch.setattr("everstep.service.leader.next_controller._RETRY_SECONDS", 0.01)
     return refused
 
 

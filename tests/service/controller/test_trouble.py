@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from everstep.service.controller import job_log
+from everstep.service.controller import journal
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.requests import Requests
+from everstep.service.controller.states import State
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import EntryKind
 from everstep.workers.contract.reports import LogLine
@@ -56,7 +57,19 @@ def test_controller_that_raises_is_replaced_and_loses_no_step(service, monkeypat
     assert any("Traceback" in line["text"] for line in service.records(job, EntryKind.LOG))
 
 
-@pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_tend_nodes")])
+def test_devices_of_a_lost_controllers_trainers_stay_reserved_until_they_are_halted(service, monkeypatch):
+    job = service.start(resources={"devices": {"min": 1}})
+    service.train(job, 1)
+    monkeypatch.setattr(Controller, "_plan", lambda _: State.WAITING)  # so the next controller halts nothing
+    service.kill_controller(job)
+    service.jobs.resize(job, 1)
+    service.wait_until(lambda: service.records(job)[-1]["kind"] == "fault", "the next controller to report")
+    for _ in range(3):
+        service.reconcile()
+    assert len(service.holdings_of(job)) == 4
+
+
+@pytest.mark.parametrize(("owner", "name"), [(StatusRecorder, "step"), (Requests, "run"), (Controller, "_keep_agents")])
 def test_job_whose_controllers_keep_raising_is_saved_before_it_fails(service, monkeypatch, owner, name):
     job = service.start()
     service.train(job, 1)
@@ -134,7 +147,7 @@ def test_plain_script_may_clear_its_output_itself(service):
     [("MAX_LOG_BYTES", 70 * 100, 100, "has reached its limit"), ("MAX_BACKLOG_ENTRIES", 0, 0, "service was down")],
 )
 def test_log_past_its_limit_keeps_the_last_lines_and_counts_the_rest(service, monkeypatch, limit, value, kept, why):
-    monkeypatch.setattr(job_log, limit, value)
+    monkeypatch.setattr(journal, limit, value)
     job = service.start()
     for number in range(1000):
         service.agent(job).say(LogLine(time.time(), 0, f"{number:06d}"))

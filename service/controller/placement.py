@@ -1,14 +1,14 @@
-"""Which of the granted devices a job uses, and in what layout."""
+"""Chooses which of the granted devices a job uses, and in what layout."""
 
 import contextlib
 import dataclasses
 import math
 import statistics
 import threading
-import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 
 from everstep.service.controller.messages import Directives
+from everstep.service.controller.runtime import Clock
 from everstep.service.health.quarantine import WHOLE_NODE
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured
 from everstep.service.planner.demand import Demand
@@ -27,7 +27,7 @@ _SCHEDULER_SECONDS = 10.0
 
 
 class _DevicesOf:
-    """Each turn asks about the same nodes again."""
+    """Caches the devices of the last nodes, since each turn of the loop asks about the same ones."""
 
     def __init__(self) -> None:
         self._nodes: tuple[Node, ...] = ()
@@ -39,15 +39,17 @@ class _DevicesOf:
         return self._devices
 
 
-class Placing:
-    def __init__(self, directives: Directives, sized: Callable[[Demand], Demand] = lambda demand: demand) -> None:
+class Placement:
+    def __init__(
+        self, directives: Directives, clock: Clock, sized: Callable[[Demand], Demand] = lambda demand: demand
+    ) -> None:
         """`sized` applies what the service may not have heard yet: the size that a script must keep."""
-        self.directives, self._sized = directives, sized
+        self.directives, self._clock, self._sized = directives, clock, sized
         self.in_use: Devices = devices_of(directives.nodes)
         self._nodes_in_use: tuple[Devices, set[str]] = frozenset(), set()
         self._memory_share = 1.0
-        self._shunned: Devices = frozenset()
-        self._shunned_at_entry = math.inf
+        self._excluded: Devices = frozenset()
+        self._excluded_at_entry = math.inf
         self._planned_for = self.demand
         self._last_weighed: tuple[object, Plan | None] = None, None
         self._last_compared: tuple[object, bool] = None, False
@@ -82,34 +84,34 @@ class Placing:
 
     @property
     def slowdowns(self) -> dict[tuple[str, str], float]:
-        return _unexpired(self._avoided)
+        return self._unexpired(self._avoided)
 
     @property
     def under_notice(self) -> set[str]:
         return {node_id for (node_id, _), slowdown in self.slowdowns.items() if slowdown == math.inf}
 
-    def obey(self, directives: Directives, journal_read: int = 0) -> Devices:
-        """From now on, no device is used but those of `orders` and those returned."""
+    def follow(self, directives: Directives, journal_read: int = 0) -> Devices:
+        """Takes new directives. From now on the job uses only their devices, and the ones that this returns."""
         with self._lock:
             if directives.term < self.directives.term:  # from a deposed leader
                 return self.in_use
             self.directives = directives
-            # Orders that follow the news of a quarantine have the last word: it may have been lifted.
-            self._shunned &= devices_of(self.held if self._shunned and journal_read < self._shunned_at_entry else ())
+            # Directives that follow the news of a quarantine have the last word: it may have been lifted.
+            self._excluded &= devices_of(self.held if self._excluded and journal_read < self._excluded_at_entry else ())
             return self.in_use
 
     def may_use(self, node_id: str, device: str) -> bool:
-        return (node_id, device) in devices_of(self.held) - self._shunned
+        return (node_id, device) in devices_of(self.held) - self._excluded
 
-    def shun(self, node_id: str, device: str, journal_entry: float = math.inf) -> None:
-        """Until the service, which may be down, has taken the device away or read that far."""
+    def exclude(self, node_id: str, device: str, journal_entry: float = math.inf) -> None:
+        """Leaves a device out until the service, which may be down, has taken it away or read `journal_entry`."""
         with self._lock:
-            self._shunned_at_entry = journal_entry
-            self._shunned |= self._devices_on(node_id) if device == WHOLE_NODE else {(node_id, device)}
+            self._excluded_at_entry = journal_entry
+            self._excluded |= self._devices_on(node_id) if device == WHOLE_NODE else {(node_id, device)}
 
     def avoid_node(self, node_id: str) -> None:
-        """It has given notice, and is used only if the job cannot train without it."""
-        until = time.monotonic() + _NOTICE_SECONDS
+        """Avoids a node that has given notice. The job uses it only if it cannot train without it."""
+        until = self._clock.monotonic() + _NOTICE_SECONDS
         node = next((node for node in self.held if node.id == node_id), None)
         # Also its CPUs that the job does not have, or the scheduler would offer those.
         others = range(node.device_count) if node and not node.gpu_memory_bytes else ()
@@ -117,14 +119,14 @@ class Placing:
         self._avoided = self._avoided | dict.fromkeys(devices, (math.inf, until))
 
     def note_slowdown(self, node_id: str, device: str, slowdown: float) -> None:
-        """The scheduler decides whether the job gains by leaving it. 1 forgives it."""
+        """Notes a straggler for the scheduler, which decides whether the job leaves it. A slowdown of 1 clears it."""
         if node_id not in self.under_notice:
-            until = time.monotonic() + _SLOW_SECONDS if slowdown > 1 else 0
+            until = self._clock.monotonic() + _SLOW_SECONDS if slowdown > 1 else 0
             self._avoided = self._avoided | {(node_id, device): (slowdown, until)}
 
     def note_speed(self, node_id: str, device: str, speed: float) -> None:
-        """1 is that of the others. It is forgotten with the slowdown, as nothing times a device that the job left."""
-        now = time.monotonic()
+        """Notes a device's speed, where 1 is the others'. It expires, since nothing times a device that is idle."""
+        now = self._clock.monotonic()
         if ((node_id, device) in self._speeds) != (speed < 1):
             self._speeds_changed_at = now
         self._stragglers = self._stragglers | {(node_id, device): (speed, now + _SLOW_SECONDS if speed < 1 else 0)}
@@ -136,15 +138,15 @@ class Placing:
             self._measured = Measured(step=(layout, statistics.median(step_seconds)))
 
     def should_share_rows_anew(self, current: Plan) -> bool:
-        """Once the scheduler has had time to take a slow device away, and has not."""
-        if time.monotonic() - self._speeds_changed_at < _SCHEDULER_SECONDS:
+        """Says whether to rebalance the rows, once the scheduler has had time to take a slow device away."""
+        if self._clock.monotonic() - self._speeds_changed_at < _SCHEDULER_SECONDS:
             return False
         self._speeds_changed_at = math.inf
         even = dataclasses.replace(current, layout=dataclasses.replace(current.layout, row_shares=()))
         return with_row_shares(self.demand, even, self._speeds).layout != current.layout
 
-    def take(self, ready_nodes: Collection[str]) -> Plan:
-        """Raises NoLayoutError. The devices used before stay in use, as the state is still on their nodes."""
+    def choose_plan(self, ready_nodes: Collection[str]) -> Plan:
+        """Plans a layout or raises NoLayoutError. Earlier devices stay in use, as their nodes hold the state."""
         with self._lock:
             try:
                 chosen = self._plan(ready_nodes, self._memory_share)
@@ -176,7 +178,7 @@ class Placing:
         return not (devices_of(current.nodes) - devices_of(self.held)).isdisjoint(self.slowdowns)
 
     def use_less_memory_than(self, failed: Plan) -> None:
-        """If nothing is smaller, the same layout is tried until the policy gives up."""
+        """Lowers the memory that later plans may use. If no layout is smaller, the same one is tried again."""
         room = min(node.trainer_memory_bytes for node in failed.nodes)
         share = 0.9 * peak_bytes(self.demand, failed) / room
         with contextlib.suppress(NoLayoutError):
@@ -185,7 +187,7 @@ class Placing:
 
     @property
     def _speeds(self) -> dict[tuple[str, str], float]:
-        return _unexpired(self._stragglers)
+        return self._unexpired(self._stragglers)
 
     def _is_whole(self, devices: Devices, granted: Devices) -> bool:
         """Tuples compare the same sets at no cost, where sets would compare each device."""
@@ -194,7 +196,7 @@ class Placing:
         return self._last_compared[1]
 
     def _gains(self, current: Plan, larger: Plan) -> bool:
-        """Without a length or a step time on this layout, it is taken to."""
+        """Says whether growing repays the move. With no step time on this layout, it is assumed to."""
         if not (self._measured.step and self._measured.step[0] == current.layout):
             return True
         question = self.demand, current, larger, self._measured.step[1], self._steps_left, self._measured
@@ -203,8 +205,8 @@ class Placing:
         return self._last_gain[1]
 
     def _possible(self, ready_nodes: Collection[str]) -> Plan | None:
-        """Asked in each turn of the controller, and on many nodes a plan takes long."""
-        question = self.directives, self.demand, set(ready_nodes), self._shunned, self.under_notice, self._memory_share
+        """Returns the plan for the ready nodes. It is cached, since each turn asks and many nodes take long."""
+        question = self.directives, self.demand, set(ready_nodes), self._excluded, self.under_notice, self._memory_share
         if question != self._last_weighed[0]:
             try:
                 self._last_weighed = question, self._plan(ready_nodes, self._memory_share)
@@ -223,7 +225,7 @@ class Placing:
 
     def _plan_on(self, node_ids: Collection[str], memory_share: float) -> Plan:
         def usable(nodes: Sequence[Node]) -> list[Node]:
-            return [node for node in without(nodes, self._shunned) if node.id in allowed]
+            return [node for node in without(nodes, self._excluded) if node.id in allowed]
 
         directives, allowed = self.directives, set(node_ids)
         demand, nodes = dataclasses.replace(self.demand, memory_share=memory_share), usable(directives.nodes)
@@ -236,7 +238,6 @@ class Placing:
         size = min(count_of(nodes), demand.max_devices or count_of(nodes))
         return plan(demand, nodes, self._measured_for_size.setdefault(size, self._measured))
 
-
-def _unexpired(figures: Mapping[tuple[str, str], tuple[float, float]]) -> dict[tuple[str, str], float]:
-    now = time.monotonic()
-    return {device: figure for device, (figure, until) in figures.items() if now < until}
+    def _unexpired(self, figures: Mapping[tuple[str, str], tuple[float, float]]) -> dict[tuple[str, str], float]:
+        now = self._clock.monotonic()
+        return {device: figure for device, (figure, until) in figures.items() if now < until}

@@ -1,4 +1,4 @@
-"""Which state a job goes on from, and which it must never go on from."""
+"""Chooses the state that a job resumes from, and sets aside the state that it must never resume from."""
 
 import contextlib
 import dataclasses
@@ -18,14 +18,17 @@ from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 
 
-class Resumption:
+class SourceSelector:
     def __init__(
-        self, config: AnyConfig, committer: CheckpointCommitter, generations: Generations, recorder: StatusRecorder
+        self,
+        config: AnyConfig,
+        output: Output,
+        committer: CheckpointCommitter,
+        generations: Generations,
+        recorder: StatusRecorder,
     ) -> None:
-        self.config = config
-        self._committer = committer
-        self._generations = generations
-        self._recorder = recorder
+        self.config, self._output = config, output
+        self._committer, self._generations, self._recorder = committer, generations, recorder
         self._damaged_snapshots: set[SnapshotId] = set()
         self._last_trusted_step: int | None = None
 
@@ -36,7 +39,7 @@ class Resumption:
             self.distrust_snapshot(state.snapshot)
 
     def distrust_snapshot(self, snapshot: SnapshotId) -> bool:
-        """False if it was already."""
+        """Marks a snapshot as damaged. Returns False if it was marked already."""
         is_new = snapshot not in self._damaged_snapshots
         self._damaged_snapshots.add(snapshot)
         return is_new
@@ -46,14 +49,14 @@ class Resumption:
         self._set_aside()
 
     def hear_of_mismatch(self, generation: int) -> None:
-        """For one that an earlier controller may have died too soon to act on."""
+        """Handles a replay's mismatch that an earlier controller may have died too soon to act on."""
         if generation == self._generations.newest:
             self.distrust_unverified()
 
     def skip_batch(self, step: int, why: str = "it is not finite") -> None:
         """Stores the skip with the run. If that fails, the batch comes again, and so does this."""
         assert isinstance(self.config, RunConfig)
-        output, data = Output(self.config.output), self.config.data
+        output, data = self._output, self.config.data
         config = dataclasses.replace(self.config, data=without_batch_of(data, step))
         with contextlib.suppress(OSError, InputError):
             self._generations.check_current()
@@ -64,7 +67,7 @@ class Resumption:
             self._recorder.skipped(step, batch_of_step(data, step), why)
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
-        """None while it is too soon to say."""
+        """Returns the newest state that may be used, or None while it is too soon to say."""
         if not self._set_aside():
             return None
         committing_step = self._committer.committing_step
@@ -84,7 +87,7 @@ class Resumption:
         )
 
     def _set_aside(self) -> bool:
-        """A generation with no trainers does it for good, also for a later controller or job."""
+        """Claims a generation with no trainers, which sets later state aside for every later controller and job."""
         if self._last_trusted_step is not None:
             try:
                 self._generations.check_current()
