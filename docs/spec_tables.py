@@ -1,12 +1,14 @@
-"""Writes the tables of spec.md from the schema. Usage: make docs"""
+"""Writes the tables of spec.md from the schema, and those of terms.md from the table of terms. Usage: make docs"""
 
 import json
 import re
 from pathlib import Path
 
 from everstep.service.spec.schema_walk import Schema, all_fields, describe
+from everstep.service.spec.terms import Term, all_terms
 
 PAGE = Path(__file__).with_name("spec.md")
+TERMS_PAGE = PAGE.with_name("terms.md")
 _GENERATED = re.compile(r"(?<=<!-- make docs writes from here -->\n).*(?=<!-- to here -->)", re.DOTALL)
 _SECTIONS = ("model", "data", "train", "parallel", "resources", "checkpoint", "health", "tracking")
 _LIKE_DATA_TRAIN = "data.eval."
@@ -73,5 +75,26 @@ def _cells(path: str, field: Schema) -> list[str]:
     ]
 
 
+def current_terms_page() -> str:
+    text = "\n## Settings and their fields\n\n| topic | other trainers call it | spec field |\n|---|---|---|\n"
+    text += "".join(_term_row(term) for term in all_terms() if term.fields)
+    text += "\n## Settings with no counterpart\n\n| topic | other trainers call it | in Everstep |\n|---|---|---|\n"
+    text += "".join(_term_row(term) for term in all_terms() if not term.fields)
+    return _GENERATED.sub(lambda _: f"{text}\n", TERMS_PAGE.read_text())
+
+
+def _term_row(term: Term) -> str:
+    tools_by_names: dict[tuple[str, ...], list[str]] = {}
+    for tool, names in term.names.items():
+        tools_by_names.setdefault(names, []).append(tool)
+    theirs = "<br>".join(f"{', '.join(tools)}: {_code(names)}" for names, tools in tools_by_names.items())
+    return f"| {term.topic} | {theirs} | {'. '.join(filter(None, [_code(term.fields), term.note]))} |\n"
+
+
+def _code(names: tuple[str, ...]) -> str:
+    return ", ".join(f"`{name}`" for name in names)
+
+
 if __name__ == "__main__":
     PAGE.write_text(current_page())
+    TERMS_PAGE.write_text(current_terms_page())

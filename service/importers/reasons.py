@@ -3,6 +3,7 @@
 import re
 
 from everstep.service.importers.source import Setting
+from everstep.service.spec.terms import note_on
 
 # Each pattern is for the end of a setting's name, from a dot on. The first that fits counts.
 _NOT_NEEDED = {
@@ -34,14 +35,14 @@ _NOT_NEEDED = {
     r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
 }
 _APPROXIMATED = {
-    r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": "Everstep does not quantise weights, so the model needs more memory.",
-    r"lora_dropout": "Everstep's LoRA has no dropout, so the adapters may overfit sooner.",
+    r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": note_on("load_in_4bit"),
+    r"lora_dropout": note_on("lora_dropout"),
     r"group_by_length": "Everstep's batches mix rows of all lengths.",
 }
 _NOT_CARRIED = {
     r"evals_per_epoch": "The steps of an epoch depend on the data. Set train.eval_every_steps.",
     r"saves_per_epoch": "The steps of an epoch depend on the data. Set checkpoint.every_steps, or leave it at auto.",
-    r"hub_\w+": "Everstep does not upload. The finished model is in the output's model folder.",
+    r"hub_\w+": note_on("hub_model_id"),
     r"wandb_\w+": "Everstep sends only metrics, to a run that it names after its own.",
     r"activation_checkpointing\.\w+": "It only tunes what the script turns on. Set parallel.recompute if it does.",
     r"nvme_path": "A spec does not name the folder for offloading.",

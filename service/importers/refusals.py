@@ -3,11 +3,12 @@
 import re
 
 from everstep.service.importers.source import Setting, Source
+from everstep.service.spec.terms import note_on
 
 # Each pattern is for the start of a setting's name, up to a dot or an index.
 _REFUSED = {
     r"rl|reward_model|process_reward_model|num_labels|diffusion\w*|kd_\w+|use_(dynamic_finetuning|eaft)"
-    r"|label_smoothing\w*|z_loss\w*": "Everstep trains on the cross-entropy of next tokens only.",
+    r"|label_smoothing\w*|z_loss\w*": note_on("rl"),
     r"processor_type|image_\w+|is_multimodal": "Everstep trains on text only.",
     r"special_tokens\.(?!pad_token)\w+|tokens|added_tokens_overrides|fix_untrained_tokens|eot_tokens": (
         "The tokenizer is used as it is. If it lacks these tokens, save a changed one, and name it in model.tokenizer."
@@ -24,15 +25,13 @@ _REFUSED = {
         "Everstep trains all weights, or LoRA's adapters and model.lora.train_modules."
     ),
     r"peft|peft_(use_dora|use_rslora|layers_\w+|layer_replication|init_lora_weights|trainable_token_indices)"
-    r"|lora_(target_parameters|exclude_modules|rank_pattern|alpha_pattern)|relora\w*": (
-        "Everstep has plain LoRA only, on the named linear layers of every block."
-    ),
+    r"|lora_(target_parameters|exclude_modules|rank_pattern|alpha_pattern)|relora\w*": note_on("use_dora"),
     r"loraplus_\w+|embedding_lr\w*|lr_groups": "All weights share one learning rate.",
     r"lr_quadratic_warmup|cosine_constant_lr_ratio|jagged_restart_\w+|lr_scheduler_kwargs": (
         "Everstep's schedules are cosine, linear, constant and wsd, each with a linear warm-up."
     ),
-    r"optim_args|optim_target_modules|optimizer\.params\.amsgrad|grokfast_\w+": "Everstep trains with plain AdamW.",
-    r"neftune_noise_alpha|progressive_layer_drop": "Everstep adds no such noise.",
+    r"optim_args|optim_target_modules|optimizer\.params\.amsgrad|grokfast_\w+": note_on("optimizer"),
+    r"neftune_noise_alpha|progressive_layer_drop": note_on("neftune_noise_alpha"),
     r"qat|quantize_training|compression_training": "Everstep does not train for quantisation or pruning.",
     r"use_pose|s2_attention|sparse_attention": "Everstep uses the model's own attention and positions.",
     r"early_stopping_patience|load_best_model_at_end": "A run trains to its end, and exports its last step.",
@@ -40,7 +39,7 @@ _REFUSED = {
 }
 _REFUSED_WHEN_OFF = {
     "shuffle_merged_datasets": "Everstep always shuffles the data.",
-    "optimizer.params.bias_correction": "Everstep trains with plain AdamW.",
+    "optimizer.params.bias_correction": note_on("optimizer"),
 }
 _KERNEL_PLUGINS = re.compile(r"axolotl\.integrations\.(liger|cut_cross_entropy|kernels|lm_eval)\..*")
 

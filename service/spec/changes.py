@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from everstep.service.spec.data_sources import TRAIN, Entry, absolute_data, check_skips, entries
-from everstep.service.spec.explain import validated
+from everstep.service.spec.explain import explain_unknown, validated
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.service.spec.sections import DataSpec
 from everstep.workers.contract.config import RunConfig
@@ -28,7 +28,7 @@ def merged(skips: Iterable[tuple[int, int]]) -> Skips:
 
 
 def skips_after(wanted: Iterable[tuple[int, int]], run: RunConfig, made: int) -> Skips:
-    """Of a run that goes on after step `made` of `run`. What that has already passed over stays left out."""
+    """The skips of a run that continues `run` after step `made`. Batches that were already skipped stay skipped."""
     trained, following = batch_of_step(run.data, made), batch_of_step(run.data, made + 1)
     kept = [span for span in run.data.skip if span[0] <= following]
     for first, last in (wanted := merged(wanted)):
@@ -72,7 +72,7 @@ def stages(spec: JobSpec) -> list[Stage]:
 
 
 def until(spec: JobSpec, step: int) -> JobSpec:
-    """Without the changes after that step."""
+    """The spec without its changes after that step."""
     return spec.model_copy(update={"changes": [change for change in spec.changes if change.at_step <= step]})
 
 
@@ -83,7 +83,7 @@ def all_entries(spec: JobSpec) -> list[Entry]:
 
 
 def with_change(spec: JobSpec, at_step: int, settings: Mapping[str, Any], folder: Path) -> JobSpec:
-    """It joins any entry for the same step. Relative paths start at `folder`."""
+    """Adds a change, merged with any entry for the same step. Relative paths start at `folder`."""
     if spec.brings_code:
         raise InputError("changes has no effect on a job that runs its own code. Edit the code, and resume the job.")
     if spec.fork_from and spec.fork_from.step and at_step <= spec.fork_from.step:
@@ -114,11 +114,12 @@ def with_checked_changes(spec: JobSpec, folder: Path) -> JobSpec:
 
 
 def checked_settings(spec: JobSpec, settings: Mapping[str, Any], folder: Path) -> dict[str, Any]:
-    """As plain values under dotted keys, with absolute paths."""
+    """Checks a change's settings, and returns plain values under dotted keys, with absolute paths."""
     given = dict(_dotted(settings))
-    if not given or (fixed := next((key for key in given if key not in STEERABLE), None)) is not None:
-        problem = f"{fixed} cannot be changed within a run" if given else "set is empty"
-        raise InputError(f"{problem}. These can be changed: {', '.join(STEERABLE)}. For others, use fork_from.")
+    if (fixed := next((key for key in given if key not in STEERABLE), None)) is not None or not given:
+        unchangeable = f"{fixed} cannot be changed within a run."
+        problem = "set is empty." if fixed is None else explain_unknown(fixed) or unchangeable
+        raise InputError(f"{problem} These can be changed: {', '.join(STEERABLE)}. For others, use fork_from.")
     if given.get(STEPS) and given.get(EPOCHS):
         raise InputError(BOTH_LENGTHS)
     train = {key.removeprefix("train."): value for key, value in given.items() if key != TRAIN}
@@ -136,7 +137,7 @@ def with_mixtures(spec: JobSpec, new_mixture: Callable[[DataSpec], Any]) -> list
 
 
 def without_mixtures(changes: Any, stand_in: Any) -> Any:
-    """Of `changes` that are not checked yet. What is wrong with them stays so."""
+    """Replaces each `data.train` in unchecked `changes`, and leaves any mistake in them for validation to find."""
 
     def replaced(change: Any) -> Any:
         if not (isinstance(change, dict) and isinstance(change.get("set"), dict)):

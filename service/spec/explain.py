@@ -9,21 +9,9 @@ from pydantic_core import ErrorDetails
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.schema_walk import Schema, all_fields, describe, fields_of, job_schema
+from everstep.service.spec.terms import known_name, plain_name, terms_by_name
 from everstep.workers.contract.errors import InputError
 
-_OTHER_TRAINERS_NAMES = {
-    "learning_rate": "train.lr",
-    "batch_size": "train.global_batch_size",
-    "max_steps": "train.steps",
-    "num_epochs": "train.epochs",
-    "max_length": "data.seq_len",
-    "output_dir": "output",
-    "dataset": "data.train",
-    "datasets": "data.train",
-    "val_set_size": "data.eval",
-    "sample_packing": "data.pack",
-    "dp": "resources.devices",
-}
 _MAX_SENTENCES = 10
 _UNKNOWN_FIELD = ("extra_forbidden", "invalid_key")
 
@@ -47,11 +35,10 @@ def explain(failure: ValidationError) -> str:
 
 
 def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
-    if error["type"] in _UNKNOWN_FIELD and path in all_fields():
-        section, _, name = path.rpartition(".")
-        return f"{path} is written with a dot, which only --set takes. Put {name} under {section}."
     if error["type"] in _UNKNOWN_FIELD:
-        return f"{path} is not a field of the spec. {_suggestion(path)}"
+        section, _, name = path.rpartition(".")
+        dotted = f"{path} is written with a dot, which only --set takes. Put {name} under {section}."
+        return explain_unknown(path, error["input"]) or dotted
     advice = schema.get("description") or ""
     if error["type"] == "missing" and isinstance(error["loc"][-1], str):
         return f"{path} is missing. Add it. {advice}".strip()
@@ -81,13 +68,30 @@ def _locate(error: ErrorDetails) -> tuple[str, Schema]:
     return ".".join(path), schema
 
 
-def _suggestion(unknown: str) -> str:
-    section, _, name = unknown.rpartition(".")
-    name = name.strip().lower().replace("-", "_")
-    known = all_fields()
-    siblings = {path.rpartition(".")[2]: path for path in known if path.rpartition(".")[0] == section}
-    elsewhere = {path.rpartition(".")[2]: path for path in known} | _OTHER_TRAINERS_NAMES | siblings
-    for names, cutoff in ((elsewhere, 1.0), (siblings, 0.5), (elsewhere, 0.75)):
-        if near := difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
-            return f"Did you mean {names[near[0]]}?"
+def explain_unknown(path: str, value: object = None) -> str | None:
+    """Says what to write in place of a dotted path. None if it is a field, or a key in one such as `env`."""
+    known, parts = all_fields(), path.split(".")
+    depth = next(depth for depth in range(len(parts), -1, -1) if not depth or ".".join(parts[:depth]) in known)
+    section, unknown = ".".join(parts[:depth]), parts[depth:]
+    if not unknown or (section and not fields_of(known[section])):
+        return None
+    while isinstance(value, dict) and len(value) == 1:  # as `--set zero_optimization.stage=3` leaves it
+        ((key, value),) = value.items()
+        unknown.append(str(key))
+    return f"{path} is not a field of the spec. {_suggestion(section, list(map(plain_name, unknown)))}"
+
+
+def _suggestion(section: str, parts: list[str]) -> str:
+    name, terms = parts[0], terms_by_name()
+    siblings = {path.rpartition(".")[2]: path for path in all_fields() if path.rpartition(".")[0] == section}
+    # Of two fields with one name, the one nearer the top is meant: train.steps, and not train.batch_ramp.steps.
+    paths = sorted(all_fields(), key=lambda path: path.count("."))
+    fields = {path.rpartition(".")[2]: path for path in reversed(paths)} | siblings
+    if name not in fields and (term := known_name(parts)):
+        return terms[term].advice(term)
+    # A near-miss is a slip of a letter or two, however long the name.
+    cutoff = max(0.8, 1 - 2 / max(len(name), 1))
+    for names in ({name} & fields.keys(), siblings, [*fields, *terms]):
+        for near in difflib.get_close_matches(name, names, n=1, cutoff=cutoff):
+            return f"Did you mean {fields[near]}?" if near in fields else terms[near].advice(near)
     return f"Remove it, or use one of {', '.join(siblings)}."

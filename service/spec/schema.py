@@ -23,156 +23,161 @@ Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
 
 class LoraSpec(Section):
     rank: Annotated[int, Field(ge=1, le=4096), Number] = 16
-    """Of each adapter."""
+    """The rank of each LoRA adapter."""
     alpha: Positive | Auto = "auto"
-    """The adapters' output is scaled by alpha / rank. With auto, twice the rank."""
+    """LoRA's alpha: each adapter's output is scaled by alpha / rank. With auto, alpha is twice the rank."""
     targets: Annotated[list[Text], Field(min_length=1)] | Literal["all-linear"] = "all-linear"
-    """Ends of linear layers' paths, such as q_proj, or `experts`. all-linear omits the head, experts and routers."""
+    """The linear layers to adapt, by the ends of their paths, such as q_proj; `experts` adapts MoE experts.
+    all-linear adapts every linear layer but the head, the experts and the routers."""
     train_modules: list[Text] = []
-    """Modules that are trained in full, such as embed_tokens, lm_head or norm. Tied ones are trained together."""
+    """The modules to train in full beside LoRA, such as embed_tokens, lm_head or norm. Tied modules train together."""
 
 
 class ModelSpec(Section):
     source: Text = Field(alias="from")
-    """A hub id, or a folder with config.json (and weights)."""
+    """The model to train: a hub id, or a folder with config.json and any pretrained weights."""
     revision: Text = "main"
-    """Of a hub model. It is pinned to a commit at the first start."""
+    """The branch, tag or commit of a hub model. It is pinned to a commit at the first start."""
     init: Literal["pretrained", "random"] = "pretrained"
-    """With random, the config alone is used."""
+    """The initial weights: the model's pretrained ones, or random ones built from its config alone."""
     overrides: dict[str, Any] = {}
-    """Replaces values of config.json."""
+    """Values that replace those in the model's config.json, such as rope_theta or num_hidden_layers."""
     tokenizer: Text | None = None
-    """A hub id, a folder with tokenizer.json, or bytes. By default the model's own."""
+    """The tokenizer: a hub id, a folder with tokenizer.json, or `bytes`. Defaults to the model's own."""
     tokenizer_revision: Text = "main"
     """The revision of a tokenizer that has a hub repository of its own. It is pinned to a commit at the first start."""
     lora: LoraSpec | None = None
-    """Trains low-rank adapters, and leaves the other weights as they are."""
+    """Settings for LoRA, which trains low-rank adapters and freezes the other weights. {} takes the defaults."""
     trust_remote_code: bool = False
-    """Lets the model's own Python files run."""
+    """Whether the Python files that come with the model may run."""
 
 
 class BatchRamp(Section):
     start: Count
-    """Rows in the first step."""
+    """The global batch size of the first step, in rows."""
     steps: Count
-    """The batch grows evenly, and is whole after this many steps."""
+    """The number of steps over which the batch grows linearly to global_batch_size."""
 
 
 class TrainSpec(Section):
     steps: Count | None = None
-    """Or epochs; with neither, one epoch."""
+    """The length of the run in optimizer steps. Set steps or epochs; with neither, the run lasts one epoch."""
     epochs: Annotated[float, Field(gt=0, le=1e6), Number] | None = None
-    """It may be fractional."""
+    """The length of the run in passes over the training data. It may be fractional."""
     global_batch_size: Count = 32
-    """Rows in a step. It never depends on the layout."""
+    """The number of rows (sequences) in each optimizer step, over all devices. It never depends on the layout."""
     batch_ramp: BatchRamp | None = None
-    """Begins with smaller batches."""
+    """A batch size ramp-up: the run begins with smaller batches."""
     micro_batch_size: Count | Auto = "auto"
-    """Rows in one pass. With auto, the planner chooses, up to 32,768 tokens on a GPU and 2,048 on a CPU."""
+    """The rows in one forward and backward pass on a device. Gradient accumulation makes up the global batch.
+    With auto, the planner chooses up to 32,768 tokens on a GPU and 2,048 on a CPU."""
     precision: Literal["auto", "fp32", "bf16", "fp16", "fp8"] = "auto"
-    """With auto, bf16 on GPUs that have it, and fp32 elsewhere."""
+    """The precision of the forward and backward passes. auto is bf16 on GPUs that have it, and fp32 elsewhere."""
     seed: CountOrZero = 0
-    """For the initial weights and the order of rows."""
+    """The random seed for the initial weights and the order of rows."""
     lr: PositiveOrZero | Auto = "auto"
-    """AdamW's peak rate. With auto, 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA."""
+    """The peak learning rate. auto is 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA."""
     schedule: Schedule = Schedule.COSINE
-    """Of the learning rate. Each begins with a linear warm-up."""
+    """The learning rate schedule; wsd is warmup-stable-decay. Every schedule begins with a linear warm-up."""
     warmup_steps: CountOrZero | Auto = "auto"
-    """With auto, 5% of the steps, up to 2,000."""
+    """The length of the learning rate's warm-up. auto is 5% of the steps, up to 2,000."""
     decay_steps: CountOrZero | Auto = "auto"
-    """With cosine and linear, those after the warm-up: by default all. With wsd, the last: by default a fifth."""
+    """The length of the learning rate's decay. cosine and linear decay right after the warm-up, and auto is all
+    remaining steps. wsd decays at the end of the run, and auto is a fifth of the steps."""
     min_lr: PositiveOrZero | Auto = "auto"
-    """Where the decay ends. With auto, a tenth of lr."""
+    """The learning rate at the end of the decay. auto is a tenth of lr."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
-    """AdamW's decay of its two moments."""
+    """AdamW's beta1 and beta2."""
     eps: Positive = 1e-8
-    """AdamW's epsilon."""
+    """AdamW's epsilon, which is added to the denominator of each update."""
     weight_decay: PositiveOrZero = 0.1
-    """On matrices; none on norms."""
+    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
     clip_grad_norm: PositiveOrZero | None = 1.0
-    """0 or null turns clipping off."""
+    """The global norm to which gradients are clipped. 0 or null turns clipping off."""
     eval_every_steps: Count | Auto = "auto"
-    """How often the loss on data.eval is measured. With auto, a tenth of the run and at most 1,000 steps, but far
-    enough apart to train on three times the held-out rows."""
+    """The number of steps between evaluations on data.eval. auto is a tenth of the run and at most 1,000 steps, but
+    enough steps to train on three times the held-out rows."""
     deterministic: bool = False
-    """Deterministic GPU kernels: slower, and bit for bit after a fault."""
+    """Whether GPUs use deterministic kernels. They are slower, and repeat a step bit for bit after a fault."""
 
 
 class ParallelSpec(Section):
     tp: Count | Auto = "auto"
-    """Tensor parallelism: the ranks of a node that share each layer."""
+    """The tensor parallel (TP) size: how many ranks of one node split each layer."""
     pp: Count | Auto = "auto"
-    """Pipeline parallelism: the ranks that share the layers."""
+    """The pipeline parallel (PP) size: how many ranks divide the layers among them."""
     cp: Count | Auto = "auto"
-    """Context parallelism: the ranks that share each row."""
+    """The context parallel (CP) size: how many ranks split each row's tokens."""
     ep: Count | Auto = "auto"
-    """Expert parallelism: the ranks that share the experts."""
+    """The expert parallel (EP) size: how many ranks divide an MoE layer's experts among them."""
     zero: Annotated[int, Field(ge=0, le=3), Number] | Auto = "auto"
-    """ZeRO's stage: 1 shards the moments, 2 also the gradients, and 3 also the weights."""
+    """The ZeRO stage. 0 is DDP, 1 shards optimizer state, 2 also gradients, and 3 also weights, as FSDP does."""
     schedule: Literal["auto", "gpipe", "1f1b", "interleaved", "zero_bubble", "dualpipe"] = "auto"
-    """The order of a pipeline's passes."""
+    """The pipeline schedule, which orders the micro-batches' forward and backward passes."""
     recompute: Literal["auto", "none", "selective", "full"] = "auto"
-    """What the backward pass computes again, to save memory."""
+    """Activation checkpointing: how much of the forward pass the backward pass recomputes, to save memory."""
     offload: Literal["none", "cpu", "disk"] = "none"
-    """Where the master weights and the moments go, to leave the device."""
+    """Where the master weights and the optimizer state are offloaded, to save device memory."""
     shard_size: Count | Auto = "auto"
-    """The ranks across which ZeRO cuts one copy of the state. Several such groups are replicas of each other."""
+    """The HSDP group size: how many ranks shard one copy of the state. The groups are replicas of each other."""
     compile: bool = False
-    """Compiles each block with torch.compile."""
+    """Whether each block is compiled with torch.compile."""
 
 
 class DeviceRange(Section):
     min: Count = 1
-    """The job waits until it has as many."""
+    """The fewest devices that the job trains on. The job waits in the queue until it has that many."""
     max: Count | None = None
-    """By default as many as it can use."""
+    """The most devices that the job grows to. Defaults to as many as it can use."""
 
 
 class ResourcesSpec(Section):
     devices: Count | DeviceRange | Auto = "auto"
-    """A number, or a range for an elastic job. With auto, elastic over what is idle; a command keeps its first size."""
+    """The number of devices, or {min, max} for an elastic job. With auto, the job is elastic over the idle devices,
+    but a command keeps the size of its first start."""
     gpu: Annotated[str, Field(max_length=63)] | None = None
-    """The model of GPU, such as h100-80gb. By default any."""
+    """The GPU model that the job needs, such as h100-80gb. Defaults to any."""
     labels: dict[str, str] = {}
-    """Ray node labels that its nodes must have."""
+    """The Ray node labels that each of the job's nodes must have."""
     spot: Literal["allow", "only", "never"] = "allow"
-    """Whether it runs on nodes that may be taken back."""
+    """Whether the job runs on spot (preemptible) nodes."""
     spares: CountOrZero = 0
-    """Further nodes that are held and kept warm, if they are idle."""
+    """The number of idle nodes to hold as warm spares, which replace lost nodes."""
 
 
 class CheckpointSpec(Section):
     every_steps: Count | Auto = "auto"
-    """With auto, it follows the cost of a save and the rate of faults. The last step is always saved."""
+    """The number of steps between checkpoints. auto follows the cost of a save and the rate of faults.
+    The last step is always saved."""
     keep: Count = 3
-    """How many of the newest stay, beside some older ones."""
+    """How many of the latest checkpoints are kept. A few older ones are kept as well."""
     keep_every_steps: Count | None = None
-    """Milestones: these are always written, and never pruned."""
+    """The number of steps between milestone checkpoints, which are always written and never pruned."""
 
 
 class HealthSpec(Section):
     hang_timeout: Positive | Auto = "auto"
-    """Seconds without progress on any rank."""
+    """The seconds without progress on any rank that count as a hang. auto learns the limit from recent steps."""
     verify_every_steps: CountOrZero | Auto = "auto"
-    """How often a step is replayed to find silent corruption. 0 also turns off each step's check of the state."""
+    """The number of steps between replays, which find silent data corruption. 0 also turns off each step's checksum."""
     on_spike: Literal["alert", "skip", "suspend"] = "alert"
-    """What to do when the loss or the gradient norm leaps."""
+    """What the job does when the loss or the gradient norm spikes."""
     on_non_finite: Literal["fail", "skip"] = "fail"
-    """What to do with a batch whose loss or gradients are NaN or infinite each time."""
+    """What the job does with a batch whose loss or gradients are NaN or infinite on every try."""
 
 
 class ChangeSpec(Section):
     at_step: Count
-    """The first step that it holds for."""
+    """The first step that uses the new values."""
     set: Annotated[dict[str, Any], Field(min_length=1)]
-    """New values, such as {train.lr: 1.0e-4}: of the learning rate, length, batch size or data.train."""
+    """The new values by field, such as {train.lr: 1.0e-4}. Learning rate, length, batch size and data may change."""
 
 
 class ForkSpec(Section):
     output: Text
-    """That of the run to go on from."""
+    """The output folder or URL of the run to fork."""
     step: CountOrZero | None = None
-    """Of one of its checkpoints. By default the newest."""
+    """The checkpoint step to fork from. Defaults to the latest."""
 
 
 def _bare(field: str, section: type[Section]) -> BeforeValidator:
@@ -184,43 +189,44 @@ def _bare(field: str, section: type[Section]) -> BeforeValidator:
 
 class JobSpec(Section):
     name: Annotated[str, Field(pattern=r"^\w[\w.+ -]{0,99}$")]
-    """Use up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
+    """The job's name. Use up to 100 letters, digits, spaces and any of ._+-, starting with a letter or digit."""
     output: Text | None = None
-    """A folder that all nodes reach, or a URL such as s3://bucket/run. By default runs/<name>."""
+    """Where the run is stored: a folder that all nodes reach, or a URL such as s3://b/run. Defaults to runs/<name>."""
     priority: Annotated[int, Field(gt=-(2**31), lt=2**31), Number] = 0
-    """Higher starts first, and may shrink or suspend lower."""
+    """The job's priority. A job with a higher one starts first, and may shrink or preempt jobs with a lower one."""
     env: dict[str, str] = {}
-    """Environment variables of the trainers. On a service, most need the right to run code."""
+    """Environment variables for the trainers. On a service, most variables need the right to run code."""
     secrets: list[str] = []
-    """Names of values stored with `everstep secret set`. The trainers get them as environment variables."""
+    """The names of secrets stored with `everstep secret set`. The trainers get them as environment variables."""
     fork_from: ForkSpec | None = None
-    """Begins with the weights, optimizer and place in the data of another run's checkpoint."""
+    """Another run's checkpoint, whose weights, optimizer state and position in the data this run begins with."""
     command: Annotated[list[Argument], Field(min_length=1)] | None = None
-    """A program to run on each device, such as [python, train.py], in place of model, data and train."""
+    """Your own program to run on each device, such as [python, train.py]. It replaces model, data and train."""
     resume_command: Annotated[list[Argument], Field(min_length=1)] | Literal["same"] | None = None
-    """How to start command again: same, or a command that resumes. Without it or Loop, an interrupted job stops."""
+    """The command that restarts your program from its own checkpoint, or `same` to run command again.
+    An interruption fails a program that has no resume_command and does not use Loop."""
     ray_train: Annotated[str, Field(pattern=r"^\w+(\.\w+)*:\w+$")] | None = None
-    """A Ray Train loop, as module:function, in place of model, data and train."""
+    """Your own Ray Train loop, written as module:function. It replaces model, data and train."""
     workdir: Text | None = None
-    """Where either runs. By default the spec's folder."""
+    """The folder in which command or ray_train runs. Defaults to the spec's folder."""
     given_model: Annotated[ModelSpec | None, _bare("from", ModelSpec)] = Field(None, alias="model")
-    """Text alone is short for model.from."""
+    """The model to train. A string in place of this section is short for model.from."""
     given_data: Annotated[DataSpec | None, _bare("train", DataSpec)] = Field(None, alias="data")
-    """Text alone, or a list, is short for data.train."""
+    """The data to train on. A string or a list in place of this section is short for data.train."""
     train: TrainSpec = TrainSpec()
-    """The length, the batch and the optimizer."""
+    """The run's length, batch size, precision and optimizer."""
     changes: Annotated[list[ChangeSpec], Field(max_length=1000)] = []
-    """Each is in force from its step on."""
+    """Changes to the run's settings, each in force from a given step on."""
     parallel: ParallelSpec = ParallelSpec()
-    """The layout. It changes speed and memory, and never the losses."""
+    """The parallel layout. It changes speed and memory, and never the losses."""
     resources: ResourcesSpec = ResourcesSpec()
-    """A device is a GPU, or one Ray CPU on a cluster with no GPUs."""
+    """The devices that the job runs on. A device is a GPU, or one Ray CPU on a cluster with no GPUs."""
     checkpoint: CheckpointSpec = CheckpointSpec()
-    """What is written to storage."""
+    """How often checkpoints are written to storage, and which are kept."""
     health: HealthSpec = HealthSpec()
-    """How faults are found, and what follows a bad batch."""
+    """How faults are detected, and what the job does with a bad batch."""
     tracking: TrackingSpec = TrackingSpec()
-    """Where the curves go."""
+    """The experiment trackers that receive the job's metrics."""
 
     @property
     def brings_code(self) -> bool:
@@ -243,7 +249,7 @@ class JobSpec(Section):
 
     @property
     def largest_batch_size(self) -> int:
-        """The layout must hold it."""
+        """The largest global batch size of any step, which the layout must hold."""
         sizes: list[int] = [change.set.get("train.global_batch_size", 0) for change in self.changes]
         return max([self.train.global_batch_size, *sizes])
 

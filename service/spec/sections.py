@@ -12,11 +12,11 @@ MAX_TEMPLATE_CHARACTERS = 1 << 18
 
 class SourceSpec(Section):
     path: Text
-    """A file, a folder or a glob, also on a store; or a data set on the hub."""
+    """The source's location: a file, a folder or a glob, on a disk or in an object store; or a hub data set."""
     weight: PositiveOrZero | None = None
-    """Its share of the tokens, relative to the other weights. Without weights, sources mix by their sizes."""
+    """The source's share of the tokens, relative to the other weights. Without weights, sources mix by size."""
     config: Text | None = None
-    """The config of a folder or hub data set whose card lists several."""
+    """The config to read, for a folder or hub data set whose card lists several."""
     split: Text | None = None
     """The split of a folder or hub data set. Defaults to train or, for data.eval, to validation or test."""
     revision: Text | None = None
@@ -33,61 +33,62 @@ def _unquoted_share(value: object) -> object:
 
 class DataSpec(Section):
     train: Text | SourceSpec | Sources
-    """A file, a folder, a glob or a hub data set; a list of them, or of {path, weight}; or sample:python-stdlib."""
+    """The training data: a file, a folder, a glob, a hub data set or sample:python-stdlib.
+    A list of those, or of {path, weight}, is a mixture."""
     eval: Annotated[
         Share | Annotated[Text, Strict()] | SourceSpec | Sources | None, BeforeValidator(_unquoted_share)
     ] = None
-    """Held-out data: like train, or the fraction of train to hold out."""
+    """The held-out (validation) data: sources written as for data.train, or the fraction of data.train to hold out."""
     format: Literal["auto", "text", "chat", "tokens"] = "auto"
-    """With auto, each source's first record shows it."""
+    """What the sources hold. With auto, the first record of each source decides."""
     chat_template: Annotated[str, Field(min_length=1, max_length=MAX_TEMPLATE_CHARACTERS)] | None = None
-    """Jinja text, or a file of it. By default the tokenizer's own."""
+    """The chat template, as Jinja text or the path of a file. Defaults to the tokenizer's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Arguments for the chat template, such as enable_thinking. A record's own take precedence."""
     seq_len: Count = 1024
-    """Tokens in a row."""
+    """The sequence length: the number of tokens in each row of a batch."""
     pack: bool = True
-    """With false, no two documents or chats share a row."""
+    """Whether several documents or chats are packed into one row (sequence packing)."""
     separate_documents: bool = False
-    """With true, the texts that share a row do not attend to each other. Chats never do."""
+    """Whether packed text documents are masked from each other's attention. Packed chats always are."""
     too_long: Literal["cut", "drop", "fail"] = "cut"
-    """What becomes of a chat that is longer than seq_len."""
+    """What happens to a chat that is longer than seq_len: it is truncated or dropped, or the job fails."""
     skip: Annotated[list[tuple[Count, Count]], Field(max_length=10_000)] = []
-    """[[first, last], ...] batch numbers to leave out."""
+    """The batch numbers to leave out of training, as inclusive ranges: [[first, last], ...]."""
 
 
 class WandbSpec(Section):
     project: Text = "everstep"
-    """That the run goes into."""
+    """The W&B project that holds the run."""
     entity: Text | None = None
-    """The team. By default that of the API key."""
+    """The W&B team or user that owns the run. Defaults to that of the API key."""
     name: Text | None = None
-    """Of the run. By default the job's."""
+    """The run's name in W&B. Defaults to the job's name."""
     group: Text | None = None
-    """Of runs that are shown together."""
+    """The W&B group in which the run is shown with others."""
     tags: list[Text] = []
-    """Of the run."""
+    """The run's tags in W&B."""
     mode: Literal["online", "offline"] = "online"
-    """With offline, the run is kept in the output's wandb folder, for `wandb sync`. Not on an object store."""
+    """Whether W&B gets the run live. offline writes output/wandb for `wandb sync`, and cannot use an object store."""
     base_url: Text | None = None
-    """Of a server of your own."""
+    """The URL of your own W&B server."""
 
 
 class MlflowSpec(Section):
     uri: Text | None = None
-    """A server's URL, or the absolute path of a folder. By default MLFLOW_TRACKING_URI."""
+    """The MLflow server's URL, or the absolute path of a folder. Defaults to MLFLOW_TRACKING_URI."""
     experiment: Text = "everstep"
-    """It is made if it is missing."""
+    """The MLflow experiment that holds the run. It is created if it is missing."""
     name: Text | None = None
-    """Of the run. By default the job's."""
+    """The run's name in MLflow. Defaults to the job's name."""
     tags: dict[str, str] = {}
-    """Of the run."""
+    """The run's tags in MLflow."""
 
 
 class TrackingSpec(Section):
     tensorboard: bool = True
-    """Writes event files to the output's tensorboard folder: each second, or every 30 s to an object store."""
+    """Whether TensorBoard files are written to output/tensorboard: each second, or every 30 s to an object store."""
     wandb: WandbSpec | None = None
-    """Needs everstep[wandb], and WANDB_API_KEY among the secrets. {} turns it on with the defaults."""
+    """Settings for W&B; {} takes the defaults. W&B needs everstep[wandb], and WANDB_API_KEY among the secrets."""
     mlflow: MlflowSpec | None = None
-    """Needs everstep[mlflow]."""
+    """Settings for MLflow, which needs everstep[mlflow]."""
