@@ -80,6 +80,11 @@ gpu-check:
 docs: install
 	$(BIN)/python -m docs.spec_tables
 
+# Trains a small job on a local Ray cluster, kills a trainer, and rewrites docs/dashboard.png.
+.PHONY: screenshot
+screenshot: install tools
+	$(BIN)/python -m docs.screenshot
+
 # Probes every causal family of transformers, and rewrites the table in docs/families.md.
 families: install
 	$(BIN)/python -u -m benchmarks.families --write

@@ -94,12 +94,16 @@ class Dashboard:
             self.offences.append(f"a request went to {request.url}")
 
 
+def launch_chromium(playwright):
+    expect.set_options(timeout=_PATIENCE_MS)
+    return playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+
+
 # For a module only, as Playwright keeps an event loop running in the thread that starts it.
 @pytest.fixture(scope="module", name="chromium")
 def chromium_fixture():
-    expect.set_options(timeout=_PATIENCE_MS)
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=program("chromium"), args=_QUIET)
+        browser = launch_chromium(playwright)
         yield browser
         browser.close()
 
