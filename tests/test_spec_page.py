@@ -5,7 +5,7 @@ from pathlib import Path
 
 import yaml
 
-from docs.spec_tables import current_page
+from docs.spec_tables import TERMS_PAGE, current_page, current_terms_page
 from everstep.service.spec.schema import JobSpec
 
 PAGE = Path(__file__).parent.parent / "docs/spec.md"
@@ -23,6 +23,10 @@ def fields_of_the_schema():
 
 def test_page_is_as_make_docs_writes_it():
     assert PAGE.read_text() == current_page()
+
+
+def test_page_of_terms_is_as_make_docs_writes_it():
+    assert TERMS_PAGE.read_text() == current_terms_page()
 
 
 def test_page_has_each_field_with_its_default():
