@@ -45,7 +45,7 @@ def elastic(layout):
     return merged(layout, {"resources": {"devices": {"min": 1, "max": layout["resources"]["devices"]}}})
 
 
-@on_every_layout(but=["TP"])
+@on_every_layout("PP", but=["TP"])
 def test_node_cut_off_from_the_others_is_named_and_left_out_until_it_is_back(cluster, tmp_path, parent, layout):
     rows = {"global_batch_size": 12}  # with 8, six replicas would be no faster than four, and the job would not grow
     run = cluster.submit(tmp_path, health={"hang_timeout": 3}, train=rows, **elastic(layout))

@@ -156,7 +156,6 @@ def test_spare_stands_in_for_a_lost_node_while_the_service_is_down(cluster, tmp_
     run.assert_unbroken(warm_parent, faults=1)
 
 
-@pytest.mark.long
 def test_drain_and_rays_notice_lose_no_step(cluster, tmp_path, warm_parent):
     client, run = cluster.service.client, cluster.submit(tmp_path, resources={"devices": {"min": 1, "max": 2}})
     first = run.workers()[0]["node_id"]

@@ -115,7 +115,7 @@ def slowed(worker):
             enough.set()
 
 
-@on_every_layout()
+@on_every_layout("TP")
 def test_slow_rank_is_named_and_replaced_where_another_device_is_free(cluster, tmp_path, warm_parent, layout):
     run = cluster.submit(tmp_path, **layout)
     run.advance()
