@@ -48,7 +48,7 @@ def test_job_is_updated_rolled_back_past_a_spike_pinned_profiled_and_forked(serv
     page.get_by_label("From step").fill("12")
     for name in ("Update the job", "Save a checkpoint", "Profile", "Record them"):
         dashboard.button(name).click()
-    expect(page.get_by_role("list", name="Acts under way").get_by_role("listitem")).to_have_count(4)
+    expect(page.get_by_role("list", name="Operations under way").get_by_role("listitem")).to_have_count(4)
     acts = {act.kind: act for act in jobs.get(job_id).acts}
     assert (acts["rollback"].step, list(map(list, acts["rollback"].skip))) == (4, [[7, 7], [9, 11]])
     assert (acts["update"].step, acts["update"].settings["train.lr"], acts["profile"].steps) == (12, 1e-4, 2)

@@ -1,7 +1,7 @@
 // A job's checkpoints, newest first.
 
-import { forkLink } from "../acts/buttons.js";
-import { askToRollBack } from "../acts/rollback.js";
+import { forkLink } from "../operations/buttons.js";
+import { askToRollBack } from "../operations/rollback.js";
 import { getAll, post } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { moment, whole } from "../core/format.js";

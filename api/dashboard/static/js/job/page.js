@@ -1,6 +1,6 @@
 // One job: its heading, and a tab below it.
 
-import { actsBar } from "../acts/buttons.js";
+import { operationsBar } from "../operations/buttons.js";
 import { get } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { ago, moment } from "../core/format.js";
@@ -84,6 +84,6 @@ function heading(job, changed) {
     ),
     job.reason && notice(tone, job.reason),
     heir && notice("warn", "Job ", h("a", { href: jobLink(heir) }, heir), " has taken over its output."),
-    actsBar(job, changed),
+    operationsBar(job, changed),
   ];
 }

@@ -1,6 +1,6 @@
 // The rows of a batch that made a spike.
 
-import { askToRollBack } from "../acts/rollback.js";
+import { askToRollBack } from "../operations/rollback.js";
 import { h } from "../core/dom.js";
 import { count, precise } from "../core/format.js";
 import { maySteer } from "../core/rights.js";

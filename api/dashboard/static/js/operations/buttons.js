@@ -1,4 +1,4 @@
-// The acts that steer a run, and those that have been asked for and are not done yet.
+// The operations that steer a run, and those that have been asked for and are not done yet.
 
 import { post, withQuery } from "../core/api.js";
 import { h } from "../core/dom.js";
@@ -12,7 +12,7 @@ import { askToUpdate } from "./update.js";
 export const forkLink = (job, step) => withQuery("#/submit", { fork: job.id, step });
 
 /** `changed` is called after each act. */
-export function actsBar(job, changed) {
+export function operationsBar(job, changed) {
   const { hasModel } = job;
   const isTraining = ["running", "recovering"].includes(job.state);
   const act = (route, body) =>
@@ -20,8 +20,8 @@ export function actsBar(job, changed) {
   const save = () => attempt(() => act("checkpoints"), `Job ${job.name} will save its next step.`);
   const pending = ({ id, kind, user }) => h("li", { key: id }, h("span.spinner"), `${user}'s ${kind} is under way`);
   return h(
-    "div.acts",
-    h("ul.legend", { "aria-label": "Acts under way" }, job.acts.map(pending)),
+    "div.operations",
+    h("ul.legend", { "aria-label": "Operations under way" }, job.acts.map(pending)),
     h(
       "div.actions",
       maySteer(job) && [
