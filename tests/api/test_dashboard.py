@@ -148,7 +148,7 @@ def test_viewers_read_and_users_steer_only_their_own_jobs(dashboard, add_job, ht
 
 def test_others_see_who_took_over_a_job_and_its_log_only_with_a_grant(dashboard, add_job, http, jobs):
     token = http.post("/v1/tokens", json={"user": "ann"}).json()["token"]
-    job_id, heir = add_job("his", "bob"), add_job("later", "bob")
+    job_id, heir = add_job("his", "bob"), add_job("later", "bob", output="other")
     jobs.store.update(jobs.get(job_id), entries=printed("a private row"), taken_over_by=heir)
     dashboard.log_in(token, f"/jobs/{job_id}/logs")
     expect(dashboard.link(heir)).to_be_visible()

@@ -120,7 +120,7 @@ def test_same_names_give_the_same_files_in_a_folder_and_in_a_store(folder, tmp_p
 def test_data_that_changed_is_refused_by_name(config, folder, fields, tmp_path, monkeypatch):
     save(config, 1)
     (folder / "data/a.txt").overwrite(TEXT.upper())
-    with pytest.raises(InputError, match=f"{folder}/data/a.txt is new or has changed"):
+    with pytest.raises(InputError, match=f"{folder}/data/a.txt has changed. Restore"):
         resolve(tiny_spec(tmp_path, **fields), ())
     monkeypatch.setenv("EVERSTEP_CACHE", str(tmp_path / "of a new node"))
     with pytest.raises(InputError, match=f"{folder}/data/a.txt has changed since the run began"):
