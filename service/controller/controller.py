@@ -163,7 +163,7 @@ class Controller:
             return
         self._keep_agents()
         self._listen(timeout_seconds)
-        self._requests.run(self._placement.directives.acts, self._generation, self._recorder.status.step)
+        self._requests.run(self._placement.directives.operations, self._generation, self._recorder.status.step)
 
     def _report_crash(self, error: Exception) -> None:
         """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
@@ -187,7 +187,7 @@ class Controller:
 
     def _desired_state(self) -> DesiredState:
         """A job with an earlier release's agents is paused, so that the service starts it afresh."""
-        if (desired := self._placement.directives.wish) is not DesiredState.RUN:
+        if (desired := self._placement.directives.desired_state) is not DesiredState.RUN:
             return desired
         if self._spikes.suspension:
             return DesiredState.SUSPEND

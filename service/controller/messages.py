@@ -47,13 +47,13 @@ class ControllerSettings:
 
 @dataclass(frozen=True)
 class Directives:
-    wish: DesiredState
+    desired_state: DesiredState
     demand: Demand
     nodes: tuple[Node, ...]  # reserved for the job
     preempted: frozenset[str] = frozenset()  # nodes that will soon be gone
     spares: tuple[Node, ...] = ()  # reserved too, and kept warm
     term: int = 0  # of the leader that gives them
-    acts: tuple[Operation, ...] = ()
+    operations: tuple[Operation, ...] = ()
     pause_reason: str = ""  # why the desired state is PAUSE
 
 

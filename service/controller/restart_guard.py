@@ -47,7 +47,7 @@ class RestartGuard:
     def refusal(self, directives: Directives) -> str:
         if fault := self._recorder.last_fault:
             return why_not_restarted(str(self._recorder.status.reason), fault.evidence.get("traceback", ""))
-        if directives.wish is DesiredState.PAUSE:
+        if directives.desired_state is DesiredState.PAUSE:
             return why_not_restarted(directives.pause_reason)
         return why_not_restarted("It had to leave its devices, as for a drain or a restart of the service.")
 

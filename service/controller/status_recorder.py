@@ -179,7 +179,7 @@ class StatusRecorder:
             self._event("resized", f"Going on with {where}, {change}.", **details)
         if self._fault_at is not None:
             seconds = max(0.0, since - self._fault_at)
-            origin = _TIERS[source.tier] if source.step else "the first weights"
+            origin = _TIERS[source.tier] if source.step else "the initial weights"
             message = (
                 f"Its code was started again after {seconds:.2f} s."
                 if resumes_itself

@@ -35,7 +35,7 @@ def test_running_out_of_memory_again_and_again_ends_at_one_row():
     assert sizes == [4, 2, 1, 1, 1, 1]
 
 
-def test_shunned_device_is_left_out_until_the_service_has_taken_it_away_and_given_it_back():
+def test_excluded_device_is_left_out_until_the_service_has_taken_it_away_and_given_it_back():
     job = placement()
     directives = job.directives
     job.exclude("a", "cpu:0")
@@ -90,7 +90,7 @@ def test_resize_is_not_held_back_with_growth():
     assert job.should_leave(small, "abcd", "", may_grow=False)
 
 
-def test_shunned_device_is_back_if_the_service_has_read_of_it_and_still_grants_it():
+def test_excluded_device_is_back_if_the_service_has_read_of_it_and_still_grants_it():
     job, devices = placement(), []
     job.exclude("a", "cpu:0", journal_entry=7)
     for journal_read in (6, 7):

@@ -162,7 +162,7 @@ class Service:
             job.yields = job.yields or grant.must_yield
             desired = DesiredState.PAUSE if job.yields or job.rollback else desired
         preempted = frozenset(one.node_id for one in self.restrictions if one.bar is Bar.PREEMPTED)
-        directives = Directives(desired, job.demand, grant.nodes, preempted, grant.spares, acts=job.operations)
+        directives = Directives(desired, job.demand, grant.nodes, preempted, grant.spares, operations=job.operations)
         if job.how_lost:
             self._replace_controller(job, directives)
         elif job.process:
