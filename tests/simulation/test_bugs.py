@@ -114,7 +114,22 @@ def release_the_devices_of_a_lost_controllers_trainers(patch):
     before(patch, Controller, "__init__", lambda _, settings, *__: vars(settings).update(inherited_devices=frozenset()))
 
 
+def take_any_claim_for_its_own_while_it_claims(patch):
+    claim, check, claiming = WatchedGenerations.claim, WatchedGenerations.check_current, set()
+
+    def claim_unguarded(generations, step):
+        claiming.add(generations)
+        try:
+            return claim(generations, step)
+        finally:
+            claiming.discard(generations)
+
+    patch.setattr(WatchedGenerations, "claim", claim_unguarded)
+    patch.setattr(WatchedGenerations, "check_current", lambda self: self in claiming or check(self))
+
+
 FOUND = [
+    (8897, take_any_claim_for_its_own_while_it_claims, invariants.TWO_WRITERS),
     (2207, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
     (295, count_a_repeated_part_twice, invariants.INCOMPLETE),
     (2333, release_the_devices_of_a_lost_controllers_trainers, invariants.HELD_TWICE),

@@ -22,7 +22,8 @@ from tests.support.specs import architecture
 
 pytestmark = pytest.mark.slow
 
-NODES, REPLAY_EVERY_STEPS, CHECKPOINT_EVERY_STEPS, SECONDS = 4, 40, 30, 900
+NODES, REPLAY_EVERY_STEPS, CHECKPOINT_EVERY_STEPS = 4, 40, 30
+SECONDS = 1200  # well past each repair, since the simulator does not grow just before its history ends
 # The simulated trainers have no overheads, so these costs have none either.
 FREE = {"snapshot_seconds": 0, "save_slowdown": 0, "link_test_seconds": 0, "first_step_seconds": 0}
 FREE |= dict.fromkeys(("device_copy_rate", "checksum_rate", "pin_rate"), 1e15)

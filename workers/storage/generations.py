@@ -26,7 +26,7 @@ class Generations:
     def __init__(self, output: Output) -> None:
         self._folder = output.generations
         self._claims = dict(self._folder.map(_read_claim, self._folder.glob("[0-9]*.json")))
-        self._unanswered: set[bytes] = set()  # claims that failed, and may have arrived all the same
+        self._sent: set[bytes] = set()  # the content of each claim that this object has tried to make
         self.newest = max(self._claims, default=0)
 
     def claim(self, resume_step: int, rollback: str | None = None) -> int:
@@ -34,22 +34,16 @@ class Generations:
         claim, path = _Claim(resume_step, time.time(), rollback), self._place(number)
         content = json.dumps({"version": FORMAT_VERSION, "generation": number, **vars(claim)}).encode()
         self._folder.make_folder()
-        # Set first: another thread must not take this very claim for someone else's.
-        self.newest = number
+        # Noted first: the request may fail and yet arrive, and another thread must not take it for someone else's.
+        self._sent.add(content)
         try:
             path.create(content)
         except FileExistsError:
-            self.newest = number - 1
             if not self._is_own(path):
                 raise SupersededError from None
-            self._claims = dict([*self._claims.items(), _read_claim(path)])
-            self.newest = number
+            self._claims, self.newest = dict([*self._claims.items(), _read_claim(path)]), number
             return self.claim(resume_step, rollback)
-        except OSError:
-            self._unanswered.add(content)
-            self.newest = number - 1
-            raise
-        self._claims = {**self._claims, number: claim}
+        self._claims, self.newest = {**self._claims, number: claim}, number
         return number
 
     def check_current(self) -> None:
@@ -83,7 +77,7 @@ class Generations:
         return min((claim.time for claim in self._claims.values()), default=time.time())
 
     def _is_own(self, claim: StoragePath) -> bool:
-        return bool(self._unanswered) and claim.read_bytes() in self._unanswered
+        return bool(self._sent) and claim.read_bytes() in self._sent
 
     def _place(self, generation: int) -> StoragePath:
         return self._folder / f"{generation:06d}.json"
