@@ -98,7 +98,7 @@ class CheckpointCommitter:
             commit.add_done_callback(self._note_error)
             self._commits = [*(entry for entry in self._commits if not entry[1].done()), (part.checkpoint.step, commit)]
 
-    def add_failure(self, failure: CheckpointFailure) -> None:
+    def add_failure(self, failure: CheckpointFailure, keeps_files: bool = False) -> None:
         checkpoint = failure.checkpoint
         with self._lock:
             if checkpoint in self.failures or checkpoint.step <= self.newest_step:
@@ -106,8 +106,8 @@ class CheckpointCommitter:
             self.failures[checkpoint] = failure.reason
         message = f"The checkpoint of step {checkpoint.step} was not written: {failure.reason}."
         self._journal.event("checkpoint_failed", checkpoint.step, message)
-        # On a full disk, the next attempt needs this one's space.
-        self._thread.submit(self._remove_uncommitted, checkpoint)
+        if not keeps_files:  # on a full disk, the next attempt needs this one's space
+            self._thread.submit(self._remove_uncommitted, checkpoint)
 
     def mark_damaged(self, checkpoint: CheckpointId, problem: str) -> None:
         with self._lock:
@@ -141,7 +141,9 @@ class CheckpointCommitter:
         except SupersededError:
             return
         except OSError as error:
-            self.add_failure(CheckpointFailure(checkpoint, str(error)))
+            # Until this controller has claimed a generation, its predecessor may still commit the same files.
+            is_unfenced = self._generations.newest == self._last_inherited_generation
+            self.add_failure(CheckpointFailure(checkpoint, str(error)), keeps_files=is_unfenced)
             return
         self.save_seconds = max(part.seconds for part in parts)
         with self._lock:

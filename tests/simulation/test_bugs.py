@@ -128,9 +128,15 @@ def take_any_claim_for_its_own_while_it_claims(patch):
     patch.setattr(WatchedGenerations, "check_current", lambda self: self in claiming or check(self))
 
 
+def remove_files_that_a_replaced_controller_is_committing(patch):
+    add = CheckpointCommitter.add_failure
+    patch.setattr(CheckpointCommitter, "add_failure", lambda committer, failure, **_: add(committer, failure))
+
+
 FOUND = [
+    (13419, remove_files_that_a_replaced_controller_is_committing, invariants.INCOMPLETE),
     (8897, take_any_claim_for_its_own_while_it_claims, invariants.TWO_WRITERS),
-    (2207, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
+    (7343, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
     (295, count_a_repeated_part_twice, invariants.INCOMPLETE),
     (2333, release_the_devices_of_a_lost_controllers_trainers, invariants.HELD_TWICE),
 ]
