@@ -60,8 +60,8 @@ def run_job(
     from everstep.api.client import Client
     from everstep.api.rest.app import create_app
     from everstep.api.rest.server import bind, serving
-    from everstep.service.domain.errors import WrongStateError
     from everstep.service.domain.home import ensure_token, where_token_is
+    from everstep.service.domain.job_state import WrongStateError
     from everstep.service.domain.users import ADMIN
     from everstep.service.operations.jobs import Jobs
     from everstep.service.store.cluster_records import ClusterView

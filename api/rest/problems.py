@@ -10,7 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from everstep.api.rest.views import Problem
-from everstep.service.domain.errors import NotFoundError, UnavailableError, WrongStateError
+from everstep.service.domain.job_state import NotFoundError, UnavailableError, WrongStateError
 from everstep.service.domain.users import ForbiddenError
 from everstep.service.store.database import OUTAGES
 from everstep.workers.contract.errors import EverstepError

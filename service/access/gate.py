@@ -7,7 +7,7 @@ import secrets
 from collections.abc import Mapping
 from typing import Any
 
-from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.job_state import NotFoundError
 from everstep.service.domain.users import ADMIN, Role, User
 from everstep.service.store.accounts import Accounts, Token
 from everstep.service.store.tables import digest

@@ -7,7 +7,7 @@ from collections.abc import Collection
 
 from cryptography.fernet import Fernet, InvalidToken
 
-from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.job_state import NotFoundError
 from everstep.service.store.accounts import Accounts
 from everstep.workers.contract.errors import InputError
 

@@ -8,11 +8,18 @@ from typing import Any
 import ray
 
 from everstep.service.cluster.nodes import keep_measurements
-from everstep.service.doctor.device_findings import judge_devices, judge_gpu_reports, judge_held
 from everstep.service.doctor.examiners import START_SECONDS, Examiners, reserved
 from everstep.service.doctor.findings import Check, Finding, Status
 from everstep.service.doctor.link_checks import check_collectives
-from everstep.service.doctor.node_findings import judge_answer, judge_dead, judge_shared_memory, judge_versions
+from everstep.service.doctor.node_findings import (
+    judge_answer,
+    judge_dead,
+    judge_devices,
+    judge_gpu_reports,
+    judge_held,
+    judge_shared_memory,
+    judge_versions,
+)
 from everstep.service.doctor.storage_checks import check_storage
 from everstep.service.planner.hardware import Node, cpu_node, gpu_node
 from everstep.service.scheduler.allocation import devices_of, shares_of

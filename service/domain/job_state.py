@@ -1,9 +1,10 @@
-"""What users want of a job, and where it stands."""
+"""What users want of a job, where it stands, and why a well-formed request may be refused."""
 
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
+from everstep.workers.contract.errors import EverstepError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.usage import TimeParts
 
@@ -115,3 +116,15 @@ class JobStatus:
     @property
     def goodput(self) -> float | None:
         return min(1.0, self.useful_seconds / self.elapsed_seconds) if self.elapsed_seconds else None
+
+
+class NotFoundError(EverstepError):
+    pass
+
+
+class WrongStateError(EverstepError):
+    pass
+
+
+class UnavailableError(EverstepError):
+    """It may work later."""

@@ -4,11 +4,11 @@ import re
 from collections.abc import Callable
 from typing import Any
 
+from everstep.service.importers.accelerate import STAGES, import_fsdp, put_replicas, put_strategy
 from everstep.service.importers.axolotl_data import import_data
 from everstep.service.importers.axolotl_training import import_training, settle_training
 from everstep.service.importers.deepspeed import import_deepspeed
 from everstep.service.importers.fragment import Fragment
-from everstep.service.importers.fsdp import STAGES, import_fsdp, put_replicas, put_strategy
 from everstep.service.importers.source import Setting, Source
 
 _PLAIN: dict[str, tuple[str, Callable[[Setting], Any]]] = {

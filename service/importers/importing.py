@@ -8,8 +8,7 @@ from everstep.service.importers.accelerate import import_accelerate
 from everstep.service.importers.axolotl import import_axolotl
 from everstep.service.importers.deepspeed import import_deepspeed
 from everstep.service.importers.fragment import Fragment, settle_batch
-from everstep.service.importers.reasons import explain_omission
-from everstep.service.importers.refusals import refuse_what_changes_learning
+from everstep.service.importers.reasons import explain_omission, refuse_what_changes_learning
 from everstep.service.importers.source import Effect, Source
 from everstep.service.spec.documents import dump_document
 from everstep.workers.contract.errors import InputError

@@ -5,7 +5,7 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from everstep.service.cluster import actors
 from everstep.service.cluster.nodes import NodeList
@@ -13,17 +13,16 @@ from everstep.service.cluster.ray_private import draining_nodes
 from everstep.service.cluster.reservations import Autoscaler, OtherWork, Reservations
 from everstep.service.domain.job_state import DesiredState, JobState
 from everstep.service.leader.job_driver import JobDriver
-from everstep.service.leader.share_ledger import ShareLedger
 from everstep.service.operations.drills import carry_out_drills
 from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import Node
-from everstep.service.scheduler.allocation import Claim, Grant, allocate
+from everstep.service.scheduler.allocation import Claim, Devices, Grant, allocate
 from everstep.service.scheduler.autoscaling import wanted_devices
-from everstep.service.scheduler.claims import Shares
+from everstep.service.scheduler.claims import Shares, aged_usage
 from everstep.service.scheduler.restrictions import Bar, Restriction, barred, usable
 from everstep.service.store.cluster_records import ClusterView, Holding
 from everstep.service.store.database import OUTAGES
-from everstep.service.store.store import Job
+from everstep.service.store.store import Job, Store
 from everstep.service.store.transactions import DeposedError
 
 _log = logging.getLogger(__name__)
@@ -191,3 +190,36 @@ def _seconds_until_news(active: Sequence[Job]) -> float:
     # Long steps leave little to store, and on CPUs each pass takes time from the trainers.
     news_seconds = min((2 * (job.status.step_seconds or 0) for job in active), default=0)
     return min(_LONGEST_PASS_SECONDS, max(_CALM_PASS_SECONDS, news_seconds))
+
+
+_STORE_SECONDS = 30
+
+
+class ShareLedger:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._usage: Mapping[str, float] | None = None
+        self._noted_at = self._stored_at = time.monotonic()
+
+    def note(self, jobs: Sequence[Job], holdings: Mapping[str, Devices]) -> None:
+        held = _held_by_owner(jobs, holdings)
+        before, now = self._store.cluster.usage() if self._usage is None else self._usage, time.monotonic()
+        self._usage, self._noted_at = aged_usage(before, held, now - self._noted_at), now
+        if self._usage and now - self._stored_at > _STORE_SECONDS:
+            self._store.cluster.store_usage(self._usage)
+            self._stored_at = now
+
+    def shares(self, unclaimed: Sequence[Job], holdings: Mapping[str, Devices]) -> Shares:
+        """The scheduler does not see the `unclaimed`, so what they hold comes off their owners' quotas."""
+        held, users = _held_by_owner(unclaimed, holdings), self._store.accounts.users()
+        quotas = {
+            user.name: max(0, user.max_devices - held[user.name]) for user in users if user.max_devices is not None
+        }
+        return Shares(quotas, self._usage or {})
+
+
+def _held_by_owner(jobs: Sequence[Job], holdings: Mapping[str, Devices]) -> collections.Counter[str]:
+    held = collections.Counter[str]()
+    for job in jobs:
+        held[job.owner] += len(holdings.get(job.id, ()))
+    return held

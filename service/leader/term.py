@@ -11,8 +11,7 @@ from typing import TYPE_CHECKING, NoReturn
 import sqlalchemy as sa
 
 from everstep.service.cluster.connection import embedded
-from everstep.service.domain.errors import WrongStateError
-from everstep.service.domain.job_state import DesiredState
+from everstep.service.domain.job_state import DesiredState, WrongStateError
 from everstep.service.leader.process import LeaderSetup
 from everstep.service.operations.jobs import Jobs
 from everstep.service.reporting.webhooks import sending_webhooks

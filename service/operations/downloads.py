@@ -8,7 +8,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.job_state import NotFoundError
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults

@@ -6,9 +6,8 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from everstep.service.domain.errors import UnavailableError, WrongStateError
 from everstep.service.domain.events import QUARANTINED, Cause, Entry, EntryKind
-from everstep.service.domain.job_state import JobState, Worker
+from everstep.service.domain.job_state import JobState, UnavailableError, Worker, WrongStateError
 from everstep.service.domain.users import ADMIN, User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.store.drill_orders import Stage

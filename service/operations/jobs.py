@@ -10,9 +10,8 @@ from typing import Any
 
 from everstep.service.access.permits import check_output, check_permit
 from everstep.service.access.vault import Vault, check_secret_names
-from everstep.service.domain.errors import NotFoundError, WrongStateError
 from everstep.service.domain.events import service_event
-from everstep.service.domain.job_state import DesiredState, JobState
+from everstep.service.domain.job_state import DesiredState, JobState, NotFoundError, WrongStateError
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
 from everstep.service.operations.provenance import OwnResults

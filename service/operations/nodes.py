@@ -3,7 +3,7 @@
 from collections import defaultdict
 from dataclasses import dataclass, field
 
-from everstep.service.domain.errors import NotFoundError
+from everstep.service.domain.job_state import NotFoundError
 from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.restrictions import Bar, Restriction

@@ -5,9 +5,8 @@ import json
 import math
 from typing import Any
 
-from everstep.service.domain.errors import WrongStateError
 from everstep.service.domain.events import ROLLED_BACK, service_event
-from everstep.service.domain.job_state import JobState
+from everstep.service.domain.job_state import JobState, WrongStateError
 from everstep.service.store.store import Job, Store
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.records.run_record import read_any_record, require_config

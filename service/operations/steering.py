@@ -9,9 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.domain.errors import UnavailableError, WrongStateError
 from everstep.service.domain.events import service_event
-from everstep.service.domain.job_state import DesiredState, JobState, Operation, OperationKind
+from everstep.service.domain.job_state import (
+    DesiredState,
+    JobState,
+    Operation,
+    OperationKind,
+    UnavailableError,
+    WrongStateError,
+)
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults

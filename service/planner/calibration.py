@@ -5,10 +5,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from everstep.service.planner.collectives import LINK_SHARE
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.machines import Machine, device_of, machine_of
-from everstep.service.planner.timing import step_time
+from everstep.service.planner.timing import LINK_SHARE, step_time
 from everstep.service.planner.workload import Workload
 from everstep.workers.contract.layout import Layout
 

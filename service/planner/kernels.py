@@ -3,8 +3,8 @@
 import functools
 from typing import NamedTuple
 
-from everstep.service.planner.activations import mlp_width
 from everstep.service.planner.machines import Machine
+from everstep.service.planner.memory import mlp_width
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.config import Precision
 

@@ -8,14 +8,13 @@ from dataclasses import dataclass, replace
 
 from everstep.service.planner.calibration import NOTHING_MEASURED, Measured, as_measured, calibrated
 from everstep.service.planner.demand import Demand
-from everstep.service.planner.hardware import Node, conditions, matching, why_none_match
+from everstep.service.planner.hardware import Node, conditions, matching, pipelines_in_racks, why_none_match
 from everstep.service.planner.layouts import best_layout, nearest_miss
 from everstep.service.planner.memory import memory_of, state_bytes
 from everstep.service.planner.node_classes import NodeClasses, classes_of
 from everstep.service.planner.plainest import pace_of
 from everstep.service.planner.ranking import Question, clearly_below, rank_layouts
 from everstep.service.planner.timing import step_time
-from everstep.service.planner.topology import pipelines_in_racks
 from everstep.service.planner.workload import workload_of
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.launch import RankAssignment

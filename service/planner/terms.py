@@ -10,7 +10,6 @@ from typing import Annotated, Any
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from everstep.service.planner.calibration import Measured, as_measured, measured_by_doctor
-from everstep.service.planner.collectives import LINK_SHARE
 from everstep.service.planner.demand import StateBytes
 from everstep.service.planner.hardware import Node, memory_for_a_trainer
 from everstep.service.planner.machines import (
@@ -20,6 +19,7 @@ from everstep.service.planner.machines import (
     parse_cluster,
     usual_machine,
 )
+from everstep.service.planner.timing import LINK_SHARE
 from everstep.workers.contract.errors import InputError
 
 _SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}

@@ -3,13 +3,69 @@
 import functools
 from typing import NamedTuple
 
-from everstep.service.planner import collectives
-from everstep.service.planner.activations import tokens_at_once
 from everstep.service.planner.kernels import Times, kernel_times
 from everstep.service.planner.machines import Machine
+from everstep.service.planner.memory import tokens_at_once
 from everstep.service.planner.sizes import Holding
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.layout import Layout, ceil_div
+
+LINK_SHARE = 0.8  # of a link's rate, which NCCL reaches
+_LAUNCH_SECONDS = 10e-6
+_HOP_SECONDS = 1e-6  # within a node
+_NETWORK_HOP_SECONDS = 6e-6
+_GLOO_HOP_SECONDS = 200e-6
+
+
+class Cost(NamedTuple):
+    latency_seconds: float
+    seconds_a_byte: float
+
+    def of(self, size_bytes: float) -> float:
+        return self.latency_seconds + size_bytes * self.seconds_a_byte
+
+
+FREE = Cost(0, 0)
+
+
+def ring(machine: Machine, ranks: int, stride: int) -> Cost:
+    """An all-gather or reduce-scatter, by the bytes of the whole, among ranks that lie `stride` apart.
+
+    An all-reduce is both. A ring leaves a node through the network share of each of its ranks there.
+    """
+    if ranks == 1:
+        return FREE
+    local, rate = _local_ranks(machine, ranks, stride), machine.device.link_rate
+    if local < ranks:
+        rate = min(rate, local * machine.network_rate / machine.node_devices)
+    return Cost(_latency(machine, ranks - 1, ranks // local - 1), (ranks - 1) / ranks / (rate * LINK_SHARE))
+
+
+def all_to_all(machine: Machine, ranks: int, stride: int) -> Cost:
+    """By the bytes that each rank has."""
+    if ranks == 1:
+        return FREE
+    local = _local_ranks(machine, ranks, stride)
+    within = (local - 1) / machine.device.link_rate
+    across = (ranks - local) * machine.node_devices / machine.network_rate
+    return Cost(_latency(machine, ranks - 1, local < ranks), max(within, across) / ranks / LINK_SHARE)
+
+
+def to_neighbour(machine: Machine, ranks: int, stride: int) -> Cost:
+    """A send to the next of `ranks`, over the slowest link between any two."""
+    is_local = _local_ranks(machine, ranks, stride) == ranks
+    rate = machine.device.link_rate if is_local else machine.network_rate / machine.node_devices
+    return Cost(_latency(machine, 1, not is_local), 1 / (rate * LINK_SHARE))
+
+
+def _local_ranks(machine: Machine, ranks: int, stride: int) -> int:
+    return min(ranks, max(1, machine.node_devices // stride))
+
+
+def _latency(machine: Machine, hops: int, network_hops: int) -> float:
+    hop_seconds = _HOP_SECONDS if machine.has_gpus else _GLOO_HOP_SECONDS
+    return _LAUNCH_SECONDS + hops * hop_seconds + network_hops * _NETWORK_HOP_SECONDS
+
 
 _UPDATE_BYTES = 40  # for each parameter: the norm, fused AdamW, zeroing the gradient, and the cast
 _ACCUMULATION_BYTES = 10  # for each parameter and micro-batch: a new gradient is added to the fp32 sum
@@ -81,19 +137,19 @@ def _within_a_block(
     shape, size, forwards = work.shape, work.value_bytes, 1 + (layout.recompute == "full")
     values, tp, cp, ep = tokens * shape.hidden_size, 0.0, 0.0, 0.0
     if layout.tp > 1:
-        among = collectives.ring(machine, layout.tp, 1)
+        among = ring(machine, layout.tp, 1)
         regathers = work.is_tuned or layout.recompute == "selective"
         gather, scatter = among.of(values * size), among.of(values * (size if work.is_tuned else FP32_BYTES))
         tp = 2 * (forwards + 1) * (gather + scatter) + 2 * regathers * gather
         tp = _exposed(machine, tp, times.block - times.attention) if work.is_tuned else tp
     if layout.cp > 1:
-        send = collectives.to_neighbour(machine, layout.cp, layout.tp)
+        send = to_neighbour(machine, layout.cp, layout.tp)
         pairs = 2 * tokens * shape.kv_heads * shape.head_size / layout.tp
         # Keys and values travel while attention computes. Their gradients do not.
         hidden = (forwards + 1) * (layout.cp - 1) * send.of(pairs * size)
         cp = _exposed(machine, hidden, times.attention) + layout.cp * send.of(pairs * FP32_BYTES)
     if layout.ep > 1 and shape.experts:
-        exchange = collectives.all_to_all(machine, layout.ep, layout.tp * (1 if layout.ep <= layout.cp else layout.pp))
+        exchange = all_to_all(machine, layout.ep, layout.tp * (1 if layout.ep <= layout.cp else layout.pp))
         ep = 2 * (forwards + 1) * exchange.of(values * shape.experts.per_token * size)
     return tp, cp, ep
 
@@ -101,7 +157,7 @@ def _within_a_block(
 def _sends(work: Workload, machine: Machine, layout: Layout, tokens: float, count: int) -> float:
     if layout.pp == 1:
         return 0
-    send = collectives.to_neighbour(machine, layout.pp, layout.tp * layout.cp)
+    send = to_neighbour(machine, layout.pp, layout.tp * layout.cp)
     each = send.of(tokens * work.shape.hidden_size * work.value_bytes / layout.tp)
     return 2 * each * (layout.pp - 1 + machine.efficiency.interference * count * layout.stages / layout.pp)
 
@@ -115,8 +171,8 @@ def _data_parallel(work: Workload, machine: Machine, layout: Layout, held: Holdi
     for group, owners, shards in ((held.dense, 1, layout.shards), (held.experts, layout.ep, layout.expert_shards)):
         if group.whole:
             trained, whole = group.trained / owners / units, group.whole / owners / units
-            among = collectives.ring(machine, shards, stride * owners)
-            across = collectives.ring(machine, layout.copies // (owners * shards), stride * owners * shards)
+            among = ring(machine, shards, stride * owners)
+            across = ring(machine, layout.copies // (owners * shards), stride * owners * shards)
             gather += units * among.of((whole if layout.zero == 3 else trained) * work.value_bytes)
             scatter += units * among.of(trained * FP32_BYTES)
             replicate += units * 2 * across.of(trained * FP32_BYTES / shards)

@@ -4,9 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from everstep.service.planner.hardware import by_rack
 from everstep.service.planner.memory import state_bytes
 from everstep.service.planner.search import Plan
-from everstep.service.planner.topology import by_rack
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.launch import Protection
 

@@ -13,7 +13,7 @@ from typing import Any
 import httpx
 
 from everstep.service.store.database import OUTAGES
-from everstep.service.store.deliveries import Deliveries
+from everstep.service.store.histories import Deliveries
 from everstep.service.store.transactions import DeposedError
 from everstep.workers.contract.errors import InputError
 

@@ -4,8 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
-from everstep.service.planner.hardware import Node
-from everstep.service.planner.topology import Rack, by_rack
+from everstep.service.planner.hardware import Node, Rack, by_rack
 from everstep.service.scheduler.claims import Claim, count_of
 from everstep.service.scheduler.ledger import Ledger
 from everstep.service.scheduler.restrictions import without

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from everstep.service.planner.hardware import Node
+from everstep.service.planner.hardware import Node, by_rack, rack_crossings, whole_pipelines_first
 from everstep.service.planner.layouts import fewest_devices
 from everstep.service.planner.node_classes import classes_of
 from everstep.service.planner.plainest import pace_of
 from everstep.service.planner.search import Plan, plan_within
-from everstep.service.planner.topology import by_rack, rack_crossings, whole_pipelines_first
 from everstep.service.scheduler.candidates import Candidates, dearest_first, sound
 from everstep.service.scheduler.claims import Claim, count_of, devices_of
 from everstep.service.scheduler.cluster import Cluster

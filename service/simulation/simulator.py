@@ -16,8 +16,7 @@ from everstep.service.recovery.cadence import PROBATION_STEPS, checkpoint_interv
 from everstep.service.recovery.policy import Fail, decide
 from everstep.service.recovery.sources import Source, Tier
 from everstep.service.simulation.costs import Costs
-from everstep.service.simulation.detection import Detection, detect
-from everstep.service.simulation.faults import Fault, History, Kind
+from everstep.service.simulation.faults import Detection, Fault, History, Kind, detect
 from everstep.service.simulation.generation import ActiveFault, Generation, LostTime, load_seconds, save_seconds
 from everstep.service.simulation.job import Allocation, Job, Pool
 from everstep.service.simulation.saved import SavedState

@@ -1,14 +1,16 @@
-"""The steps, events and log of each job."""
+"""The steps, events and log of each job. Webhooks' messages are stored with their events, so a crash loses none."""
 
-from collections.abc import Collection, Sequence
+import uuid
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import sqlalchemy as sa
 
 from everstep.service.domain.events import ROLLED_BACK, Entry, EntryKind
+from everstep.service.domain.privacy import public_event
 from everstep.service.store.charts import summarise
-from everstep.service.store.tables import NoteRow, StepRow, SummaryRow
-from everstep.service.store.transactions import Page, page_of
+from everstep.service.store.tables import DeliveryRow, NoteRow, StepRow, SummaryRow, digest
+from everstep.service.store.transactions import Page, Transactions, page_of
 
 
 def add_entries(connection: sa.Connection, job: int, entries: Sequence[Entry]) -> None:
@@ -50,3 +52,34 @@ def read_page(
 def _topic(note: Entry) -> str | None:
     topic = note.record.get("kind" if note.kind is EntryKind.EVENT else "rank")
     return None if topic is None else str(topic)
+
+
+_ANNOUNCED = ("fault", "quarantined", "succeeded", "failed", "cancelled")
+
+
+class Deliveries:
+    def __init__(self, transactions: Transactions, addresses: Collection[str]) -> None:
+        self._transactions = transactions
+        self.addresses = addresses
+
+    def add(self, connection: sa.Connection, job: Mapping[str, str], events: Iterable[Mapping[str, Any]]) -> None:
+        for event in (public_event(event) for event in events if event.get("kind") in _ANNOUNCED):
+            message = {
+                "version": 1,
+                "id": uuid.uuid4().hex,
+                "text": f"{job['name']} ({job['id']}), {event['kind']}: {event['message']}",
+                "job": job,
+                "event": event,
+            }
+            for address in self.addresses:
+                connection.execute(sa.insert(DeliveryRow).values(address_key=digest(address), message=message))
+
+    def oldest(self, address: str) -> tuple[int, dict[str, Any]] | None:
+        query = sa.select(DeliveryRow.number, DeliveryRow.message).filter_by(address_key=digest(address))
+        with self._transactions.reading() as connection:
+            row = connection.execute(query.order_by(DeliveryRow.number).limit(1)).first()
+            return (row.number, row.message) if row else None
+
+    def remove(self, number: int) -> None:
+        with self._transactions.writing() as connection:
+            connection.execute(sa.delete(DeliveryRow).filter_by(number=number))

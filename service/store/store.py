@@ -18,8 +18,8 @@ from everstep.service.store import charts, histories
 from everstep.service.store.accounts import Accounts
 from everstep.service.store.charts import Point
 from everstep.service.store.cluster_records import ClusterRecords, note_events
-from everstep.service.store.deliveries import Deliveries
 from everstep.service.store.drill_orders import DrillOrders
+from everstep.service.store.histories import Deliveries
 from everstep.service.store.tables import JobRow, output_key
 from everstep.service.store.transactions import LeadRecord, Page, Transactions, page_of
 from everstep.workers.contract.codec import from_plain

@@ -6,7 +6,7 @@ import signal
 import pytest
 
 from everstep.api.cli.run import _exit_status
-from everstep.service.domain.errors import WrongStateError
+from everstep.service.domain.job_state import WrongStateError
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, Roots, User
 from everstep.service.operations import steering

@@ -6,9 +6,8 @@ import shutil
 
 import pytest
 
-from everstep.service.domain.errors import WrongStateError
 from everstep.service.domain.events import Entry, EntryKind
-from everstep.service.domain.job_state import JobState
+from everstep.service.domain.job_state import JobState, WrongStateError
 from everstep.service.leader.preparation import Preparation
 from everstep.service.operations.provenance import OwnResults
 from everstep.workers.contract.snapshots import CheckpointId

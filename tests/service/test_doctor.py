@@ -6,11 +6,16 @@ from pathlib import Path
 
 import pytest
 
-from everstep.service.doctor.device_findings import judge_devices, judge_gpu_reports
 from everstep.service.doctor.findings import Check, Status
 from everstep.service.doctor.link_checks import check_collectives
 from everstep.service.doctor.link_findings import in_rounds, judge_all_reduce
-from everstep.service.doctor.node_findings import judge_answer, judge_shared_memory, judge_versions
+from everstep.service.doctor.node_findings import (
+    judge_answer,
+    judge_devices,
+    judge_gpu_reports,
+    judge_shared_memory,
+    judge_versions,
+)
 from everstep.service.doctor.storage_checks import in_time
 from everstep.service.doctor.storage_findings import judge_storage
 from everstep.service.health.links import links_to_test

@@ -8,11 +8,10 @@ import pytest
 
 from benchmarks.planner import Job, config_of
 from benchmarks.planner_published import eager_llama_rows, error_of, planned, read_rows
-from everstep.service.planner.activations import layer_bytes, micro_batches_under_way
 from everstep.service.planner.choices import layout_of, micro_batch_sizes
 from everstep.service.planner.demand import StateBytes
 from everstep.service.planner.machines import machine_of
-from everstep.service.planner.memory import memory_of, resident_bytes
+from everstep.service.planner.memory import layer_bytes, memory_of, micro_batches_under_way, resident_bytes
 from everstep.service.planner.ranking import Question, rank_layouts
 from everstep.service.planner.timing import bubble_micro_batches, step_time
 from everstep.service.planner.workload import Workload, workload_of

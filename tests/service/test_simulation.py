@@ -11,8 +11,7 @@ from everstep.service.health.quarantine import STRIKES
 from everstep.service.planner.demand import Demand
 from everstep.service.recovery import policy
 from everstep.service.simulation.costs import Costs, Origin
-from everstep.service.simulation.detection import detect
-from everstep.service.simulation.faults import DAY_SECONDS, LLAMA_3_MIX, Fault, History, Kind, random_history
+from everstep.service.simulation.faults import DAY_SECONDS, LLAMA_3_MIX, Fault, History, Kind, detect, random_history
 from everstep.service.simulation.generation import SNAPSHOT_BUDGET
 from everstep.service.simulation.job import Job, like_nodes
 from everstep.service.simulation.report import simulate

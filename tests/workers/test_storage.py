@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import read_record
 from everstep.workers.storage import json_lines, output_lock
 from everstep.workers.storage.files import create_file, replace_file
 from everstep.workers.storage.generations import Generations, SupersededError
@@ -71,7 +72,7 @@ def test_rollback_stays_rolled_back(output):
 )
 def test_record_that_is_damaged_or_of_a_later_format_is_refused_by_name(output, content, problem):
     output.generations.mkdir()
-    for path, read in [(output.record, Output.read_record), (output.generations / "000001.json", Generations)]:
+    for path, read in [(output.record, read_record), (output.generations / "000001.json", Generations)]:
         path.write_text(content)
         with pytest.raises(InputError, match=f"{path.name}.*{problem}"):
             read(output)

@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import read_record
 from everstep.workers.storage import connections, lease, output_lock, remote_path, remote_streams, segments
 from everstep.workers.storage.generations import Generations, SupersededError
 from everstep.workers.storage.json_lines import LineWriter, append_lines, read_last_line, read_lines
@@ -233,7 +234,7 @@ def test_absent_store_is_named_and_not_taken_for_an_empty_one(s3, monkeypatch, u
         for name, value in {**environment, "AWS_EC2_METADATA_DISABLED": "true"}.items():
             monkeypatch.setenv(name, value.format(closed=closed.getsockname()[1], silent=silent.getsockname()[1]))
         output = Output(url)
-        for request in (output.read_record, output.record.exists, output.root.files):
+        for request in (lambda: read_record(output), output.record.exists, output.root.files):
             with pytest.raises(StoreError) as caught:
                 request()
             assert caught.value.strerror.startswith(url)
