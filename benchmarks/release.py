@@ -19,7 +19,7 @@ from everstep.workers.contract.reports import StepRecord, TrainerExit
 from tests.support.local_training import LocalJob, ending_at, start_warm_parent
 from tests.support.specs import ROOT, start_run, tiny_spec
 
-TURNS, KILLS, STEPS = 5, 5, 3
+TURNS, KILLS, STEPS = 5, 21, 3
 SMALL = {"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9, "num_key_value_heads": 3}
 SMALL |= {"num_hidden_layers": 6, "vocab_size": 8192}  # the blocks of SmolLM2-135M
 TEXT = {"model": {"overrides": SMALL}, "data": {"seq_len": 512}, "train": {"global_batch_size": 2, "steps": 10_000}}
