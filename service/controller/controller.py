@@ -476,6 +476,7 @@ class Controller:
 
     def _launch(self, chosen: Plan, source: Source) -> None:
         every = self._settings.checkpoint_every_steps
+        self._journal.flush_steps()  # the nodes that could report them again may not be in the next generation
         self._generations.check_current()
         with self._restarts.starting(self._sources.config, chosen.layout.devices) as config:
             number = self._generations.claim(source.step)

@@ -1,6 +1,6 @@
 """Numbers a job's steps, events and log lines for the service, and appends them to the logs in its output.
 
-Files are written in the background, so slow or full storage never delays a recovery.
+Files are written in the background. Only a commit or a launch waits for them, since a resume needs the steps logged.
 """
 
 import contextlib
@@ -99,6 +99,10 @@ class Journal:
                     del records[:count]
             if sync_steps:
                 self._logs[EntryKind.STEP].sync()
+
+    def flush_steps(self) -> None:
+        if self._unwritten[self._logs[EntryKind.STEP]]:
+            self.flush()
 
     def close(self) -> None:
         self._is_closed = True

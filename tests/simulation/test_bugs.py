@@ -11,6 +11,7 @@ from everstep.service.controller.controller import Controller
 from everstep.service.controller.fault_handler import FaultHandler
 from everstep.service.controller.final_save import FinalSave
 from everstep.service.controller.fleet import Fleet
+from everstep.service.controller.journal import Journal
 from everstep.service.controller.output_watch import WatchedGenerations
 from everstep.service.controller.placement import Placement
 from everstep.service.controller.source_selector import SourceSelector
@@ -178,8 +179,12 @@ def log_steps_in_the_order_that_agents_answer(patch):
     before(patch, Fleet, "listen", lambda fleet, _: vars(fleet).update(_adopted=set(), _is_catching_up=False))
 
 
+def launch_before_the_steps_are_written(patch):
+    patch.setattr(Journal, "flush_steps", lambda _: None)
+
+
 FOUND = [
-    (44236, log_steps_in_the_order_that_agents_answer, invariants.MISCOUNTED),
+    (44912, launch_before_the_steps_are_written, invariants.MISCOUNTED),
     (39213, release_a_new_spare_on_which_a_lost_controllers_trainers_run, invariants.HELD_TWICE),
     (13419, remove_files_that_a_replaced_controller_is_committing, invariants.INCOMPLETE),
     (8897, take_any_claim_for_its_own_while_it_claims, invariants.TWO_WRITERS),
@@ -195,3 +200,10 @@ def test_seed_that_found_a_bug_passes_and_fails_without_the_fix(monkeypatch, see
     run_schedule(seed)
     undo_fix(monkeypatch)
     assert broken_invariant(seed) == invariant
+
+
+def test_successor_that_logs_steps_in_the_order_that_agents_answer_is_caught(monkeypatch):
+    launch_before_the_steps_are_written(monkeypatch)  # which leaves this seed's successor steps to log
+    run_schedule(44236)
+    log_steps_in_the_order_that_agents_answer(monkeypatch)
+    assert broken_invariant(44236) == invariants.MISCOUNTED
