@@ -60,7 +60,7 @@ def run_step(config: RunConfig, layout: Layout, rank: int) -> Counts:
     try:
         with counting(routed // layout.ep) as counts:
             engine = Engine(config, mesh, model)
-            optimizer = AdamW(engine, config.train, mesh)
+            optimizer = AdamW(engine, config, mesh)
             counts.kernels.clear()
             counts.host_waits = 0
             engine.forward_backward(share)

@@ -75,7 +75,7 @@ def sent_bytes() -> int:
 class Rank:
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self.engine, self._mesh, size = Engine(config, mesh), mesh, config.train.global_batch_size
-        self._optimizer = AdamW(self.engine, config.train, mesh)
+        self._optimizer = AdamW(self.engine, config, mesh)
         for tensor in self._optimizer.state().values():
             tensor.fill_(0.01)
         own = mesh.layout.replica_rows(size, mesh.at.dp)

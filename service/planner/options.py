@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from everstep.service.planner.calibration import Measured, as_measured, measured_by_doctor
 from everstep.service.planner.demand import StateBytes
@@ -20,18 +20,11 @@ from everstep.service.planner.machines import (
     usual_machine,
 )
 from everstep.service.planner.timing import LINK_SHARE
+from everstep.service.spec.fields import TokenCount
 from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.errors import InputError
 
 HOST_GB_PER_GPU = 256
-_SUFFIXES = {"k": 1e3, "m": 1e6, "b": 1e9, "t": 1e12}
-
-
-def _count(value: Any) -> Any:
-    found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?(?:e\+?\d{1,2})?)([kmbt]?)", str(value).strip().lower())
-    return round(float(found[1]) * _SUFFIXES.get(found[2], 1)) if found else value
-
-
 Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
 
 
@@ -40,7 +33,7 @@ class PlanOptions(BaseModel):
 
     cluster: str | None = None
     """The cluster to plan for, such as 16x8:h100-80gb. Defaults to the live one."""
-    tokens: Annotated[int, BeforeValidator(_count), Field(ge=1, le=10**18)] | None = None
+    tokens: TokenCount | None = None
     """The budget, such as 15T or 3e11. By default that of train.steps."""
     price: Annotated[float, Field(ge=0, le=1e6)] | None = None
     """Dollars for one device and hour."""

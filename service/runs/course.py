@@ -5,12 +5,22 @@ The course is always worked out from step 1, so it is the same whenever the entr
 
 import contextlib
 import math
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
-from everstep.service.spec.changes import BATCH_SIZE, Stage, at_step, check_begins_in_time, check_ends_after, stages
+from everstep.service.spec.changes import (
+    BATCH_SIZE,
+    OF_OPTIMIZER,
+    WARMUP,
+    Stage,
+    at_step,
+    check_begins_in_time,
+    check_ends_after,
+    stages,
+)
 from everstep.service.spec.schema import JobSpec, TrainSpec
-from everstep.workers.contract.config import CoolDown, Fork, RatePhase, Schedule
+from everstep.workers.contract.config import CoolDown, Fork, OptimizerPhase, RatePhase, Schedule, WarmupStart
 from everstep.workers.contract.data_config import DataConfig, MixturePhase, ShortStep, SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
@@ -21,6 +31,7 @@ _LR_FROM_RANDOM = 6e-4
 _LR_FROM_PRETRAINED = 2e-5
 _LR_OF_ADAPTERS = 2e-4
 _MAX_WARMUP_STEPS = 2000
+_FROM_ZERO = WarmupStart()
 
 
 @dataclass(frozen=True)
@@ -29,27 +40,87 @@ class Course:
     rates: tuple[RatePhase, ...]
 
 
-def course_of(spec: JobSpec, data: DataConfig, fork: Fork | None, tokens: RunTokens) -> Course:
+def course_of(
+    spec: JobSpec, data: DataConfig, fork: Fork | None, tokens: RunTokens, past: Sequence[RatePhase] = ()
+) -> Course:
     """`data` has all sources and mixtures. Of the changes before a fork, only the values that they leave count."""
     data = replace(data, sizes=(first_size(spec.train),), short_steps=(), row_limit=None)
     data = _from_fork(data, fork) if fork else data
-    lr, forked_at = auto_lr(spec.model.init == "pretrained", spec.model.lora is not None), fork.step if fork else 0
-    rates: list[RatePhase] = []
+    forked_at = fork.step if fork else 0
+    lengths: list[int] = []
     for stage in stages(spec):
-        step, is_checked = stage.first_step, bool(rates) and stage.first_step > forked_at
-        with at_step(step) if rates else contextlib.nullcontext():
+        step, is_checked = stage.first_step, bool(lengths) and stage.first_step > forked_at
+        with at_step(step) if lengths else contextlib.nullcontext():
             if is_checked and not (fork and step == forked_at + 1):
-                check_begins_in_time(step, rates[-1].steps)
-                data = _keeping_short_step(data, rates[-1].steps) if step > rates[-1].steps else data
+                check_begins_in_time(step, lengths[-1])
+                data = _keeping_short_step(data, lengths[-1]) if step > lengths[-1] else data
             if BATCH_SIZE in stage.changed:
                 data = replace(data, sizes=(*data.sizes, SizePhase(step, stage.train.global_batch_size)))
             data, steps = _with_length(_with_head_starts(data, step, tokens), stage, fork, is_checked)
-            warmup = rates[-1].warmup_steps if rates and "train.warmup_steps" not in stage.changed else None
-            warmup = fork.warmup_steps if fork and not is_checked else warmup
-            rates.append(rate_phase(stage.train, step, steps, lr, warmup, fork.cool_down if fork else None))
+            lengths.append(steps)
     if fork:
-        check_outlasts_parent(rates[-1].steps, fork.step)
-    return Course(data, tuple(rates))
+        check_outlasts_parent(lengths[-1], fork.step)
+    return Course(data, rates_of(spec, lengths, fork, past))
+
+
+def rates_of(
+    spec: JobSpec, lengths: Iterable[int], fork: Fork | None, past: Sequence[RatePhase] = ()
+) -> tuple[RatePhase, ...]:
+    """`lengths` has the run's length in each stage.
+
+    The `past` phases have been trained. Their warm-ups stay, since in format 3 no change started one.
+    """
+    lr = auto_lr(spec.model.init == "pretrained", spec.model.lora is not None)
+    past_starts = {phase.first_step: phase.warmup_start for phase in past}
+    rates: list[RatePhase] = []
+    for stage, steps in zip(stages(spec), lengths, strict=False):
+        step = stage.first_step
+        warmup, start = (fork.warmup_steps, fork.warmup_start) if fork else (None, _FROM_ZERO)
+        if rates and step > (fork.step if fork else 0):
+            warmup = None if WARMUP in stage.changed else rates[-1].warmup_steps
+            start = past_starts.get(step) or _warmup_start(stage, rates[-1], fork)
+        with at_step(step) if rates else contextlib.nullcontext():
+            rates.append(rate_phase(stage.train, step, steps, lr, warmup, fork.cool_down if fork else None, start))
+    return tuple(rates)
+
+
+def outline_of(spec: JobSpec) -> DataConfig:
+    """The spec's batch sizes and sequence length, which need no data to be read."""
+    resized = (stage for stage in stages(spec) if BATCH_SIZE in stage.changed)
+    sizes = first_size(spec.train), *(SizePhase(one.first_step, one.train.global_batch_size) for one in resized)
+    return DataConfig((), spec.data.seq_len, 0, None, sizes=sizes)
+
+
+def expected_steps(spec: JobSpec, fork: Fork | None, epoch_rows: int | None = None) -> int | None:
+    """The run's length, before its data is read. A length in epochs needs an estimate of an epoch's rows."""
+    train, data = stages(spec)[-1].train, outline_of(spec)
+    if train.steps or train.tokens:
+        return train.steps or _steps_for_tokens(data, fork, train.tokens or 0)
+    return _unskipped(data).steps_for(math.ceil((train.epochs or 1) * epoch_rows)) if epoch_rows and not fork else None
+
+
+def _steps_for_tokens(data: DataConfig, fork: Fork | None, tokens: int) -> int:
+    since = fork.step if fork else 0
+    rows = ceil_div(tokens - row_tokens_until(data, fork, since), data.seq_len)
+    return _unskipped(data).steps_for(max(0, rows_until(data, since) + rows))
+
+
+def _warmup_start(stage: Stage, before: RatePhase, fork: Fork | None) -> WarmupStart:
+    """A change that gives the warm-up a length starts another one, unless one is under way."""
+    last = stage.first_step - 1
+    if stage.changed.get(WARMUP) in (None, 0, "auto") or last < max(1, before.warmup_end):
+        return before.warmup_start
+    return WarmupStart(last, fork.lr if fork and fork.lr is not None and last == fork.step else before.rate(last))
+
+
+def optimizer_phases(spec: JobSpec) -> tuple[OptimizerPhase, ...]:
+    trains = ((one.first_step, one.train) for one in stages(spec) if one.changed.keys() & OF_OPTIMIZER)
+    return tuple(
+        OptimizerPhase(
+            step, one.betas, one.eps, one.weight_decay, one.clip_grad_norm or None, one.z_loss, one.router_z_loss
+        )
+        for step, one in trains
+    )
 
 
 def auto_lr(pretrained: bool, has_lora: bool) -> float:
@@ -63,6 +134,7 @@ def rate_phase(
     lr_if_auto: float,
     warmup_if_auto: int | None = None,
     cool_down: CoolDown | None = None,
+    start: WarmupStart = _FROM_ZERO,
 ) -> RatePhase:
     lr = lr_if_auto if train.lr == "auto" else train.lr
     if train.min_lr != "auto" and train.min_lr > lr:
@@ -71,13 +143,13 @@ def rate_phase(
     auto_warmup = min(_MAX_WARMUP_STEPS, steps // 20) if warmup_if_auto is None else warmup_if_auto
     warmup = auto_warmup if train.warmup_steps == "auto" else train.warmup_steps
     decay_after = cool_down.after_step if cool_down else 0
-    room = max(0, steps - max(warmup, decay_after))
+    room = max(0, steps - max(start.step + warmup, decay_after))
     auto_decay = min(room, ceil_div(steps, 5)) if train.schedule is Schedule.WSD else room
     decay = auto_decay if train.decay_steps == "auto" else train.decay_steps
-    decays_at_once = warmup <= decay_after and (train.schedule is not Schedule.WSD or decay >= room)
+    decays_at_once = start.step + warmup <= decay_after and (train.schedule is not Schedule.WSD or decay >= room)
     if cool_down and decays_at_once and lr == cool_down.parent_lr:
         lr, min_lr = cool_down.rate, min(min_lr, cool_down.rate)
-    return RatePhase(first_step, steps, lr, train.schedule, warmup, decay, min_lr, decay_after)
+    return RatePhase(first_step, steps, lr, train.schedule, warmup, decay, min_lr, decay_after, train.wsd_decay, start)
 
 
 def first_size(train: TrainSpec) -> SizePhase:
@@ -94,14 +166,21 @@ def first_size(train: TrainSpec) -> SizePhase:
 def check_outlasts_parent(steps: int, forked_at: int) -> None:
     if steps <= forked_at:
         raise InputError(
-            f"train.steps or train.epochs ends the run by step {forked_at}, where it is forked. Both count the "
-            f"parent's steps too. Set train.steps to at least {forked_at + 1}."
+            f"train.steps, train.epochs or train.tokens ends the run by step {forked_at}, where it is forked. Each "
+            f"counts the parent's steps too. Set train.steps to at least {forked_at + 1}."
         )
 
 
 def rows_until(data: DataConfig, step: int) -> int:
     """If nothing were skipped, which is how epochs are counted."""
     return _unskipped(data).rows_until(step)
+
+
+def row_tokens_until(data: DataConfig, fork: Fork | None, step: int) -> int:
+    """The tokens that count towards `train.tokens`. A fork's parent may have had other rows."""
+    if fork is None or fork.row_tokens is None:
+        return rows_until(data, step) * data.seq_len
+    return fork.row_tokens + (rows_until(data, step) - rows_until(data, fork.step)) * data.seq_len
 
 
 def _unskipped(data: DataConfig) -> Timetable:
@@ -130,7 +209,10 @@ def _regrouped_rows(data: DataConfig, step: int) -> int:
 def _with_length(data: DataConfig, stage: Stage, fork: Fork | None, is_checked: bool) -> tuple[DataConfig, int]:
     data, step, steps = replace(data, row_limit=None), stage.first_step, stage.train.steps
     other_fix = ""
-    if steps is None:
+    if stage.train.tokens:
+        steps = _steps_for_tokens(data, fork, stage.train.tokens)
+        other_fix = f", or train.tokens above {row_tokens_until(data, fork, step - 1)},"
+    elif steps is None:
         # A change at step 1 comes after the spec's own mixture.
         mixtures = (
             [phase for phase in data.mixtures if phase.first_step <= step] if stage.changed else data.mixtures[:1]

@@ -5,10 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from everstep.service.runs.course import auto_lr, check_outlasts_parent, rows_until
+from everstep.service.runs.course import auto_lr, check_outlasts_parent, row_tokens_until, rows_until
 from everstep.service.runs.inputs import Inputs
 from everstep.service.runs.pinning import at_commits, pinned_record
-from everstep.service.spec.changes import EPOCHS, STEPS, skips_after, stages, until, with_skips
+from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
 from everstep.service.spec.data_sources import TRAIN, entries
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
@@ -19,6 +19,7 @@ from everstep.workers.contract.config import (
     RunConfig,
     Schedule,
     SourcePlace,
+    WarmupStart,
     learning_rate,
 )
 from everstep.workers.contract.data_config import DataConfig
@@ -53,7 +54,7 @@ class Parent:
         self._check_model(spec, inputs.model, run)
         check_outlasts_parent(stages(spec)[-1].train.steps or step + 1, step)
         for change in until(spec, step).changes:
-            for key in [*change.set, *([STEPS, EPOCHS] if {STEPS, EPOCHS} & change.set.keys() else [])]:
+            for key in [*change.set, *(LENGTHS if change.set.keys() & LENGTHS else ())]:
                 name = key.removeprefix("train.")
                 if name != key and getattr(spec.train, name) != getattr(self.spec.train, name):
                     raise _replaced(key, change.at_step)
@@ -69,13 +70,26 @@ class Parent:
         if past and _first_mixture(spec, data) != _first_mixture(self.spec, old):
             raise _replaced(TRAIN, past.at_step)
         timetable, known = Timetable(old), {old.contents_of(source) for source in old.sources}
-        return Fork(
-            step=step,
+        return replace(
+            self.outline(spec),
             places=(*places, *(place for place in (earlier.places if earlier else ()) if place.contents not in known)),
             drawn=timetable.drawn_until(step),
             counted=given * rows_until(old, step) // max(1, timetable.rows_until(step)),  # skipped batches do not count
-            warmup_steps=self.config.train.rate_phase(step).warmup_steps,
+        )
+
+    def outline(self, spec: JobSpec) -> Fork:
+        """The fork without its position in the data."""
+        step, train = self.checkpoint.step, self.config.train
+        return Fork(
+            step=step,
+            places=(),
+            drawn=0,
+            counted=0,
+            warmup_steps=train.rate_phase(step).warmup_steps,
             cool_down=self._cool_down(spec),
+            warmup_start=self._warmup_start(spec),
+            lr=learning_rate(train, max(1, step)),
+            row_tokens=row_tokens_until(completed(self.config), self.config.fork, step),
         )
 
     def copy_checkpoint(self, output: Output) -> None:
@@ -112,17 +126,31 @@ class Parent:
                 "every parameter. Correct model.from or model.overrides."
             )
         known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
-        if old.architecture.lora and _base(fingerprinted(known), spec.train.seed) != _base(old, self.config.train.seed):
+        if old.architecture.lora and _base(fingerprinted(known), spec) != _base(old, self.spec):
             raise InputError(
                 f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what LoRA trains. "
-                "Use the same model.from, model.revision, model.init and, with random weights, train.seed."
+                "Use the same model.from, model.revision, model.init and, with random weights, train.seed and "
+                "model.scaled_init."
             )
+
+    def _warmup_start(self, spec: JobSpec) -> WarmupStart:
+        """A fork warms up again if it gives the warm-up another length, or goes on past the end of its parent."""
+        step = self.checkpoint.step
+        phase, wanted = self.config.train.rate_phase(step), stages(until(spec, step))[-1].train.warmup_steps
+        is_over = step >= self.config.train.steps and phase.rate(step) < phase.lr
+        if wanted in (0, "auto") or step < max(1, phase.warmup_end) or (wanted == phase.warmup_steps and not is_over):
+            return phase.warmup_start
+        return WarmupStart(step, phase.rate(step))
 
     def _cool_down(self, spec: JobSpec) -> CoolDown | None:
         step = self.checkpoint.step
         old, new = (stages(until(one, step))[-1].train for one in (self.spec, spec))
-        is_same = (new.schedule, new.decay_steps) == (old.schedule, old.decay_steps)
-        ends_sooner = new.steps is not None and new.steps < self.config.train.rate_phase(step).steps
+        is_same = (new.schedule, new.decay_steps, new.wsd_decay) == (old.schedule, old.decay_steps, old.wsd_decay)
+        last, own = self.config.train.rate_phase(step).steps, completed(self.config)
+        if new.tokens:
+            ends_sooner = new.tokens <= row_tokens_until(own, self.config.fork, last - 1)
+        else:
+            ends_sooner = new.steps is not None and new.steps < last
         if is_same and not (new.schedule is Schedule.WSD and ends_sooner):
             return self.config.fork.cool_down if self.config.fork else None
         if new.schedule not in (Schedule.WSD, Schedule.LINEAR):
@@ -165,8 +193,10 @@ def _first_mixture(spec: JobSpec, data: DataConfig) -> list[tuple[str, float | N
     return [(data.contents_of(source), entry.source.weight) for entry, source in pairs]
 
 
-def _base(model: ModelConfig, seed: int) -> tuple[object, ...]:
-    return (model.source.revision, model.base_sha256) if model.pretrained else (seed, model.architecture.init_std)
+def _base(model: ModelConfig, spec: JobSpec) -> tuple[object, ...]:
+    if model.pretrained:
+        return model.source.revision, model.base_sha256
+    return spec.train.seed, spec.model.scaled_init, model.architecture.init_std
 
 
 @contextlib.contextmanager

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
+from everstep.service.runs.recipe import with_scaled_init
 from everstep.service.spec.schema import ModelSpec
 from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique
 from everstep.workers.contract.config import ModelConfig, ModelSource
@@ -75,6 +76,8 @@ def open_model(spec: ModelSpec) -> ModelConfig:
             model, _ = with_stored_weights(untied, description, files)
     else:
         model = with_saved_names(model)
+    if spec.scaled_init:
+        model = replace(model, architecture=with_scaled_init(model))
     return replace(model, architecture=with_lora(model.architecture, spec.lora)) if spec.lora else model
 
 

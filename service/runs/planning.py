@@ -8,15 +8,13 @@ from everstep.service.planner.hardware import Node, matching, why_none_match
 from everstep.service.planner.options import PlanOptions, live_cluster, named_cluster
 from everstep.service.planner.pins import check_pins
 from everstep.service.planner.report import Report, report_on
-from everstep.service.runs.course import first_size
+from everstep.service.runs.course import expected_steps, outline_of, row_tokens_until
 from everstep.service.runs.demand import code_demand, demand_of
 from everstep.service.runs.model_inputs import shape_of
-from everstep.service.spec.changes import BATCH_SIZE, stages, without_mixtures
+from everstep.service.spec.changes import without_mixtures
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import Precision
-from everstep.workers.contract.data_config import SizePhase
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.timetable import rows_in
 
 _UNREAD_DATA = {"train": "sample:python-stdlib", "eval": None, "chat_template": None}
 
@@ -59,10 +57,5 @@ def plan_report(spec: JobSpec, options: PlanOptions, nodes: Sequence[Node] = ())
 
 def _own_tokens(spec: JobSpec) -> int | None:
     """None for a length in epochs, which only the data can tell."""
-    all_stages = stages(spec)
-    if not (steps := all_stages[-1].train.steps):
-        return None
-    resized = (stage for stage in all_stages if BATCH_SIZE in stage.changed)
-    sizes = [first_size(spec.train), *(SizePhase(one.first_step, one.train.global_batch_size) for one in resized)]
-    ends = [*(size.first_step for size in sizes[1:]), steps + 1]
-    return spec.data.seq_len * sum(rows_in(size, end - size.first_step) for size, end in zip(sizes, ends, strict=True))
+    steps = expected_steps(spec, None)
+    return row_tokens_until(outline_of(spec), None, steps) if steps else None

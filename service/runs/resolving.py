@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import json
 import uuid
 from collections.abc import Sequence
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everstep.service.planner.hardware import Node
-from everstep.service.runs.course import Course, auto_lr, course_of, first_size, rate_phase
+from everstep.service.runs.course import Course, course_of, first_size, optimizer_phases, rates_of
 from everstep.service.runs.data_checks import notices_on_held_out
 from everstep.service.runs.data_resolving import DataReader, Listed, changed_sources
 from everstep.service.runs.fork_data import ParentData
@@ -18,10 +19,11 @@ from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.model_inputs import check_model_can_learn, generation_settings
 from everstep.service.runs.older_runs import upgraded
 from everstep.service.runs.pinning import pinned, with_revisions
+from everstep.service.runs.recipe import check_recipe, notices_on_warmup
 from everstep.service.runs.records import write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
-from everstep.service.spec.changes import all_entries, at_step, merged, skips_after, stages, with_skips
+from everstep.service.spec.changes import all_entries, merged, skips_after, stages, with_skips
 from everstep.service.spec.data_sources import Entry, entries
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import Fork, Precision, RunConfig, TrainConfig
@@ -76,12 +78,14 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     data, fork, of_fork = _first_data(spec, parent, tokens)
     course = course_of(spec, data, fork, tokens)
     check_model_can_learn(model, data)
+    check_recipe(spec, model.architecture)
     train = _train_config(spec, course, choose_precision(spec, nodes))
     revisions = parent.config.revisions if parent else ()
     config = RunConfig(run_id, str(spec.output), model, course.data, train, revisions, fork, version)
     config = with_revisions(config, spec, inputs.tokenizer_source)
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
     notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
+    notices += tuple(notices_on_warmup(course.rates[-1]))
     return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent, settings, notices)
 
 
@@ -109,11 +113,7 @@ def check_train(spec: JobSpec) -> None:
             "train.eval_every_steps is set, but there is no data.eval to evaluate. Add it, or remove this."
         )
     first_size(spec.train)
-    lr = auto_lr(spec.model.init == "pretrained", spec.model.lora is not None)
-    rate_phase(spec.train, 1, 1, lr)
-    for stage in stages(spec)[1:]:
-        with at_step(stage.first_step):
-            rate_phase(stage.train, 1, 1, lr)
+    rates_of(spec, itertools.repeat(1), None)
 
 
 def record_run(spec: JobSpec, resolved: Resolved) -> None:
@@ -158,6 +158,11 @@ def _train_config(spec: JobSpec, course: Course, precision: Precision) -> TrainC
         deterministic=train.deterministic,
         eval_every_steps=eval_every_steps(stages(spec)[-1].train, steps, course.data.held_out_rows),
         rates=course.rates if spec.changes or spec.fork_from else (),
+        wsd_decay=train.wsd_decay,
+        z_loss=train.z_loss,
+        router_z_loss=train.router_z_loss,
+        no_weight_decay=tuple(train.no_weight_decay),
+        optimizer_phases=optimizer_phases(spec),
     )
 
 
@@ -183,6 +188,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
     spec = with_skips(pinned(spec, record.config), skips)
     same = same_inputs(spec, record.config, made)
     config, notices = same.config, same.notices
+    check_recipe(spec, config.model.architecture)
     if not config.transformers_version:
         older = upgraded(spec, config, made, how)
         config, notices = older.config, notices + older.notices
@@ -194,7 +200,8 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         data = reader.with_mixtures(until_step(config.data, made), made, listed)
         if data.template_token_ids != record.config.data.template_token_ids:
             check_model_can_learn(config.model, data)
-        course = course_of(spec, data, config.fork, tokens)
+        past = [phase for phase in config.train.rates if phase.first_step <= made]
+        course = course_of(spec, data, config.fork, tokens, past)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
         notices += notices_on_held_out(config.data, tokens, completed(record.config))
     batches = Batches.of_run(config, tokens)

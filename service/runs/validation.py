@@ -1,16 +1,19 @@
 """All checks that can be made in seconds, with no cluster started."""
 
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
+from everstep.service.runs.course import expected_steps, rates_of
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.demand import check_demand, demand_of, own_code_demand
 from everstep.service.runs.forking import open_parent
 from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.pinning import pinned
+from everstep.service.runs.recipe import check_recipe, notices_on_warmup
 from everstep.service.runs.records import check_code, history_of
 from everstep.service.runs.resolving import check_train, choose_precision
 from everstep.service.runs.resuming import run_to_resume
@@ -44,6 +47,7 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
+        fork = record.config.fork
     else:
         parent = open_parent(spec)
         inputs = open_inputs(parent.inherited_by(spec) if parent else spec)
@@ -52,8 +56,12 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
             parent.check_checkpoint()
         architecture, files = inputs.model.architecture, len(inputs.sample.locations)
         notes = inputs.sample.notes + inputs.notices
+        fork = parent.outline(spec) if parent else None
     precision = record.config.train.precision if record else choose_precision(spec, nodes)
     check_train(spec)
+    check_recipe(spec, architecture)
+    if steps := expected_steps(spec, fork):
+        notes += notices_on_warmup(rates_of(spec, itertools.repeat(steps), fork)[-1])
     demand = demand_of(spec, architecture, precision)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, files, record is not None, tuple(notes))

@@ -43,12 +43,23 @@ def skips_after(wanted: Iterable[tuple[int, int]], run: RunConfig, made: int) ->
     return merged([*kept, *wanted])
 
 
-STEPS, EPOCHS, BATCH_SIZE = "train.steps", "train.epochs", "train.global_batch_size"
-STEERABLE = (
-    *("train.lr", "train.min_lr", "train.schedule", "train.warmup_steps", "train.decay_steps"),
-    *(STEPS, EPOCHS, BATCH_SIZE, TRAIN),
+LENGTHS = "train.steps", "train.epochs", "train.tokens"
+BATCH_SIZE, WARMUP = "train.global_batch_size", "train.warmup_steps"
+OF_OPTIMIZER = (
+    *("train.betas", "train.eps", "train.weight_decay", "train.clip_grad_norm"),
+    *("train.z_loss", "train.router_z_loss"),
 )
-BOTH_LENGTHS = "train.steps and train.epochs are both set, and each gives the length. Remove one."
+STEERABLE = (
+    *("train.lr", "train.min_lr", "train.schedule", WARMUP, "train.decay_steps", "train.wsd_decay"),
+    *OF_OPTIMIZER,
+    *(*LENGTHS, BATCH_SIZE, TRAIN),
+)
+
+
+def check_one_length(train: TrainSpec) -> None:
+    given = [field for field in LENGTHS if getattr(train, field.removeprefix("train."))]
+    if len(given) > 1:
+        raise InputError(f"{given[0]} and {given[1]} are both set, and each gives the length. Remove one.")
 
 
 @dataclass(frozen=True)
@@ -120,10 +131,9 @@ def checked_settings(spec: JobSpec, settings: Mapping[str, Any], folder: Path) -
         unchangeable = f"{fixed} cannot be changed within a run."
         problem = "set is empty." if fixed is None else explain_unknown(fixed) or unchangeable
         raise InputError(f"{problem} These can be changed: {', '.join(STEERABLE)}. For others, use fork_from.")
-    if given.get(STEPS) and given.get(EPOCHS):
-        raise InputError(BOTH_LENGTHS)
     train = {key.removeprefix("train."): value for key, value in given.items() if key != TRAIN}
     alone = validated({"name": spec.name, "train": train, "data": {"train": given.get(TRAIN, ".")}})
+    check_one_length(alone.train)
     values = {f"train.{name}": value for name, value in alone.train.model_dump(mode="json").items()}
     return {key: absolute_data(alone.data, folder)["train"] if key == TRAIN else values[key] for key in given}
 
@@ -177,7 +187,7 @@ def _in_order(spec: JobSpec) -> JobSpec:
     for change in sorted(spec.changes, key=lambda change: change.at_step):
         by_step[change.at_step] = _merged(by_step.get(change.at_step, {}), change.set)
     spec = validated(spec.plain() | {"changes": [{"at_step": step, "set": new} for step, new in by_step.items()]})
-    # Lengths in epochs, and the step of a fork, are known only once the run is resolved.
+    # Lengths in epochs or tokens, and the step of a fork, are known only once the run is resolved.
     for before, stage in itertools.pairwise([] if spec.fork_from else stages(spec)):
         with at_step(stage.first_step):
             check_begins_in_time(stage.first_step, before.train.steps or stage.first_step)
@@ -186,8 +196,8 @@ def _in_order(spec: JobSpec) -> JobSpec:
 
 
 def _merged(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, Any]:
-    cleared = EPOCHS if new.get(STEPS) else STEPS if new.get(EPOCHS) else None
-    return {key: value for key, value in old.items() if key != cleared} | dict(new)
+    cleared = LENGTHS if any(map(new.get, LENGTHS)) else ()
+    return {key: value for key, value in old.items() if key not in cleared} | dict(new)
 
 
 def _dotted(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -2,6 +2,7 @@
 
 import json
 import re
+from decimal import Decimal
 from typing import Annotated, Literal
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
@@ -13,9 +14,20 @@ def _not_a_truth_value(value: object) -> object:
     return value
 
 
+_MULTIPLES = {"k": 10**3, "m": 10**6, "b": 10**9, "t": 10**12}
+
+
+def _spelt_out(value: object) -> object:
+    """Reads a count as people write it, such as 15T, 3e11 or 1,000,000."""
+    text = re.sub(r"(?<=\d)[,_](?=\d{3}(?!\d))", "", str(value).strip().lower())
+    found = re.fullmatch(r"(\d{1,20}(?:\.\d{1,20})?(?:e\+?\d{1,2})?) ?([kmbt]?)", text)
+    return round(Decimal(found[1]) * _MULTIPLES.get(found[2], 1)) if found else value
+
+
 Number = BeforeValidator(_not_a_truth_value)
 Auto = Literal["auto"]
 Count = Annotated[int, Field(ge=1, lt=2**53), Number]
+TokenCount = Annotated[int, Field(ge=1, le=10**18), Number, BeforeValidator(_spelt_out)]
 CountOrZero = Annotated[int, Field(ge=0, lt=2**63), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 PositiveOrZero = Annotated[float, Field(ge=0), Number]

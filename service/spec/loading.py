@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from everstep.service.domain.privacy import commands_of
-from everstep.service.spec.changes import BOTH_LENGTHS, with_checked_changes
+from everstep.service.spec.changes import check_one_length, with_checked_changes
 from everstep.service.spec.data_sources import absolute_data
 from everstep.service.spec.documents import MAX_BYTES, parse_document, parse_value
 from everstep.service.spec.explain import validated
@@ -74,8 +74,9 @@ def _apply_setting(document: dict[str, Any], setting: str) -> None:
 
 def _check_across_fields(spec: JobSpec) -> None:
     train, devices = spec.train, spec.resources.devices
-    if train.steps and train.epochs:
-        raise InputError(BOTH_LENGTHS)
+    check_one_length(train)
+    if spec.health.on_spike != "rollback" and "max_rollbacks" in spec.health.model_dump(exclude_defaults=True):
+        raise InputError("health.max_rollbacks is set, but health.on_spike is not rollback. Set that, or remove this.")
     if spec.fork_from and spec.fork_from.output == spec.output:
         raise InputError(f"fork_from.output is {spec.output}, this job's own output. Give the fork another output.")
     if train.micro_batch_size != "auto" and train.micro_batch_size > spec.largest_batch_size:
@@ -111,7 +112,7 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
 
 _ONLY_FOR_MODELS = (
     *("model", "data", "train", "parallel", "changes", "fork_from", "checkpoint.keep_every_steps"),
-    *("health.verify_every_steps", "health.on_spike", "health.on_non_finite"),
+    *("health.verify_every_steps", "health.on_spike", "health.on_non_finite", "tracking.norms_every_steps"),
 )
 
 

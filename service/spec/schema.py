@@ -14,9 +14,10 @@ from everstep.service.spec.fields import (
     PositiveOrZero,
     Section,
     Text,
+    TokenCount,
 )
 from everstep.service.spec.sections import DataSpec, TrackingSpec
-from everstep.workers.contract.config import Schedule
+from everstep.workers.contract.config import Decay, Schedule
 
 Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
 
@@ -40,6 +41,9 @@ class ModelSpec(Section):
     """The branch, tag or commit of a hub model. It is pinned to a commit at the first start."""
     init: Literal["pretrained", "random"] = "pretrained"
     """The initial weights: the model's pretrained ones, or random ones built from its config alone."""
+    scaled_init: bool = False
+    """Whether random weights are scaled by depth, as Megatron's are: the output projections of attention and of the
+    MLP get the config's deviation divided by sqrt(2 x layers)."""
     overrides: dict[str, Any] = {}
     """Values that replace those in the model's config.json, such as rope_theta or num_hidden_layers."""
     tokenizer: Text | None = None
@@ -61,9 +65,11 @@ class BatchRamp(Section):
 
 class TrainSpec(Section):
     steps: Count | None = None
-    """The length of the run in optimizer steps. Set steps or epochs; with neither, the run lasts one epoch."""
+    """The length of the run in optimizer steps. Set steps, epochs or tokens; with none, the run lasts one epoch."""
     epochs: Annotated[float, Field(gt=0, le=1e6), Number] | None = None
     """The length of the run in passes over the training data. It may be fractional."""
+    tokens: TokenCount | None = None
+    """The length of the run in tokens, such as 300B. Each row counts as data.seq_len, and the last batch is whole."""
     global_batch_size: Count = 32
     """The number of rows (sequences) in each optimizer step, over all devices. It never depends on the layout."""
     batch_ramp: BatchRamp | None = None
@@ -80,10 +86,13 @@ class TrainSpec(Section):
     schedule: Schedule = Schedule.COSINE
     """The learning rate schedule; wsd is warmup-stable-decay. Every schedule begins with a linear warm-up."""
     warmup_steps: CountOrZero | Auto = "auto"
-    """The length of the learning rate's warm-up. auto is 5% of the steps, up to 2,000."""
+    """The length of the learning rate's warm-up. auto is 5% of the steps, up to 2,000.
+    In a change or a fork, a number can start another warm-up."""
     decay_steps: CountOrZero | Auto = "auto"
     """The length of the learning rate's decay. cosine and linear decay right after the warm-up, and auto is all
     remaining steps. wsd decays at the end of the run, and auto is a fifth of the steps."""
+    wsd_decay: Decay = Decay.LINEAR
+    """The shape of the wsd schedule's decay."""
     min_lr: PositiveOrZero | Auto = "auto"
     """The learning rate at the end of the decay. auto is a tenth of lr."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
@@ -92,6 +101,12 @@ class TrainSpec(Section):
     """AdamW's epsilon, which is added to the denominator of each update."""
     weight_decay: PositiveOrZero = 0.1
     """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
+    no_weight_decay: Annotated[list[Text], Field(max_length=1000)] = []
+    """The modules whose weights do not decay, by the ends of their paths, such as embed_tokens."""
+    z_loss: PositiveOrZero = 0.0
+    """The weight of the z-loss, which is the mean over trained tokens of the logits' squared log-sum-exp."""
+    router_z_loss: PositiveOrZero = 0.0
+    """The weight of the MoE routers' z-loss, which is the same mean for the routers' logits, averaged over layers."""
     clip_grad_norm: PositiveOrZero | None = 1.0
     """The global norm to which gradients are clipped. 0 or null turns clipping off."""
     eval_every_steps: Count | Auto = "auto"
@@ -161,8 +176,10 @@ class HealthSpec(Section):
     verify_every_steps: CountOrZero | Auto = "auto"
     """The number of steps between replays, which find silent data corruption. `auto` replays a sample of a step where
     that is cheaper. 0 also turns off each step's checksum."""
-    on_spike: Literal["alert", "skip", "suspend"] = "alert"
+    on_spike: Literal["alert", "skip", "rollback", "suspend"] = "alert"
     """What the job does when the loss or the gradient norm spikes."""
+    max_rollbacks: Count = 3
+    """How often `on_spike: rollback` may go back in one run. The next spike then suspends the job."""
     on_non_finite: Literal["fail", "skip"] = "fail"
     """What the job does with a batch whose loss or gradients are NaN or infinite on every try."""
 
@@ -171,7 +188,8 @@ class ChangeSpec(Section):
     at_step: Count
     """The first step that uses the new values."""
     set: Annotated[dict[str, Any], Field(min_length=1)]
-    """The new values by field, such as {train.lr: 1.0e-4}. Learning rate, length, batch size and data may change."""
+    """The new values by field, such as {train.lr: 1.0e-4}. The learning rate, AdamW's settings, clipping,
+    z-losses, length, batch size and data may change."""
 
 
 class ForkSpec(Section):

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, Strict
 
-from everstep.service.spec.fields import Count, Number, PositiveOrZero, Section, Text
+from everstep.service.spec.fields import Count, CountOrZero, Number, PositiveOrZero, Section, Text
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
 
@@ -88,6 +88,8 @@ class MlflowSpec(Section):
 class TrackingSpec(Section):
     tensorboard: bool = True
     """Whether TensorBoard files are written to output/tensorboard: each second, or every 30 s to an object store."""
+    norms_every_steps: CountOrZero = 100
+    """The number of steps between measurements of each layer's norms and of the gradient noise scale. 0 is never."""
     wandb: WandbSpec | None = None
     """Settings for W&B; {} takes the defaults. W&B needs everstep[wandb], and WANDB_API_KEY among the secrets."""
     mlflow: MlflowSpec | None = None

@@ -63,10 +63,11 @@
 - topic: Length in steps
   fields: [train.steps]
   names: {TRL: [max_steps], Axolotl: [max_steps], DeepSpeed: [total_num_steps], Megatron: [--train-iters]}
-- topic: Length in samples
-  fields: [train.steps]
-  note: Set it to the samples / train.global_batch_size.
+- topic: Length in tokens
+  fields: [train.tokens]
+  note: Set it to the samples x data.seq_len.
   names: {Megatron: [--train-samples]}
+  also: [max_tokens, train_tokens, total_tokens]
 - topic: Length in epochs
   fields: [train.epochs]
   names: {TRL: [num_train_epochs], Axolotl: [num_epochs]}
@@ -115,6 +116,19 @@
   fields: [train.min_lr, train.decay_steps]
   note: train.min_lr is a rate, never a ratio, and train.decay_steps leaves out the warm-up.
   names: {Axolotl: [cosine_min_lr_ratio], DeepSpeed: [cos_min_ratio], Megatron: [--min-lr, --lr-decay-iters]}
+- topic: Shape of WSD's decay
+  fields: [train.wsd_decay]
+  note: Megatron's minus_sqrt and torchtitan's sqrt are 1-sqrt.
+  names: {Megatron: [--lr-wsd-decay-style]}
+  also: [decay_type, decay_style]
+- topic: z-loss
+  fields: [train.z_loss, train.router_z_loss]
+  names: {Megatron: [--moe-z-loss-coeff]}
+  also: [z_loss_multiplier, router_z_loss_coef]
+- topic: Initial weights
+  fields: [model.scaled_init, model.overrides]
+  note: The deviation is the config's initializer_range.
+  names: {Megatron: [--init-method-std]}
 - topic: AdamW's settings
   fields: [train.betas, train.eps]
   names:
@@ -123,7 +137,7 @@
     DeepSpeed: [optimizer.params.betas, optimizer.params.eps]
     Megatron: [--adam-beta1, --adam-beta2, --adam-eps]
 - topic: Weight decay
-  fields: [train.weight_decay]
+  fields: [train.weight_decay, train.no_weight_decay]
   names: {DeepSpeed: [optimizer.params.weight_decay], Megatron: [--weight-decay]}
 - topic: Gradient clipping
   fields: [train.clip_grad_norm]

@@ -43,6 +43,9 @@ ARRIVALS = [
     ("train.weight_decay", "0", "train.weight_decay", 0),
     ("train.clip_grad_norm", "0.3", "train.clip_grad_norm", 0.3),
     ("train.clip_grad_norm", "0", "train.clip_grad_norm", None),
+    ("train.tokens", "1.024k", "train.steps", 4),
+    ("train.z_loss", "1e-4", "train.z_loss", 1e-4),
+    ("train.no_weight_decay", "[lm_head]", "train.no_weight_decay", ("lm_head",)),
     ("train.deterministic", "true", "train.deterministic", True),
 ]
 
@@ -82,6 +85,7 @@ def test_no_accepted_field_is_left_unchecked():
     checked_below |= {"data.format", "data.chat_template", "train.eval_every_steps"}  # in test_data_sources.py
     checked_below |= {"model.lora", "model.trust_remote_code", "model.tokenizer_revision"}  # with the models
     checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
+    checked_below |= {"model.scaled_init", "train.wsd_decay", "train.router_z_loss"}  # in test_recipe.py
     assert fields - {field for field, *_ in ARRIVALS} == checked_below
 
 

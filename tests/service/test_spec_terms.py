@@ -77,7 +77,7 @@ def test_every_term_is_answered_from_its_row_in_any_section(section, tmp_path):
         ("train.eval_strategy", "use train.eval_every_steps."),
         ("train.save_strategy", "use checkpoint.every_steps."),
         ("train.per_device_eval_batch_size", "use train.micro_batch_size. Evaluation uses it too."),
-        ("train.train_samples", "use train.steps. Set it to the samples / train.global_batch_size."),
+        ("train.train_samples", "use train.tokens. Set it to the samples x data.seq_len."),
         ("model.lora.r", "use model.lora.rank"),
         ("parallel.tensor-model-parallel-size", "use parallel.tp."),
         ("zero_optimization.stage", "use parallel.zero."),

@@ -92,7 +92,7 @@ def test_batch_with_no_trained_token_has_no_loss_and_leaves_the_state_finite(tmp
     config = start_run(tiny_spec(tmp_path))
     mesh = join_mesh(Layout(), 0, torch.device("cpu"), torch.distributed.HashStore(), Progress())
     try:
-        optimizer = AdamW(engine := Engine(config, mesh), config.train, mesh)
+        optimizer = AdamW(engine := Engine(config, mesh), config, mesh)
         for tensor in optimizer.state().values():
             tensor.fill_(0.01)
         loss_sum = engine.forward_backward(Share(Batch.blank(2, 32), 0, 2))

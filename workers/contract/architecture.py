@@ -175,6 +175,11 @@ class Architecture:
         is_tied = self.tied and parameter.name == self.embedding
         return parameter.layer is None and (is_tied or parameter.name not in (self.embedding, self.head))
 
+    def lies_in(self, parameter: Parameter, modules: Iterable[str]) -> bool:
+        """Whether it is a weight of one of those modules, or of one within them. A tied weight has both its paths."""
+        names = [parameter.name, *[self.head] * (self.tied and parameter.name == self.embedding)]
+        return any(f".{module}." in f".{name}" for module in modules for name in names)
+
     def is_router(self, linear: Parameter) -> bool:
         """Or the gate of a shared expert. A projection may happen to have an output for each expert too."""
         has_score_for_each = bool(self.experts and linear.shape[0] == self.experts.count and not linear.is_expert)

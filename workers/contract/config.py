@@ -23,6 +23,17 @@ class Schedule(StrEnum):
     WSD = "wsd"
 
 
+class Decay(StrEnum):
+    LINEAR = "linear"
+    COSINE = "cosine"
+    ONE_MINUS_SQRT = "1-sqrt"
+
+    def left_at(self, done: float) -> float:
+        if self is Decay.COSINE:
+            return (1 + math.cos(math.pi * done)) / 2
+        return 1 - (done if self is Decay.LINEAR else math.sqrt(done))
+
+
 @dataclass(frozen=True)
 class ModelSource:
     """A folder, or a hub id with a commit."""
@@ -63,6 +74,14 @@ class ModelConfig:
 
 
 @dataclass(frozen=True)
+class WarmupStart:
+    """The step after which a warm-up begins, and the rate from which it rises."""
+
+    step: int = 0
+    lr: float = 0
+
+
+@dataclass(frozen=True)
 class RatePhase:
     first_step: int
     steps: int  # the run's length, as it was then
@@ -72,11 +91,44 @@ class RatePhase:
     decay_steps: int
     min_lr: float
     decay_after: int = 0  # the step at which a cool-down was forked
+    wsd_decay: Decay = Decay.LINEAR
+    warmup_start: WarmupStart = WarmupStart()
+
+    @property
+    def warmup_end(self) -> int:
+        return self.warmup_start.step + self.warmup_steps
+
+    def rate(self, step: int) -> float:
+        """Steps count from 1. The last step of the warm-up has `lr`, and the last of the decay `min_lr`."""
+        if (start := self.warmup_start).step <= step <= self.warmup_end and self.warmup_steps:
+            return start.lr + (self.lr - start.lr) * (step - start.step) / self.warmup_steps
+        decay_start, decay_steps = max(self.warmup_end, self.decay_after), self.decay_steps
+        if self.schedule is Schedule.WSD:
+            # The decay ends with the run, and never begins inside the warm-up.
+            decay_steps = min(decay_steps, self.steps - decay_start)
+            decay_start = self.steps - decay_steps
+        if self.schedule is Schedule.CONSTANT or decay_steps <= 0 or step <= decay_start:
+            return self.lr
+        decay = self.wsd_decay if self.schedule is Schedule.WSD else Decay(self.schedule)
+        return self.min_lr + (self.lr - self.min_lr) * decay.left_at(min(1.0, (step - decay_start) / decay_steps))
+
+
+@dataclass(frozen=True)
+class OptimizerPhase:
+    """What decides an update, beside the learning rate."""
+
+    first_step: int
+    betas: tuple[float, float]
+    eps: float
+    weight_decay: float
+    clip_grad_norm: float | None
+    z_loss: float
+    router_z_loss: float
 
 
 @dataclass(frozen=True)
 class TrainConfig:
-    """The learning rate's fields are those that the run began with."""
+    """The fields that a phase has too are those that the run began with."""
 
     steps: int  # after all changes
     global_batch_size: int  # the largest ever
@@ -94,12 +146,23 @@ class TrainConfig:
     deterministic: bool
     eval_every_steps: int | None = None  # None without held-out data
     rates: tuple[RatePhase, ...] = ()  # from step 1 on, if the run has changes or is a fork
+    wsd_decay: Decay = Decay.LINEAR
+    z_loss: float = 0
+    router_z_loss: float = 0
+    no_weight_decay: tuple[str, ...] = ()  # ends of modules' paths
+    optimizer_phases: tuple[OptimizerPhase, ...] = ()  # those that `changes` begin
 
     def rate_phase(self, step: int) -> RatePhase:
         begun = [phase for phase in self.rates if phase.first_step <= step] or self.rates[:1]
         if begun:
             return begun[-1]
-        return RatePhase(1, self.steps, self.lr, self.schedule, self.warmup_steps, self.decay_steps, self.min_lr)
+        lengths = self.warmup_steps, self.decay_steps
+        return RatePhase(1, self.steps, self.lr, self.schedule, *lengths, self.min_lr, wsd_decay=self.wsd_decay)
+
+    def optimizer_phase(self, step: int) -> OptimizerPhase:
+        first = self.betas, self.eps, self.weight_decay, self.clip_grad_norm, self.z_loss, self.router_z_loss
+        begun = (phase for phase in reversed(self.optimizer_phases) if phase.first_step <= step)
+        return next(begun, OptimizerPhase(1, *first))
 
 
 @dataclass(frozen=True)
@@ -143,6 +206,9 @@ class Fork:
     cool_down: CoolDown | None = None
     trained_spans: str | None = None  # a file under data/, with what its ancestors trained and its sources do not tell
     unlisted_sources: tuple[str, ...] | None = None  # of its ancestors, which that file lacks. None before format 4
+    warmup_start: WarmupStart = WarmupStart()
+    lr: float | None = None  # the parent's, at that step. None before format 4
+    row_tokens: int | None = None  # which count towards `train.tokens`. None before format 4
 
 
 @dataclass(frozen=True)
@@ -176,17 +242,4 @@ def architecture_of(config: AnyConfig) -> Architecture | None:
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:
-    """Steps count from 1. The last step of the warm-up has `lr`, and the last of the decay `min_lr`."""
-    phase = train.rate_phase(step)
-    if step <= phase.warmup_steps:
-        return phase.lr * step / phase.warmup_steps
-    decay_start, decay_steps = max(phase.warmup_steps, phase.decay_after), phase.decay_steps
-    if phase.schedule is Schedule.WSD:
-        # The decay ends with the run, and never begins inside the warm-up.
-        decay_steps = min(decay_steps, phase.steps - decay_start)
-        decay_start = phase.steps - decay_steps
-    if phase.schedule is Schedule.CONSTANT or decay_steps <= 0 or step <= decay_start:
-        return phase.lr
-    done = min(1.0, (step - decay_start) / decay_steps)
-    left = (1 + math.cos(math.pi * done)) / 2 if phase.schedule is Schedule.COSINE else 1 - done
-    return phase.min_lr + (phase.lr - phase.min_lr) * left
+    return train.rate_phase(step).rate(step)

@@ -57,7 +57,7 @@ class Trainer:
         self._batches = Batches.of_run(launch.run)
         shape, on_gpu = launch.run.model.architecture, mesh.device.type == "cuda"
         self._engine = engine = DrillableEngine(launch.run, mesh, link)
-        self._optimizer: Optimizer = AdamW(engine, self._train, mesh)
+        self._optimizer: Optimizer = AdamW(engine, launch.run, mesh)
         recent_steps = allocate_state(RECENT_STEPS.size, torch.float32, mesh).zero_().view(RECENT_STEPS.shape)
         self._spikes = SpikeWatch(launch.run, recent_steps)
         self._profiler = Profiler(launch, mesh, link)

@@ -1,5 +1,6 @@
 """Updates a rank's own pieces of the weights."""
 
+from dataclasses import replace
 from typing import Protocol
 
 import torch
@@ -7,7 +8,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 
 from everstep.workers.contract.architecture import Role
-from everstep.workers.contract.config import TrainConfig
+from everstep.workers.contract.config import OptimizerPhase, RunConfig
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
 from everstep.workers.state.pieces import MOMENTS
@@ -23,8 +24,8 @@ class Optimizer(Protocol):
 
 
 class AdamW:
-    def __init__(self, engine: Engine, train: TrainConfig, mesh: Mesh) -> None:
-        self._engine, self._train = engine, train
+    def __init__(self, engine: Engine, config: RunConfig, mesh: Mesh) -> None:
+        self._engine, self._train = engine, config.train
         parts = engine.shards.trained
         self._state = {part.parameter.name: part.master for part in parts}
         aligned = [part.master.numel() + -part.master.numel() % 4 for part in parts]  # as fused kernels like them
@@ -37,22 +38,25 @@ class AdamW:
         for part, gradient in zip(parts, engine.gradients(), strict=True):
             found, moments = part.parameter, (self._state[part.held.piece.of_moment(name).name] for name in MOMENTS)
             decays = len(found.shape) > 1 and not found.name.endswith("bias") and found.role is not Role.SELECTION_BIAS
+            decays &= not config.model.architecture.lies_in(found, self._train.no_weight_decay)
             self._groups[decays].append((part.master, gradient, *moments))
 
     def state(self) -> dict[str, Tensor]:
         return self._state
 
     def update(self, step: int, lr: float, tokens: int, grad_norm: float) -> None:
-        train, engine = self._train, self._engine
-        excess = max(1.0, (grad_norm + 1e-6) / train.clip_grad_norm) if train.clip_grad_norm else 1.0
+        phase, engine = self._train.optimizer_phase(step), self._engine
+        excess = max(1.0, (grad_norm + 1e-6) / phase.clip_grad_norm) if phase.clip_grad_norm else 1.0
         divisor = max(tokens, 1) * excess * engine.loss_scale.value
         for decays, group in self._groups.items():
             is_offloaded = any(weight.device != gradient.device for weight, gradient, *_ in group)
             for some in [[entry] for entry in group] if is_offloaded else filter(None, [group]):
-                self._apply(some, step, lr, divisor, train.weight_decay * decays)
+                self._apply(some, step, lr, divisor, phase if decays else replace(phase, weight_decay=0))
         engine.loss_scale.count_step()
 
-    def _apply(self, group: list[tuple[Tensor, ...]], step: int, lr: float, divisor: float, decay: float) -> None:
+    def _apply(
+        self, group: list[tuple[Tensor, ...]], step: int, lr: float, divisor: float, phase: OptimizerPhase
+    ) -> None:
         weights, gradients, exp_avg, exp_avg_sq = map(list, zip(*group, strict=True))
         device = weights[0].device
         adamw(
@@ -65,10 +69,10 @@ class AdamW:
             fused=True,
             grad_scale=torch.full((), divisor, dtype=torch.float32, device=device),
             amsgrad=False,
-            beta1=self._train.betas[0],
-            beta2=self._train.betas[1],
+            beta1=phase.betas[0],
+            beta2=phase.betas[1],
             lr=lr,
-            weight_decay=decay,
-            eps=self._train.eps,
+            weight_decay=phase.weight_decay,
+            eps=phase.eps,
             maximize=False,
         )
