@@ -73,7 +73,8 @@ class ControllerHandle:
             enable_task_events=False,
             scheduling_strategy=NodeAffinitySchedulingStrategy(_lasting_node(), soft=False),  # or it goes anywhere
         )
-        return cls(options.remote(settings, directives))
+        # Ray keeps an actor's inline arguments with its own state, which may be on a disk. These have secrets.
+        return cls(options.remote(ray.put(settings), directives))
 
     @classmethod
     def adopt(cls, job_id: str, epoch: int) -> "ControllerHandle":

@@ -172,8 +172,11 @@ class Fleet:
         try:
             return self._agents.result(answer)
         except AgentError as error:
-            has_reported = node_id in self._members and self._members[node_id].report
-            if error.failed_to_start or (error.start_problem and not has_reported):
+            member = self._members.get(node_id)
+            has_reported = member and member.report
+            # An agent that was still starting loses its settings with its controller. It is simply started again.
+            lacks_settings = error.failed_to_start and member and member.has_answered
+            if (error.failed_to_start or (error.start_problem and not has_reported)) and not lacks_settings:
                 self._give_up(node_id, f"the agent cannot start: {error.start_problem}")
             self._lose(node_id, str(error))
 

@@ -48,7 +48,7 @@ class RayAgents:
             max_concurrency=8,
             enable_task_events=False,  # a poll each second would crowd all else out of Ray's dashboard
             scheduling_strategy=NodeAffinitySchedulingStrategy(node.id, soft=False),
-        ).remote(for_agent)
+        ).remote(ray.put(for_agent))  # inline, its secrets would be stored with Ray's own state
 
     def find(self) -> dict[str, Any]:
         return actors.find_agents(self._settings.job_id)

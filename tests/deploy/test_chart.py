@@ -21,6 +21,7 @@ OTHERS = {
     "pullPolicy": "Never",
     "type": "NodePort",
     "replicas": 0,
+    "headTimeoutSeconds": 77,
     "interval": "5s",
     "url": "s3://other",
     "endpoint": "http://other",

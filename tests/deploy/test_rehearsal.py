@@ -16,21 +16,25 @@ from tests.support.release import Release
 from tests.support.specs import ROOT, tiny_document, wait_for
 from tests.support.system import ENDLESS, Run
 
-pytestmark = [pytest.mark.slow, pytest.mark.timeout(600)]
+pytestmark = [pytest.mark.slow, pytest.mark.timeout(900)]
+SECRET = "a-value-that-no-disk-may-hold"
+WITHOUT_VOLUME = {"ray": {"headTimeoutSeconds": 10, "head": {"volume": {"enabled": False}}}}
 
 
 @contextlib.contextmanager
-def installed(tmp_path):
+def installed(tmp_path, **values):
     (tmp_path / "image").mkdir()
     image = build_image(tmp_path / "image")
     with pod_cluster(tmp_path, image) as cluster, contextlib.closing(Postgres()) as postgres:
-        yield Release(cluster, postgres.new_database())
+        yield Release(cluster, postgres.new_database(), **values)
 
 
 def submit(release, client):
     paced = shutil.copytree(ROOT / "tests/support/paced", release.shared / "paced")
-    elastic = {"resources": {"devices": {"min": 1, "max": 2}}, "checkpoint": {"every_steps": 10}}
-    document = tiny_document(release.shared, train=ENDLESS, env={"PYTHONPATH": str(paced)}, **elastic)
+    elastic = {"resources": {"devices": {"min": 1, "max": 2}}, "checkpoint": {"every_steps": 25}}
+    client.set_secret("MY_KEY", SECRET)
+    fields = {"train": ENDLESS, "env": {"PYTHONPATH": str(paced)}, "secrets": ["MY_KEY"]}
+    document = tiny_document(release.shared, **fields, **elastic)
     return Run(document["output"], client, client.submit(document)["id"])
 
 
@@ -56,15 +60,45 @@ def terms_led(services):
 
 
 @pytest.mark.long
-@pytest.mark.parametrize("head_is_evicted", [False, True])
-def test_job_outlives_an_eviction_a_new_head_and_an_upgrade(warm_parent, tmp_path, monkeypatch, head_is_evicted):
+@pytest.mark.parametrize("head_loss", ["killed", "evicted", "killed with its state"])
+def test_job_outlives_an_eviction_a_new_head_and_an_upgrade(warm_parent, tmp_path, monkeypatch, head_loss):
     monkeypatch.setenv("no_proxy", "*")
-    with installed(tmp_path) as release:
-        run = rehearse(release, head_is_evicted)
+    with installed(tmp_path, **WITHOUT_VOLUME if head_loss == "killed with its state" else {}) as release:
+        run = rehearse(release, head_loss)
     assert_bit_for_bit(run.steps(), run.replay(warm_parent))
 
 
-def rehearse(release, head_is_evicted):
+def replace_head(release, run, head, workers, head_loss):
+    """Gives the new head and the workers. A head that has kept its state takes the old ones over."""
+    cluster, saved = release.cluster, run.wait_for_event("checkpoint")["step"]
+    if head_loss == "evicted":
+        with ThreadPoolExecutor() as pool:
+            pool.submit(head.delete)
+            run.wait_for_event("waiting")
+            head.kill()  # as at the end of its grace period
+    head.kill()
+    generation, head = run.lines()[-1]["generation"], release.start_head()
+    cluster.wait_until_ready(head)
+    if head_loss == "killed with its state":
+        # KubeRay replaces a worker only once it has ended.
+        wait_for(lambda: None not in [pod.advance() for pod in workers], "the old head's workers to end")
+        for ended in workers:
+            ended.kill()
+        workers = [release.start_worker(ended.machine) for ended in workers]
+    cluster.wait_until_ready(*workers)
+    resumed = wait_for(lambda: [line for line in run.lines() if line["generation"] > generation], "a further step")
+    wait_until_it_trains_on(run, *workers)
+    assert resumed[0]["step"] > saved
+    if head_loss != "killed with its state":
+        assert column(run.lines(), "step") == list(range(1, len(run.lines()) + 1))
+        state = b"".join(file.read_bytes() for file in cluster.claims["everstep-head"].rglob("*") if file.is_file())
+        assert (run.id.encode() in state, SECRET.encode() in state) == (True, False)
+    if head_loss == "killed":
+        assert run.events("recovered")[-1]["source"] == "memory"
+    return head, workers
+
+
+def rehearse(release, head_loss):
     cluster, began = release.cluster, time.monotonic()
 
     def reached(stage):
@@ -97,25 +131,8 @@ def rehearse(release, head_is_evicted):
     assert column(run.lines(), "step") == list(range(1, len(run.lines()) + 1))
     reached("the job grows onto a new worker")
 
-    saved = run.wait_for_event("checkpoint")["step"]
-    if head_is_evicted:
-        with ThreadPoolExecutor() as pool:
-            pool.submit(head.delete)
-            run.wait_for_event("waiting")
-            saved = run.lines()[-1]["step"]
-            head.kill()  # as at the end of its grace period
-    head.kill()
-    generation = run.lines()[-1]["generation"]
-    head = release.start_head()
-    cluster.wait_until_ready(head, *services)
-    # KubeRay replaces a worker only once it has ended.
-    wait_for(lambda: None not in (second.advance(), third.advance()), "the old head's workers to end")
-    for ended in (second, third):
-        ended.kill()
-    workers = [release.start_worker(ended.machine) for ended in (second, third)]
-    cluster.wait_until_ready(*workers)
-    wait_until_it_trains_on(run, *workers)
-    assert next(line for line in run.lines() if line["generation"] > generation)["step"] > saved
+    head, workers = replace_head(release, run, head, [second, third], head_loss)
+    cluster.wait_until_ready(*services)
     reached("the head is replaced")
 
     (controller,), generation, ray_cluster = controllers(head), run.job()["generation"], release.ray_cluster

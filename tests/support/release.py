@@ -10,7 +10,7 @@ from tests.support.specs import merged, wait_for
 
 
 class Release:
-    def __init__(self, cluster, database_url):
+    def __init__(self, cluster, database_url, **values):
         self.cluster = cluster
         # At the same path in the pods, so that the test can read and replay what they write.
         self.shared = cluster.claims["shared"] = open_folder(cluster.folder / "shared")
@@ -19,10 +19,9 @@ class Release:
         own = {
             "database": {"urlSecret": "database"},
             "storage": {"volume": {"existingClaim": "shared", "mountPath": str(self.shared)}},
-            "ray": {"headTimeoutSeconds": 10},
             "workerDefaults": {"graceSeconds": 90},
         }
-        self._values = merged(example("cpu"), own)
+        self._values = merged(merged(example("cpu"), own), values)
 
     @property
     def ray_cluster(self):

@@ -91,13 +91,19 @@ ray:
     enabled: true
     idleSeconds: 300
   # A node that cannot reach the head for this long ends, and its pod is replaced.
-  headTimeoutSeconds: 30
+  # auto: 900 with the head's volume, which must move to another machine in that time, and 30 without.
+  headTimeoutSeconds: auto
   # Labels that each worker copies from its Kubernetes node to Ray. With none, the chart needs no ClusterRole.
   nodeLabels:
     - topology.kubernetes.io/zone
     - topology.kubernetes.io/rack
     - everstep.io/rack
   head:
+    # Keeps Ray's state (GCS fault tolerance), so that a new head takes over the workers and no step is lost.
+    volume:
+      enabled: true
+      size: 10Gi
+      storageClass: ""
     # In an upgrade, the controllers on the head have this long to save their jobs.
     graceSeconds: 300
     resources:

@@ -45,7 +45,9 @@ tolerations: {{ toJson .tolerations }}
 {{- $_ = set $env "RAY_memory_monitor_refresh_ms" "0" }}
 {{- /* At Ray's 15, any busy process would starve agents and trainers. */}}
 {{- $_ = set $env "RAY_worker_niceness" "0" }}
-{{- $_ = set $env "RAY_gcs_rpc_server_reconnect_timeout_s" (int $.Values.ray.headTimeoutSeconds) }}
+{{- $timeout := toString $.Values.ray.headTimeoutSeconds }}
+{{- if eq $timeout "auto" }}{{ $timeout = ternary 900 30 $.Values.ray.head.volume.enabled }}{{ end }}
+{{- $_ = set $env "RAY_gcs_rpc_server_reconnect_timeout_s" (int $timeout) }}
 {{- /* Nothing reads these without Ray's dashboard. */}}
 {{- $_ = set $env "RAY_task_events_report_interval_ms" "0" }}
 {{- $_ = set $env "RAY_enable_metrics_collection" "false" }}

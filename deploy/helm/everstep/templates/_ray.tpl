@@ -48,13 +48,24 @@ template:
         env:
           {{- /* On SIGTERM, Ray waits this long for the controllers to end. */}}
           {{- $env := dict "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" (sub $head.graceSeconds 10) }}
+          {{- if $head.volume.enabled }}
+          {{- $_ := set $env "RAY_gcs_storage" "rocksdb" }}
+          {{- /* Another image may have another Ray, which need not read this one's state. */}}
+          {{- $_ = set $env "RAY_gcs_storage_path" (print "/var/lib/ray/" (include "everstep.tag" .)) }}
+          {{- end }}
           {{- include "everstep.env" (list . $env) | nindent 10 }}
         volumeMounts:
           {{- include "everstep.mounts" . | nindent 10 }}
           - name: files
             mountPath: /home/everstep/ray_bootstrap_config.yaml
             subPath: ray_bootstrap_config.yaml
+          {{- if $head.volume.enabled }}
+          - {name: gcs, mountPath: /var/lib/ray}
+          {{- end }}
     volumes:
       {{- include "everstep.volumes" (list . "256Mi") | nindent 6 }}
       - {name: files, configMap: {name: {{ include "everstep.name" . }}-files}}
+      {{- if $head.volume.enabled }}
+      - {name: gcs, persistentVolumeClaim: {claimName: {{ include "everstep.name" . }}-head}}
+      {{- end }}
 {{- end }}

@@ -19,6 +19,9 @@ spec:
 {{- if not .Values.database.urlSecret }}
 {{- include "everstep.claim" (list . "-state" "ReadWriteOnce" .Values.database.volume) }}
 {{- end }}
+{{- if .Values.ray.head.volume.enabled }}
+{{- include "everstep.claim" (list . "-head" "ReadWriteOnce" .Values.ray.head.volume) }}
+{{- end }}
 {{- if and .Values.storage.volume.enabled (not .Values.storage.volume.existingClaim) }}
 {{- include "everstep.claim" (list . "-shared" "ReadWriteMany" .Values.storage.volume) }}
 {{- end }}
