@@ -185,6 +185,9 @@ class Rayless:
         done, _ = concurrent.futures.wait(answers, timeout, concurrent.futures.FIRST_COMPLETED)
         return list(done)[:num_returns], None
 
+    def put(self, value):
+        return value
+
     def get(self, answer):
         if isinstance(result := answer.result(), Exception):
             raise result
