@@ -1,6 +1,7 @@
 """A run's data, resolved."""
 
 import hashlib
+import itertools
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from enum import StrEnum
@@ -94,6 +95,19 @@ class Source:
     def as_planned(self) -> TokenCounts:
         return self.planned or self.tally
 
+    @property
+    def evaluated_rows(self) -> int:
+        return self.row_limit or self.tally.rows
+
+
+def unique_names(sources: Iterable[Source]) -> tuple[str, ...]:
+    """A name that is taken gets a number, so a later source never renames an earlier one."""
+    names: dict[str, None] = {}
+    for source in sources:
+        numbered = (f"{source.name} ({number})" for number in itertools.count(2))
+        names[next(name for name in itertools.chain([source.name], numbered) if name not in names)] = None
+    return tuple(names)
+
 
 @dataclass(frozen=True)
 class SizePhase:
@@ -154,4 +168,4 @@ class DataConfig:
 
     @property
     def held_out_rows(self) -> int:
-        return sum(source.row_limit or source.tally.rows for source in self.held_out)
+        return sum(source.evaluated_rows for source in self.held_out)

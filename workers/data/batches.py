@@ -1,6 +1,7 @@
 """A step's rows, as a pure function of the configuration and the step."""
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -8,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.data_config import DataConfig
+from everstep.workers.contract.data_config import DataConfig, unique_names
 from everstep.workers.data.epochs import Epochs
 from everstep.workers.data.rows import UNTRAINED, JoinedRows, Rows
 from everstep.workers.data.run_rows import RunRows, RunTokens
@@ -76,6 +77,10 @@ class Batches:
         self._data, self._training, self._held_out = data, training, held_out
         self._timetable = Timetable(data)
         self.held_out_rows = data.held_out_rows
+        self.source_names = unique_names(data.sources)
+        edges = itertools.accumulate((source.evaluated_rows for source in data.held_out), initial=0)
+        ranges = itertools.starmap(range, itertools.pairwise(edges))
+        self.held_out_sets = tuple(zip(unique_names(data.held_out), ranges, strict=True))
 
     @classmethod
     def of_run(cls, config: RunConfig, tokens: RunTokens | None = None) -> "Batches":
@@ -93,14 +98,16 @@ class Batches:
         """The global batch, or only those of `rows` that it has."""
         return self._filled([(its_rows, row) for _, its_rows, row in self._rows(step, rows)])
 
+    def sources_of_step(self, step: int, rows: range | None = None) -> list[int]:
+        """For each row of `of_step`, its source's index in `source_names`."""
+        return [draw.source for draw in self._timetable.draws(step, rows)]
+
     def held_out(self, rows: range) -> Batch:
         """Those of `rows` that are below `held_out_rows`."""
-        chosen, first = [], 0
-        for source, its_rows in zip(self._data.held_out, self._held_out, strict=True):
-            total = source.tally.rows
-            used = source.row_limit or total
-            chosen += [(its_rows, (row - first) * total // used) for row in rows if first <= row < first + used]
-            first += used
+        chosen = []
+        for (_, used), its_rows in zip(self.held_out_sets, self._held_out, strict=True):
+            total = its_rows.tally.rows
+            chosen += [(its_rows, (row - used.start) * total // len(used)) for row in rows if row in used]
         return self._filled(chosen)
 
     def origins(self, step: int) -> list[list[Origin]]:
