@@ -76,11 +76,18 @@ class Client:
         destination: str | os.PathLike[str],
         step: int | None = None,
         on_progress: OnProgress | None = None,
+        *,
+        dtype: str | None = None,
+        average: Sequence[int | str] = (),
     ) -> int:
-        """Writes a Hugging Face folder, by default from the newest checkpoint. Gives its step."""
+        """Writes a Hugging Face folder from a checkpoint, by default the newest, or from the mean of several.
+
+        Gives the latest of their steps.
+        """
         from everstep.api.downloading import download_model
 
-        return download_model(self._transport, f"{_job_path(job_id)}/model", Path(destination), step, on_progress)
+        choice = {"step": step, "dtype": dtype, "average": ",".join(map(str, average)) if average else None}
+        return download_model(self._transport, f"{_job_path(job_id)}/model", Path(destination), choice, on_progress)
 
     def job(self, job_id: str) -> Job:
         job: Job = self._request("GET", _job_path(job_id))

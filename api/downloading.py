@@ -1,5 +1,6 @@
 """Fetches a job's model from the service."""
 
+from collections.abc import Mapping
 from pathlib import Path
 
 from everstep.api.transport import OnProgress, Transport, UnreachableError, segment
@@ -8,10 +9,13 @@ from everstep.workers.storage.local_path import LocalPath
 
 
 def download_model(
-    service: Transport, route: str, destination: Path, step: int | None, on_progress: OnProgress | None
+    service: Transport, route: str, destination: Path, choice: Mapping[str, object], on_progress: OnProgress | None
 ) -> int:
     """The folder appears only once it is whole."""
-    model = service.request("GET", route, params={} if step is None else {"step": step})
+    params = {name: value for name, value in choice.items() if value is not None}
+    model = service.request("GET", route, params=params)
+    if "average" not in params:  # so that all files are of one step
+        params["step"] = model["step"]
     done_bytes, total_bytes = 0, sum(model["files"].values())
     target = LocalPath(destination.expanduser().resolve())
     try:
@@ -22,7 +26,7 @@ def download_model(
                 if {"", ".", ".."} & set(name.split("/")):
                     raise EverstepError(f"the service named a file {name!r}, which would lie outside {target}.")
                 (folder / name).parent.make_folder(parents=True)
-                fetching = service.streaming("GET", f"{route}/{segment(name)}", params={"step": model["step"]})
+                fetching = service.streaming("GET", f"{route}/{segment(name)}", params=params)
                 with fetching as response, (folder / name).writing() as file:
                     for chunk in response.iter_bytes():
                         file.write(chunk)

@@ -1,13 +1,28 @@
 """Commands that need no service and no cluster."""
 
+import contextlib
 import dataclasses
+import enum
+import functools
 import json
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from everstep.api.cli.options import AsJson, CheckpointStep, DevicesPerNode, Nodes, OutputFolder, Settings, SpecFile
+from everstep.api.cli.options import (
+    AsJson,
+    Average,
+    CheckpointStep,
+    DevicesPerNode,
+    Dtype,
+    Nodes,
+    OutputFolder,
+    Settings,
+    SpecFile,
+    print_export,
+)
+from everstep.workers.contract.config import Names, Precision
 from everstep.workers.contract.errors import InputError
 
 app = typer.Typer()
@@ -103,15 +118,28 @@ def verify(output: OutputFolder, step: CheckpointStep = None, as_json: AsJson = 
     raise typer.Exit(0 if report(output, step, read_everything=True, as_json=as_json) else 1)
 
 
+class Format(enum.StrEnum):
+    HUGGING_FACE = "hf"
+    DCP = "dcp"
+
+
 @app.command()
 def export(
     output: OutputFolder,
     destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or the URL of one.")],
     step: CheckpointStep = None,
+    average: Average = None,
+    dtype: Dtype = None,
+    form: Annotated[
+        Format, typer.Option("--format", help="dcp is torch.distributed.checkpoint, with AdamW's state and the step.")
+    ] = Format.HUGGING_FACE,
+    names: Annotated[Names | None, typer.Option(help="Of the parameters, with dcp.  [default: transformers]")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Write a checkpoint, by default the newest, as a Hugging Face folder."""
-    from everstep.workers.models.export import export_model
+    """Write a checkpoint, by default the newest, as a Hugging Face folder or a DCP checkpoint."""
+    from everstep.service.runs.dcp import export_dcp
+    from everstep.service.runs.exporting import chosen_checkpoints
+    from everstep.workers.models.export import export_model, parse_dtype
     from everstep.workers.records.run_record import require_record
     from everstep.workers.state.checkpoints import find_checkpoint
     from everstep.workers.state.pins import holding
@@ -120,23 +148,36 @@ def export(
     from everstep.workers.storage.paths import absolute_location, lasting_location, storage_path
     from everstep.workers.storage.store_errors import StoreError
 
+    precision = parse_dtype(dtype)
+    if form is Format.DCP and (average is not None or precision not in (None, Precision.FP32)):
+        option = "--dtype" if average is None else "--average"
+        raise InputError(
+            f"{option} is given, but --format dcp writes one step's state in fp32, to go on from. Remove one."
+        )
+    if names and form is not Format.DCP:
+        raise InputError("--names is given, but only a DCP checkpoint has a choice of names. Add --format dcp.")
     run = Output(absolute_location("OUTPUT", output))
     folder = storage_path(canonical(lasting_location("DEST", destination)))
     try:
-        config, found = require_record(run).config, find_checkpoint(run, step)
+        config = require_record(run).config
+        *earlier, found = chosen_checkpoints(step, average, functools.partial(find_checkpoint, run))
     except OSError as error:
         raise InputError(f"OUTPUT {run.root} cannot be read: {error.strerror}.") from None
     try:
         if (folder.files() or folder.status()) if folder.is_remote else folder.names():
             raise InputError(f"DEST {folder} is not empty. Give a new or empty folder.")
-        with holding(run, found):
-            export_model(config, found, folder)
+        with contextlib.ExitStack() as holds:
+            for held in (*earlier, found):
+                holds.enter_context(holding(run, held))
+            if form is Format.DCP:
+                export_dcp(config, found, folder, names or Names.TRANSFORMERS)
+            else:
+                export_model(config, found, folder, precision, earlier)
     except StoreError as error:  # of either side, and it names which
         raise InputError(f"the export failed at {error}.") from None
     except OSError as error:
         raise InputError(f"DEST {folder} cannot be written: {error.strerror}. Choose another.") from None
-    done = {"step": found.step, "path": str(folder)}
-    print(json.dumps(done) if as_json else f"Step {found.step} is in {folder}.")
+    print_export(found.step, average, folder, as_json)
 
 
 @app.command("import")

@@ -7,7 +7,18 @@ from typing import Annotated, Any
 
 import typer
 
-from everstep.api.cli.options import AsJson, CheckpointStep, JobId, Settings, SpecFile, connect, print_listing
+from everstep.api.cli.options import (
+    AsJson,
+    Average,
+    CheckpointStep,
+    Dtype,
+    JobId,
+    Settings,
+    SpecFile,
+    connect,
+    print_export,
+    print_listing,
+)
 
 app = typer.Typer()
 
@@ -30,15 +41,17 @@ def download(
     job_id: JobId,
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
     step: CheckpointStep = None,
+    average: Average = None,
+    dtype: Dtype = None,
     as_json: AsJson = False,
 ) -> None:
     """Fetch a job's model, by default from its newest checkpoint, as a Hugging Face folder."""
     from everstep.api.cli.display import showing_transfers
 
+    steps = () if average is None else average.split(",")
     with showing_transfers() as show:
-        step = connect().download(job_id, destination, step, show)
-    path = destination.expanduser().resolve()
-    print(json.dumps({"step": step, "path": str(path)}) if as_json else f"Step {step} is in {path}.")
+        step = connect().download(job_id, destination, step, show, dtype=dtype, average=steps)
+    print_export(step, average, destination.expanduser().resolve(), as_json)
 
 
 @app.command("list")

@@ -40,9 +40,21 @@ for commands in (
     app.add_typer(commands)
 
 
+def _check_given_once(arguments: list[str]) -> None:
+    """The last would win, where someone may well mean all."""
+    options = [argument.partition("=")[0] for argument in arguments]
+    for option in ("--step", "--average"):
+        if options.count(option) > 1:
+            mean = " For the mean of several checkpoints, write --average 250,300."
+            raise InputError(
+                f"{option} is given more than once. Give it once." + mean * (arguments[0] in ("export", "download"))
+            )
+
+
 def main() -> None:
     escape_standard_streams()
     try:
+        _check_given_once(sys.argv[1:])
         app(prog_name="everstep")
     except EverstepError as error:
         print("error: " + str(error).replace("\n", "\n       "), file=sys.stderr)

@@ -20,6 +20,8 @@ DevicesPerNode = Annotated[
 ]
 RayAddress = Annotated[str | None, Option(help="Use this Ray cluster, and start none.")]
 CheckpointStep = Annotated[int | None, Option("--step", help="The checkpoint's step.")]
+Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The weights' type.  [default: the training's]")]
+Average = Annotated[str | None, Option(metavar="STEPS", help="Take the mean of these checkpoints, such as 10,20,30.")]
 
 
 if TYPE_CHECKING:
@@ -30,6 +32,11 @@ def connect() -> "Client":
     from everstep.api.client import Client
 
     return Client()
+
+
+def print_export(step: int, average: str | None, path: object, as_json: bool) -> None:
+    what = f"The mean of steps {average}" if average else f"Step {step}"
+    print(json.dumps({"step": step, "path": str(path)}) if as_json else f"{what} is in {path}.")
 
 
 def print_listing(

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from typing import Annotated
 
 import anyio
-from fastapi import APIRouter, HTTPException, Path, Request
+from fastapi import APIRouter, HTTPException, Path, Query, Request
 from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
@@ -16,6 +16,8 @@ from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.uploads import SHA256, Digest, Uploads
 
 NamedDigest = Annotated[str, Path(pattern=SHA256)]
+Dtype = Annotated[str | None, Query(max_length=16, description="fp32, bf16 or fp16. Defaults to the training's.")]
+Average = Annotated[str | None, Query(max_length=4000, description="Steps whose weights are averaged: `10,20,30`.")]
 _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
 _UPLOADS_AT_ONCE = 16
 _STALL_SECONDS = 60
@@ -80,14 +82,19 @@ def file_routes(jobs: Jobs) -> APIRouter:
         return Folder(location=uploads_of(caller).add_folder(sha256))
 
     @router.get("/jobs/{job_id}/model")
-    def list_model(caller: Caller, job_id: str, step: Step = None) -> ModelView:
+    def list_model(
+        caller: Caller, job_id: str, step: Step = None, dtype: Dtype = None, average: Average = None
+    ) -> ModelView:
         """The files of a Hugging Face folder, by default of the newest checkpoint."""
-        model = open_model(jobs, job_id, step, caller)
+        model = open_model(jobs, job_id, step, caller, dtype, average)
         return ModelView(step=model.step, files={file.name: file.size_bytes for file in model.files})
 
     @router.get("/jobs/{job_id}/model/{name:path}", response_class=StreamingResponse, responses={200: _BYTES})
-    def get_model_file(caller: Caller, job_id: str, name: str, step: Step = None) -> StreamingResponse:
-        file = next((file for file in open_model(jobs, job_id, step, caller).files if file.name == name), None)
+    def get_model_file(
+        caller: Caller, job_id: str, name: str, step: Step = None, dtype: Dtype = None, average: Average = None
+    ) -> StreamingResponse:
+        files = open_model(jobs, job_id, step, caller, dtype, average).files
+        file = next((file for file in files if file.name == name), None)
         if file is None:
             raise HTTPException(404, f"the model has no file {name}.")
         headers = {"Content-Length": str(file.size_bytes), "Content-Disposition": "attachment"}

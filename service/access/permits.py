@@ -91,6 +91,7 @@ def _check_has_wandb_login(spec: JobSpec, user: User) -> None:
 def _check_brings_no_code(spec: JobSpec, user: User) -> None:
     named = [field for field in ("command", "ray_train") if getattr(spec, field)] + needs_code_right(spec.tracking)
     named += ["model.trust_remote_code"] * bool(spec.given_model and spec.model.trust_remote_code)
+    named += ["fork_from.format: dcp, whose metadata is a pickle,"] * bool(spec.fork_from and spec.fork_from.is_dcp)
     named += [f"env.{name}" for name in spec.env if not _HARMLESS_VARIABLES.fullmatch(name)]
     named += [f"the secret {name}" for name in spec.secrets if not _HARMLESS_SECRETS.fullmatch(name)]
     if named:

@@ -5,16 +5,17 @@ import dataclasses
 import functools
 import gzip
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from everstep.service.domain.job_state import NotFoundError
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
+from everstep.service.runs.exporting import chosen_checkpoints
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.models.export import ModelFile, model_files
+from everstep.workers.models.export import ModelFile, model_files, parse_dtype
 from everstep.workers.records.run_record import require_record
 from everstep.workers.state import pins
 from everstep.workers.storage.hub_access import HubToken, token_of, using_token
@@ -30,13 +31,15 @@ class TrainedModel:
     files: list[ModelFile]
 
 
-def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> TrainedModel:
+def open_model(
+    jobs: Jobs, job_id: str, step: int | None, caller: User, dtype: str | None = None, average: str | None = None
+) -> TrainedModel:
     job = jobs.get_own(job_id, caller, "download")
     output = jobs.output_of(job, caller)
     if job.spec.brings_code:
         raise InputError(f"job {job.id} runs its own code, and has no model of Everstep's making.")
     own = OwnResults(jobs.store, job, output)
-    if step in (None, job.status.step) and own.has_export():
+    if step in (None, job.status.step) and dtype is None and average is None and own.has_export():
         paths = ((path, path.status()) for path in output.model.files())
         files = [
             ModelFile(str(path).removeprefix(f"{output.model}/"), status.size_bytes, functools.partial(_read, path))
@@ -44,24 +47,32 @@ def open_model(jobs: Jobs, job_id: str, step: int | None, caller: User) -> Train
             if status
         ]
         return TrainedModel(job.status.step, files)
-    checkpoint = own.checkpoint(step)
-    with contextlib.suppress(OSError):  # a download asks for one file after another
-        pins.hold(output, checkpoint, "download")
+    precision, checkpoints = parse_dtype(dtype), chosen_checkpoints(step, average, own.checkpoint)
+    _hold_for_next_file(output, checkpoints)
     # A LoRA's frozen weights may be on the hub. A secret that is gone by now must not keep the job's model from it.
     owner = jobs.owner_of(job)
     secrets = jobs.vault.values(owner.name, {"HF_TOKEN"} & {*job.spec.secrets} & {*jobs.vault.names(owner.name)})
     token = token_of(job.spec.env | secrets, owner.withheld_logins)
     with using_token(token):
-        files = model_files(require_record(output).config, checkpoint)
-    read = functools.partial(_read_held, output, checkpoint, token)
+        files = model_files(require_record(output).config, checkpoints[-1], precision, checkpoints[:-1])
+    read = functools.partial(_read_held, output, checkpoints, token)
     held = [dataclasses.replace(file, read=functools.partial(read, file)) for file in files]
-    return TrainedModel(checkpoint.step, held)
+    return TrainedModel(checkpoints[-1].step, held)
+
+
+def _hold_for_next_file(output: Output, checkpoints: Sequence[CheckpointId]) -> None:
+    """A download asks for one file after another."""
+    for checkpoint in checkpoints:
+        with contextlib.suppress(OSError):
+            pins.hold(output, checkpoint, "download")
 
 
 def _read_held(
-    output: Output, checkpoint: CheckpointId, token: HubToken, file: ModelFile
+    output: Output, checkpoints: Sequence[CheckpointId], token: HubToken, file: ModelFile
 ) -> Iterator[bytes | memoryview]:
-    with pins.holding(output, checkpoint):
+    with contextlib.ExitStack() as holds:
+        for checkpoint in checkpoints:
+            holds.enter_context(pins.holding(output, checkpoint))
         chunks = file.read()
         while True:
             with using_token(token):  # anew for each chunk, as each may be asked for on another thread
@@ -69,8 +80,7 @@ def _read_held(
             if chunk is None:
                 break
             yield chunk
-        with contextlib.suppress(OSError):
-            pins.hold(output, checkpoint, "download")
+        _hold_for_next_file(output, checkpoints)
 
 
 def _read(path: StoragePath) -> Iterator[bytes]:

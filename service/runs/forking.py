@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from everstep.service.runs.course import auto_lr, check_outlasts_parent, row_tokens_until, rows_until
+from everstep.service.runs.dcp import dcp_folders
 from everstep.service.runs.inputs import Inputs
 from everstep.service.runs.pinning import at_commits, pinned_record
 from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
@@ -90,6 +91,7 @@ class Parent:
             warmup_start=self._warmup_start(spec),
             lr=learning_rate(train, max(1, step)),
             row_tokens=row_tokens_until(completed(self.config), self.config.fork, step),
+            longest_seq_len=self.config.longest_seq_len,
         )
 
     def copy_checkpoint(self, output: Output) -> None:
@@ -161,10 +163,15 @@ class Parent:
 
 
 def open_parent(spec: JobSpec) -> Parent | None:
-    if spec.fork_from is None:
+    if spec.fork_from is None or spec.fork_from.is_dcp:
         return None
     output = Output(spec.fork_from.output)
     try:
+        if not output.record.exists() and dcp_folders(output.root):
+            raise InputError(
+                f"fork_from.output is {output.root}, which holds a DCP checkpoint. Its metadata is a pickle, so "
+                "reading it can run code. If you trust it, set fork_from.format to dcp."
+            )
         if not output.record.exists():
             raise InputError(f"fork_from.output is {output.root}, which holds no run. Give the `output` of a job.")
         record = pinned_record(require_record(output))

@@ -15,6 +15,7 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import BYTES, Tokenizer
 from everstep.workers.data.tokenizer_files import DEFINITION, SETTINGS, find_files
 from everstep.workers.models.asking import Description, describe, with_saved_names, with_stored_weights
+from everstep.workers.models.context_length import stated_length, text_settings
 from everstep.workers.models.quantised import without_quantisation
 from everstep.workers.models.weight_files import ADAPTER_CONFIG, listed_files, open_files
 from everstep.workers.storage import hub
@@ -24,7 +25,6 @@ from everstep.workers.storage.path import StoragePath
 _TIED = "tie_word_embeddings"
 # gpt-oss publishes 0.9, switched off. Such a balance loss would outweigh the language model's.
 _MOST_DORMANT_BALANCE_WEIGHT = 0.5
-_LENGTHS = ("max_position_embeddings", "n_positions")
 
 
 def model_files(model: ModelSpec) -> list[StoragePath]:
@@ -100,7 +100,7 @@ def _describe(
     runs_own_code = spec.trust_remote_code and bool(settings.get("auto_map"))
     found = describe(stored, overrides, source if runs_own_code else None, spec.init == "pretrained")
     experts = found.architecture.experts
-    is_asked_for = _text_settings(found.settings).get("output_router_logits") or any(
+    is_asked_for = text_settings(found.settings).get("output_router_logits") or any(
         name in str(overrides) for name in BALANCE_SETTINGS
     )
     if experts and (experts.balance_weight or 0) > _MOST_DORMANT_BALANCE_WEIGHT and not is_asked_for:
@@ -121,7 +121,7 @@ def model_notices(model: ModelConfig, seq_len: int) -> list[str]:
     if (reason := shape.support.refusal_of(Technique.TP) or "").startswith(UNTRIED):
         notices.append(f"The model gets only data parallelism and transformers' own kernels, since {reason}.")
     for name in BALANCE_SETTINGS:
-        if shape.experts and shape.experts.balance_weight == 0 and (weight := _text_settings(model.settings).get(name)):
+        if shape.experts and shape.experts.balance_weight == 0 and (weight := text_settings(model.settings).get(name)):
             notices.append(
                 f"The model's {name} of {weight} would outweigh its loss, and its output_router_logits is off, so no "
                 f"balance loss is added. To add one, set {name} in model.overrides."
@@ -130,8 +130,7 @@ def model_notices(model: ModelConfig, seq_len: int) -> list[str]:
 
 
 def _seq_len_notices(model: ModelConfig, seq_len: int) -> list[str]:
-    settings = _text_settings(model.settings)
-    known = next((settings[name] for name in _LENGTHS if type(settings.get(name)) is int), 0)
+    known = stated_length(model.settings)
     if not (model.pretrained and 0 < known < seq_len):
         return []
     return [
@@ -177,10 +176,6 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
             f"model.tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is "
             f"{vocab_size:,}. Use the model's own tokenizer, or raise model.overrides.vocab_size."
         )
-
-
-def _text_settings(settings: Mapping[str, Any]) -> Mapping[str, Any]:
-    return text if isinstance(text := settings.get("text_config"), dict) else settings
 
 
 def _unpinned(location: str, revision: str) -> ModelSource:

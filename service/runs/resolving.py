@@ -10,9 +10,17 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everstep.service.planner.hardware import Node
-from everstep.service.runs.course import Course, course_of, first_size, optimizer_phases, rates_of
+from everstep.service.runs.course import (
+    Course,
+    check_outlasts_parent,
+    course_of,
+    first_size,
+    optimizer_phases,
+    rates_of,
+)
 from everstep.service.runs.data_checks import notices_on_held_out
 from everstep.service.runs.data_resolving import DataReader, Listed, changed_sources
+from everstep.service.runs.dcp import DcpParent, open_dcp_parent
 from everstep.service.runs.fork_data import ParentData
 from everstep.service.runs.forking import Parent, clear_for_fork, open_parent
 from everstep.service.runs.inputs import open_inputs
@@ -54,7 +62,7 @@ class Resolved:
     batches: Batches
     spec: JobSpec  # as it now stands: a new run of it would be the same
     resumes: bool = False
-    parent: Parent | None = None  # of a fork whose checkpoint is yet to be copied
+    parent: Parent | DcpParent | None = None  # of a fork whose checkpoint is yet to be copied
     generation_settings: dict[str, Any] = field(default_factory=dict)  # of a new run
     notices: tuple[str, ...] = ()  # each becomes an event
 
@@ -72,11 +80,15 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     inputs = open_inputs(spec)
     if parent:
         parent.check_fits(spec, inputs)
+    dcp = open_dcp_parent(spec, inputs.model.architecture)
     run_id, version, model = uuid.uuid4().hex, version_of("transformers"), fingerprinted(inputs.model)
     of_run = run_id, str(spec.output), spec.train.seed, model.architecture.vocab_size, version
     tokens = RunTokens(*of_run, lambda: inputs.tokenizer, how, verifies=True)
     data, fork, of_fork = _first_data(spec, parent, tokens)
     course = course_of(spec, data, fork, tokens)
+    if dcp:
+        check_outlasts_parent(course.rates[-1].steps, dcp.step)
+        fork, of_fork = dcp.fork, list(dcp.notices)
     check_model_can_learn(model, data)
     check_recipe(spec, model.architecture)
     train = _train_config(spec, course, choose_precision(spec, nodes))
@@ -86,7 +98,7 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
     notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
     notices += tuple(notices_on_warmup(course.rates[-1]))
-    return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent, settings, notices)
+    return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent or dcp, settings, notices)
 
 
 def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tuple[DataConfig, Fork | None, list[str]]:
@@ -201,7 +213,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         if data.template_token_ids != record.config.data.template_token_ids:
             check_model_can_learn(config.model, data)
         past = [phase for phase in config.train.rates if phase.first_step <= made]
-        course = course_of(spec, data, config.fork, tokens, past)
+        course = course_of(spec, data, config.parent_course, tokens, past)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
         notices += notices_on_held_out(config.data, tokens, completed(record.config))
     batches = Batches.of_run(config, tokens)

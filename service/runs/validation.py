@@ -7,8 +7,9 @@ from pathlib import Path
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
-from everstep.service.runs.course import expected_steps, rates_of
+from everstep.service.runs.course import check_outlasts_parent, expected_steps, rates_of
 from everstep.service.runs.data_samples import Sample
+from everstep.service.runs.dcp import open_dcp_parent
 from everstep.service.runs.demand import check_demand, demand_of, own_code_demand
 from everstep.service.runs.forking import open_parent
 from everstep.service.runs.inputs import open_inputs
@@ -47,7 +48,7 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
-        fork = record.config.fork
+        fork = record.config.parent_course
     else:
         parent = open_parent(spec)
         inputs = open_inputs(parent.inherited_by(spec) if parent else spec)
@@ -57,6 +58,9 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         architecture, files = inputs.model.architecture, len(inputs.sample.locations)
         notes = inputs.sample.notes + inputs.notices
         fork = parent.outline(spec) if parent else None
+        if dcp := open_dcp_parent(spec, architecture):
+            check_outlasts_parent(expected_steps(spec, None) or dcp.step + 1, dcp.step)
+            notes += dcp.notices
     precision = record.config.train.precision if record else choose_precision(spec, nodes)
     check_train(spec)
     check_recipe(spec, architecture)

@@ -194,9 +194,16 @@ class ChangeSpec(Section):
 
 class ForkSpec(Section):
     output: Text
-    """The output folder or URL of the run to fork."""
+    """The output folder or URL of the run to fork, or of a DCP checkpoint."""
     step: CountOrZero | None = None
-    """The checkpoint step to fork from. Defaults to the latest."""
+    """The checkpoint step to fork from. Defaults to the latest. Of a DCP checkpoint, 0 takes only the weights."""
+    format: Literal["everstep", "dcp"] = "everstep"
+    """What the folder holds: a run of Everstep's, or a torch.distributed.checkpoint (DCP). Reading a DCP checkpoint
+    unpickles its metadata, which can run code."""
+
+    @property
+    def is_dcp(self) -> bool:
+        return self.format == "dcp"
 
 
 def _bare(field: str, section: type[Section]) -> BeforeValidator:

@@ -220,7 +220,7 @@
   names: {TRL: [output_dir], Axolotl: [output_dir], Megatron: [--save]}
 - topic: Resuming
   fields: [output, fork_from]
-  note: A job resumes the run in its output, or forks another. Neither reads another trainer's checkpoint.
+  note: A job resumes the run in its output, or forks another. A fork can also begin with a torch.distributed.checkpoint.
   names: {TRL: [resume_from_checkpoint], Axolotl: [auto_resume_from_checkpoints], Megatron: [--load]}
 - topic: Checkpoint interval
   fields: [checkpoint.every_steps]

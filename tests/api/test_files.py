@@ -12,12 +12,14 @@ from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import Roots
 from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
+from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.output import Output
 from tests.support.commands import without_modules
 from tests.support.problems import detail
+from tests.support.random_checkpoints import random_checkpoint
 from tests.support.specs import start_run, write_spec
 
 NAMES = ["b/10.txt", "b/9.txt", "a [1].jsonl", "b.txt"]
@@ -145,3 +147,29 @@ def test_download_gives_what_export_does(jobs, move, served, spec, everstep, use
     move(job_id, "succeeded", step=2)
     assert everstep("download", job_id, tmp_path / "final").status == 0
     assert contents(tmp_path / "final") == contents(output.model)
+
+
+def test_download_and_export_take_an_average_and_a_dtype(jobs, move, served, spec, everstep, tmp_path):
+    job_id = Client().submit_file(spec)["id"]
+    config = start_run(jobs.get(job_id).spec)
+    checkpoints = [random_checkpoint(config, step)[0] for step in (1, 2, 3)]
+    export_model(config, checkpoints[2], Output(config.output).model)
+    export_model(config, checkpoints[2], tmp_path / "expected", Precision.BF16, checkpoints[:1])
+    move(job_id, "succeeded", step=3)
+    for command, source in (("export", config.output), ("download", job_id)):
+        done = everstep(command, source, tmp_path / command, "--average", "3,1", "--dtype", "bfloat16")
+        assert done.out.startswith("The mean of steps 3,1 is in"), done.err
+        assert contents(tmp_path / command) == contents(tmp_path / "expected")
+        for options, words in {
+            "--step 1 --step=2": "write --average",
+            "--step 1 --average 1,2": "are both given",
+            "--average 1,1": "a step twice",
+            "--average 1-3": "such as 10,20,30",
+            "--average 1,4": "Use one of 1, 2, 3",
+            "--dtype int8": "Use fp32, bf16 or fp16",
+        }.items():
+            done = everstep(command, source, tmp_path / "new", *options.split())
+            assert (done.status, words in done.err) == (2, True), done.err
+    for options in ("--format dcp --average 1,2", "--format dcp --dtype bf16", "--names torchtitan"):
+        done = everstep("export", config.output, tmp_path / "new", *options.split())
+        assert (done.status, "--format dcp" in done.err) == (2, True), done.err

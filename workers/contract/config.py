@@ -1,11 +1,12 @@
 """A run's resolved configuration: everything that its results depend on, with no `auto` left."""
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 from enum import StrEnum
 from typing import Any
 
-from everstep.workers.contract.architecture import Architecture
+from everstep.workers.contract.architecture import Architecture, Parameter, Role
 from everstep.workers.contract.data_config import DataConfig, Inherited
 
 
@@ -14,6 +15,13 @@ class Precision(StrEnum):
     BF16 = "bf16"
     FP16 = "fp16"
     FP8 = "fp8"  # in the blocks' matmuls, and bf16 elsewhere
+
+
+class Names(StrEnum):
+    """Whose names the parameters have in a DCP checkpoint."""
+
+    TRANSFORMERS = "transformers"
+    TORCHTITAN = "torchtitan"
 
 
 class Schedule(StrEnum):
@@ -209,6 +217,8 @@ class Fork:
     warmup_start: WarmupStart = WarmupStart()
     lr: float | None = None  # the parent's, at that step. None before format 4
     row_tokens: int | None = None  # which count towards `train.tokens`. None before format 4
+    longest_seq_len: int = 0  # of its ancestors
+    is_from_dcp: bool = False  # then only `step` and `unlisted_sources` count
 
 
 @dataclass(frozen=True)
@@ -221,6 +231,15 @@ class RunConfig:
     revisions: tuple[Revision, ...] = ()
     fork: Fork | None = None
     transformers_version: str = ""  # that read its model and its data
+
+    @property
+    def parent_course(self) -> Fork | None:
+        """None for a run whose batches and rates follow from its own spec alone, as after a DCP checkpoint."""
+        return None if self.fork and self.fork.is_from_dcp else self.fork
+
+    @property
+    def longest_seq_len(self) -> int:
+        return max(self.data.seq_len, self.fork.longest_seq_len if self.fork else 0)
 
 
 @dataclass(frozen=True)
@@ -239,6 +258,12 @@ AnyConfig = RunConfig | CodeConfig
 
 def architecture_of(config: AnyConfig) -> Architecture | None:
     return config.model.architecture if isinstance(config, RunConfig) else None
+
+
+def decays(found: Parameter, shape: Architecture, exempt_modules: Iterable[str]) -> bool:
+    """Whether weight decay applies to it."""
+    is_matrix = len(found.shape) > 1 and not found.name.endswith("bias") and found.role is not Role.SELECTION_BIAS
+    return is_matrix and not shape.lies_in(found, exempt_modules)
 
 
 def learning_rate(train: TrainConfig, step: int) -> float:

@@ -14,6 +14,7 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelConfig, ModelSource, StoredPart
 from everstep.workers.contract.errors import InputError
+from everstep.workers.models.context_length import stated_length
 from everstep.workers.models.pretrained import Pretrained, misfit, narrowed, parameter_box, read_part, whole_part
 from everstep.workers.models.quantised import Tensors
 from everstep.workers.processes.calls import CallError, call
@@ -55,6 +56,13 @@ def describe(
     support = _ask("probe.support:find_support", code_source, shrunken, code_source)
     answer = _ask("models.describe:describe", code_source, settings, code_source, is_pretrained, support)
     return from_plain(Description, answer | {"settings": settings})
+
+
+def settings_covering(model: ModelConfig, length: int) -> dict[str, Any]:
+    """Its settings, with a context of at least that length wherever that changes nothing else."""
+    if stated_length(model.settings) >= length:
+        return model.settings
+    return dict(_ask("models.describe:with_context", model.code_source, model.settings, model.code_source, length))
 
 
 def with_saved_names(model: ModelConfig) -> ModelConfig:

@@ -27,6 +27,7 @@ from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models.build import build_from, config_from
+from everstep.workers.models.context_length import covering
 from everstep.workers.models.overrides import with_overrides
 from everstep.workers.models.structure import (
     are_fused_experts,
@@ -59,6 +60,10 @@ def settings_of(
         )
     settings = dict(stored) | {"model_type": kind}
     return with_overrides(settings, config_from(settings, code_source), overrides) if overrides else settings
+
+
+def with_context(settings: Mapping[str, Any], code_source: ModelSource | None, length: int) -> dict[str, Any]:
+    return covering(settings, config_from(settings, code_source), length, code_source)
 
 
 def describe(

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from everstep.workers.contract.config import Precision, RunConfig
+from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.adapter import adapter_settings, adapter_tensors
+from everstep.workers.models.asking import settings_covering
 from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors
 from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.models.trained_weights import TrainedWeights
@@ -20,7 +22,7 @@ from everstep.workers.state.catalogue import forget_catalogue
 from everstep.workers.state.tensor_files import header_of
 from everstep.workers.storage import hub
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.path import StoragePath, T
 from everstep.workers.storage.paths import storage_path
 
 MAX_FILE_VALUES = 1 << 30
@@ -43,10 +45,24 @@ class ModelFile:
     read: Callable[[], Iterator[bytes | memoryview]]
 
 
-def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path | StoragePath) -> None:
+def parse_dtype(name: str | None) -> Precision | None:
+    """By the spec's name for it, or by PyTorch's."""
+    known = [one for one in _STORED_AS if one is not Precision.FP8 and name in (one, _STORED_AS[one][1])]
+    if name is not None and not known:
+        raise InputError(f"--dtype is {name}. Use fp32, bf16 or fp16.")
+    return known[0] if known else None
+
+
+def export_model(
+    config: RunConfig,
+    checkpoint: CheckpointId,
+    destination: Path | StoragePath,
+    dtype: Precision | None = None,
+    averaged_with: Sequence[CheckpointId] = (),
+) -> None:
     """Replaces `destination`. A folder appears only once it is whole; in a store, config.json comes last."""
     forget_catalogue()
-    files = model_files(config, checkpoint)
+    files = model_files(config, checkpoint, dtype, averaged_with)
     with storage_path(destination).replacing_folder() as folder:
         for file in files:
             (folder / file.name).parent.make_folder()
@@ -55,23 +71,30 @@ def export_model(config: RunConfig, checkpoint: CheckpointId, destination: Path 
                     sink.write(chunk)
 
 
-def model_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
-    """No weight is read until its file is."""
+def model_files(
+    config: RunConfig,
+    checkpoint: CheckpointId,
+    dtype: Precision | None = None,
+    averaged_with: Sequence[CheckpointId] = (),
+) -> list[ModelFile]:
+    """No weight is read until its file is. `dtype` is by default the precision of the training."""
+    checkpoints, (stored_as, torch_name) = [*averaged_with, checkpoint], _STORED_AS[dtype or config.train.precision]
     output, shape = Output(config.output), config.model.architecture
     tokenizer = Tokenizer.of_run(config)
     open_base = functools.cache(lambda: Pretrained.open(config.model))
-    open_weights = functools.partial(TrainedWeights, config, checkpoint, open_base)
-    files = _weight_files(model_tensors(config.model, _STORED_AS[config.train.precision][0], open_base), open_weights)
-    if shape.lora:
+    open_weights = functools.partial(TrainedWeights, config, checkpoints, open_base)
+    files = _weight_files(model_tensors(config.model, stored_as, open_base, dtype is not None), open_weights)
+    if shape.lora and not averaged_with:  # no adapter of that rank gives the mean
         files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", adapter_tensors(shape), open_weights))
         files.append(_json_file(f"{ADAPTER}/adapter_config.json", adapter_settings(config.model, shape.lora)))
     for name in shape.code_files:
         if code := hub.find_file(config.model.source, name):  # unless the config names another repository's
             files.append(_small_file(name, code.read_bytes()))
     files += [_small_file(name, content) for name, content in tokenizer.files.items()]
-    settings = _settings(config, tokenizer)
+    settings = _settings(config, tokenizer, torch_name)
     generation = _json_file(hub.GENERATION_SETTINGS, _generation_settings(output, settings))
-    identity = {"run_id": config.run_id, "step": checkpoint.step, "generation": checkpoint.generation}
+    identity: dict[str, Any] = {"run_id": config.run_id, "step": checkpoint.step, "generation": checkpoint.generation}
+    identity |= {"average": [found.step for found in checkpoints]} if averaged_with else {}
     by_name = {file.name: file for file in files}  # a model and its tokenizer may bring the same code
     return [*by_name.values(), generation, _json_file(IDENTITY, identity), _json_file(hub.CONFIG, settings)]
 
@@ -84,15 +107,20 @@ def _json_file(name: str, content: dict[str, Any]) -> ModelFile:
     return _small_file(name, json.dumps(content, indent=2).encode())
 
 
-def _settings(config: RunConfig, tokenizer: Tokenizer) -> dict[str, Any]:
-    settings = {key: value for key, value in config.model.settings.items() if key != "torch_dtype"}
-    settings["dtype"] = _STORED_AS[config.train.precision][1]
+def _settings(config: RunConfig, tokenizer: Tokenizer, dtype: str) -> dict[str, Any]:
+    settings = _with_dtype(settings_covering(config.model, config.longest_seq_len), dtype)
+    if isinstance(text := settings.get("text_config"), dict) and text.keys() & {"dtype", "torch_dtype"}:
+        settings["text_config"] = _with_dtype(text, dtype)
     if not (config.model.unused_tensors and settings.get("architectures")):  # or it is still the whole wrapper
         settings["architectures"] = [config.model.architecture.model_class]
     # Generation must stop at the tokens that ended each document and turn, even if the config came with others.
     if tokenizer.end_id not in _stops(settings):
         settings |= {"eos_token_id": tokenizer.end_id, "bos_token_id": tokenizer.facts.start_id}
     return _stopping_at(config.data.turn_end_ids, settings)
+
+
+def _with_dtype(settings: Mapping[str, Any], dtype: str) -> dict[str, Any]:
+    return {key: value for key, value in settings.items() if key != "torch_dtype"} | {"dtype": dtype}
 
 
 def _generation_settings(output: Output, settings: dict[str, Any]) -> dict[str, Any]:
@@ -116,7 +144,7 @@ def _stopping_at(tokens: Sequence[int], settings: dict[str, Any]) -> dict[str, A
 
 
 def _weight_files(tensors: Sequence[ExportedTensor], open_weights: OpenWeights) -> list[ModelFile]:
-    groups = _fill_files(tensors)
+    groups = grouped(tensors, lambda tensor: math.prod(tensor.entry.shape), MAX_FILE_VALUES)
     files, weight_map = [], dict[str, str]()
     for number, group in enumerate(groups, 1):
         name = SINGLE_FILE if len(groups) == 1 else f"model-{number:05d}-of-{len(groups):05d}.safetensors"
@@ -142,14 +170,15 @@ def _tensor_file(name: str, tensors: Sequence[ExportedTensor], open_weights: Ope
     return ModelFile(name, len(header) + sum(tensor.entry.size_bytes for tensor in tensors), read)
 
 
-def _fill_files(tensors: Sequence[ExportedTensor]) -> list[list[ExportedTensor]]:
-    groups: list[list[ExportedTensor]] = [[]]
+def grouped(items: Sequence[T], size_of: Callable[[T], int], most: int) -> list[list[T]]:
+    """In their order. Only a group of one may be larger than `most`."""
+    groups: list[list[T]] = [[]]
     held = 0
-    for tensor in tensors:
-        size = math.prod(tensor.entry.shape)
-        if groups[-1] and held + size > MAX_FILE_VALUES:
+    for item in items:
+        size = size_of(item)
+        if groups[-1] and held + size > most:
             groups.append([])
             held = 0
-        groups[-1].append(tensor)
+        groups[-1].append(item)
         held += size
     return groups

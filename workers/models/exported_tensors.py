@@ -2,11 +2,14 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from everstep.workers.contract.architecture import adapter_names
 from everstep.workers.contract.config import ModelConfig, StoredPart
+from everstep.workers.contract.errors import InputError
 from everstep.workers.models.pretrained import (
     Pretrained,
     as_stored,
@@ -38,12 +41,20 @@ class ExportedTensor:
         if not (self.parts or self.parameter):
             yield from weights.open_base().read_bytes(self.entry.name)
             return
-        dtype = self.entry.dtype
         for tile in self._tiles(weights):
             flat = tile.reshape(-1)
             for start in range(0, len(flat), _CONVERTED_VALUES):
                 values = np.ascontiguousarray(flat[start : start + _CONVERTED_VALUES])
-                yield (to_bf16_bits(values) if dtype == "BF16" else values.astype(STORED_AS[dtype])).data.cast("B")
+                yield self._converted(values).data.cast("B")
+
+    def _converted(self, values: Values) -> NDArray[Any]:
+        if self.entry.dtype == "BF16":
+            return to_bf16_bits(values)
+        try:
+            with np.errstate(over="raise"):
+                return values.astype(STORED_AS[self.entry.dtype])
+        except FloatingPointError:
+            raise InputError(f"{self.entry.name} has values too large for fp16. Export it as bf16 or fp32.") from None
 
     def _tiles(self, weights: TrainedWeights) -> Iterator[Values]:
         if self.parameter and self.arrange:
@@ -63,9 +74,11 @@ class ExportedTensor:
         return values
 
 
-def model_tensors(model: ModelConfig, dtype: str, open_base: Callable[[], Pretrained]) -> list[ExportedTensor]:
-    """What the run has changed gets `dtype`. All else keeps its bits and its own dtype."""
-    trained = {parameter.name for parameter in model.architecture.parameters() if parameter.is_trained}
+def model_tensors(
+    model: ModelConfig, dtype: str, open_base: Callable[[], Pretrained], casts_frozen: bool = False
+) -> list[ExportedTensor]:
+    """What the run has changed gets `dtype`, as frozen weights do if asked. All else keeps its bits and its dtype."""
+    cast = {parameter.name for parameter in model.architecture.parameters() if parameter.is_trained or casts_frozen}
     base = None
     if needs_base_weights(model) or model.unused_tensors:
         check_same_base(model)
@@ -78,7 +91,7 @@ def model_tensors(model: ModelConfig, dtype: str, open_base: Callable[[], Pretra
     tensors = []
     for name in [*by_tensor, *model.unused_tensors]:
         parts = by_tensor.get(name, [])
-        if base and all(trained.isdisjoint([part.parameter, *adapter_names(part.parameter)]) for part in parts):
+        if base and all(cast.isdisjoint([part.parameter, *adapter_names(part.parameter)]) for part in parts):
             tensors.append(ExportedTensor(replace(base.entry(name), name=name)))
         else:
             entry = TensorEntry.of_floats(

@@ -84,6 +84,11 @@ def parts_of(model: ModelConfig) -> dict[Parameter, list[StoredPart]]:
     }
 
 
+def module_parts(found: Parameter) -> list[StoredPart]:
+    """Of the tensor that the parameter's module holds."""
+    return list(_halves(whole_part(found.name, found.in_module(found.shape)), found))
+
+
 def _unfolded(part: StoredPart) -> list[StoredPart]:
     if part.count == 1:
         return [part]

@@ -1,4 +1,4 @@
-"""A run's weights after some step, read box by box in bounded memory. No torch."""
+"""A run's weights after some step, or their mean over several, read box by box in bounded memory. No torch."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -12,7 +12,7 @@ from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.initial_weights import initial_weights
 from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.processes.calls import call
-from everstep.workers.state.catalogue import catalogue_of
+from everstep.workers.state.catalogue import Catalogue, catalogues_of
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values, read_piece
 from everstep.workers.storage import hub_access
@@ -23,11 +23,13 @@ _DRAWING_SECONDS = 3600
 
 
 class TrainedWeights:
-    def __init__(self, config: RunConfig, checkpoint: CheckpointId, open_base: Callable[[], Pretrained]) -> None:
+    def __init__(
+        self, config: RunConfig, checkpoints: Sequence[CheckpointId], open_base: Callable[[], Pretrained]
+    ) -> None:
         self._config, self.open_base = config, open_base
         self._parameters = {parameter.name: parameter for parameter in config.model.architecture.parameters()}
         trained = tuple(Piece.whole(one.name, one.shape) for one in self._parameters.values() if one.is_trained)
-        self._catalogue = catalogue_of(Output(config.output), checkpoint, trained)
+        self._catalogues = catalogues_of(Output(config.output), checkpoints, trained)
         self._last: tuple[Piece, Values] | None = None
 
     def merged(self, box: Piece) -> Values:
@@ -48,11 +50,22 @@ class TrainedWeights:
             self._last = None  # so that two are never held
             values, lora = self._read(tile), self._config.model.architecture.lora
             if lora and adapter_names(tile.name)[0] in self._parameters:
-                values += self._update(self._parameters[tile.name], tile, lora)
+                # The mean of the products, which the product of the factors' means is not.
+                values += self._mean(functools.partial(self._update, self._parameters[tile.name], tile, lora))
             self._last = tile, values
         return self._last[1]
 
-    def _update(self, weight: Parameter, box: Piece, lora: Lora) -> Values:
+    def _mean(self, read: Callable[[Catalogue], Values]) -> Values:
+        first, *others = self._catalogues
+        if not others:
+            return read(first)
+        total = read(first).astype(np.float64)
+        for catalogue in others:
+            total += read(catalogue)
+        total /= len(self._catalogues)
+        return total.astype(np.float32)
+
+    def _update(self, weight: Parameter, box: Piece, lora: Lora, catalogue: Catalogue) -> Values:
         is_transposed, lead = weight.role is Role.TRANSPOSED_LINEAR, [0] * weight.is_expert
         inputs = len(lead) if is_transposed else len(box.shape) - 1
         outputs = [dim for dim in range(len(lead), len(box.shape)) if dim != inputs]
@@ -61,7 +74,7 @@ class TrainedWeights:
             """`dims` are the weight's, with None for LoRA's rank."""
             offset = tuple(0 if dim is None else box.offset[dim] for dim in dims)
             shape = tuple(lora.rank if dim is None else box.shape[dim] for dim in dims)
-            return self._read(Piece(name, self._parameters[name].shape, offset, shape))
+            return catalogue.read(Piece(name, self._parameters[name].shape, offset, shape))
 
         down_name, up_name = adapter_names(weight.name)
         down, up = factor(down_name, [*lead, None, inputs]), factor(up_name, [*lead, *outputs, None])
@@ -72,7 +85,7 @@ class TrainedWeights:
     def _read(self, box: Piece) -> Values:
         model = self._config.model
         if self._parameters[box.name].is_trained:
-            return self._catalogue.read(box)
+            return self._mean(lambda catalogue: catalogue.read(box))
         if model.pretrained:
             return read_piece(box, [self.open_base()], model.source.location)
         values = np.empty(box.shape, np.float32)

@@ -1,7 +1,8 @@
-"""Where each piece of a checkpoint's weights lies, for a reader that wants all of them."""
+"""Where each piece of a checkpoint's weights or moments lies, for a reader that wants all of them."""
 
 import functools
 from array import array
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -29,9 +30,10 @@ class Catalogue:
         # A row is the shard, the start, the CRC, where its running CRCs begin and end, the offset and the shape.
         self._rows = {piece.name: array("q") for piece in weights}
         shapes = {piece.name: piece.shape for piece in weights}
+        wants_moments = any(":" in name for name in shapes)
         for entry in files.entries(manifest.indexes):
             for plain in entry["pieces"]:
-                if ":" not in plain["piece"]["name"]:  # or it is optimizer state
+                if (":" in plain["piece"]["name"]) == wants_moments:
                     stored = from_plain(StoredPiece, plain)
                     if (piece := as_today(stored.piece, shapes)).name in shapes:
                         check_shape(piece, shapes[piece.name], str(files.manifest))
@@ -65,18 +67,19 @@ class Catalogue:
         self._rows[piece.name].extend((*row, *piece.offset, *piece.shape))
 
 
-def catalogue_of(output: Output, checkpoint: CheckpointId, weights: tuple[Piece, ...]) -> Catalogue:
-    """The last is kept, since an export and a download ask for one file after another."""
-    return _catalogue(output.root, checkpoint, CheckpointFiles(output, checkpoint).read_manifest(), weights)
+def catalogues_of(output: Output, checkpoints: Sequence[CheckpointId], weights: tuple[Piece, ...]) -> list[Catalogue]:
+    """The last are kept, since an export and a download ask for one file after another."""
+    manifests = tuple((found, CheckpointFiles(output, found).read_manifest()) for found in checkpoints)
+    return _catalogues(output.root, manifests, weights)
 
 
 def forget_catalogue() -> None:
     """So that the next reader checks the size and the header of each file again."""
-    _catalogue.cache_clear()
+    _catalogues.cache_clear()
 
 
 @functools.lru_cache(1)
-def _catalogue(
-    root: StoragePath, checkpoint: CheckpointId, manifest: Manifest, weights: tuple[Piece, ...]
-) -> Catalogue:
-    return Catalogue(CheckpointFiles(Output(root), checkpoint), manifest, weights)
+def _catalogues(
+    root: StoragePath, manifests: tuple[tuple[CheckpointId, Manifest], ...], weights: tuple[Piece, ...]
+) -> list[Catalogue]:
+    return [Catalogue(CheckpointFiles(Output(root), found), manifest, weights) for found, manifest in manifests]

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from everstep.workers.contract.architecture import Role
-from everstep.workers.contract.config import OptimizerPhase, RunConfig
+from everstep.workers.contract.config import OptimizerPhase, RunConfig, decays
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
 from everstep.workers.state.pieces import MOMENTS
@@ -37,9 +36,8 @@ class AdamW:
         self._groups: dict[bool, list[tuple[Tensor, ...]]] = {True: [], False: []}
         for part, gradient in zip(parts, engine.gradients(), strict=True):
             found, moments = part.parameter, (self._state[part.held.piece.of_moment(name).name] for name in MOMENTS)
-            decays = len(found.shape) > 1 and not found.name.endswith("bias") and found.role is not Role.SELECTION_BIAS
-            decays &= not config.model.architecture.lies_in(found, self._train.no_weight_decay)
-            self._groups[decays].append((part.master, gradient, *moments))
+            is_decayed = decays(found, config.model.architecture, self._train.no_weight_decay)
+            self._groups[is_decayed].append((part.master, gradient, *moments))
 
     def state(self) -> dict[str, Tensor]:
         return self._state
@@ -48,10 +46,10 @@ class AdamW:
         phase, engine = self._train.optimizer_phase(step), self._engine
         excess = max(1.0, (grad_norm + 1e-6) / phase.clip_grad_norm) if phase.clip_grad_norm else 1.0
         divisor = max(tokens, 1) * excess * engine.loss_scale.value
-        for decays, group in self._groups.items():
+        for is_decayed, group in self._groups.items():
             is_offloaded = any(weight.device != gradient.device for weight, gradient, *_ in group)
             for some in [[entry] for entry in group] if is_offloaded else filter(None, [group]):
-                self._apply(some, step, lr, divisor, phase if decays else replace(phase, weight_decay=0))
+                self._apply(some, step, lr, divisor, phase if is_decayed else replace(phase, weight_decay=0))
         engine.loss_scale.count_step()
 
     def _apply(
