@@ -129,6 +129,15 @@ class Step(_Answer):
     balance_loss: NotRequired[float]
     expert_load: NotRequired[float]
     loss_scale: NotRequired[float]
+    tokens_trained: NotRequired[int]
+    z_loss: NotRequired[float]
+    router_z_loss: NotRequired[float]
+    max_logit: NotRequired[float]
+    noise_scale: NotRequired[float]
+    source_losses: NotRequired[dict[str, float]]
+    eval_losses: NotRequired[dict[str, float]]
+    weight_norms: NotRequired[dict[str, float]]
+    grad_norms: NotRequired[dict[str, float]]
     metrics: NotRequired[dict[str, float]]
 
 

@@ -32,6 +32,7 @@ from everstep.workers.contract.errors import InputError
 __all__ = ["DEFAULT_URL", "Client", "Feed", "Json", "OnProgress", "UnreachableError"]
 
 Json = dict[str, Any]
+Spans = Sequence[tuple[int, int]]  # of batches, each with its first and its last
 
 _PAGE = 1000
 _RESTART_SECONDS = 300
@@ -125,9 +126,9 @@ class Client:
         """`devices` is as resources.devices in the spec."""
         return self._steer(job_id, "resize", {"devices": devices})
 
-    def update(self, job_id: str, settings: Mapping[str, Any], at_step: int | None = None) -> Job:
+    def update(self, job_id: str, settings: Mapping[str, Any], at_step: int | None = None, unskip: Spans = ()) -> Job:
         """Such as {"train.lr": 1e-4}. Its paths are the service's. Like each act, it only asks; see `outcome`."""
-        return self._steer(job_id, "update", {"set": settings, "at_step": at_step})
+        return self._steer(job_id, "update", {"set": settings, "at_step": at_step, "unskip": unskip})
 
     def upload_settings(self, job_id: str, settings: Mapping[str, Any], on_progress: OnProgress | None = None) -> Json:
         """For `update`, with any local data that the service cannot see uploaded."""
@@ -137,8 +138,8 @@ class Client:
         spec = JobSpec.model_validate(self._request("GET", f"{_job_path(job_id)}/spec"))
         return settings_for_service(self._transport, spec, settings, Path.cwd(), on_progress)
 
-    def rollback(self, job_id: str, to_step: int, skip: Sequence[tuple[int, int]] = ()) -> Job:
-        return self._steer(job_id, "rollback", {"to_step": to_step, "skip": skip})
+    def rollback(self, job_id: str, to_step: int, skip: Spans = (), unskip: Spans = ()) -> Job:
+        return self._steer(job_id, "rollback", {"to_step": to_step, "skip": skip, "unskip": unskip})
 
     def save_checkpoint(self, job_id: str) -> Job:
         return self._steer(job_id, "checkpoints")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, cast
 
 import typer
-from typer import Option
+from typer import Argument, Option
 
-from everstep.api.cli.options import AsJson, Settings, SpecFile, connect, print_columns, print_paragraphs
+from everstep.api.cli.options import AsJson, Settings, connect, print_columns, print_paragraphs
 
 if TYPE_CHECKING:
     from everstep.api.answers import PlannedProtection, PlanReport
@@ -18,11 +18,15 @@ app = typer.Typer()
 
 _COLUMNS = ("dp", "tp", "pp", "cp", "ep", "zero", "shards", "micro", "schedule", "recompute")
 _FIGURES = ("GB", "step s", "tokens/s", "mfu")
+_NO_NOISE_SCALE = (
+    "The run's last step has no gradient noise scale, so its critical batch size is not known. That needs "
+    "tracking.norms_every_steps above 0, several replicas or micro-batches, and more steps."
+)
 
 
 @app.command()
 def plan(
-    job: SpecFile,
+    job: Annotated[str, Argument(metavar="JOB", help="A spec file, or the output of a run.")],
     cluster: Annotated[
         str | None, Option(metavar="NxG:GPU", help="Such as 16x8:h100-80gb.  [default: the service's own cluster]")
     ] = None,
@@ -46,22 +50,27 @@ def plan(
 ) -> None:
     """Rank layouts by speed, with memory, days and cost. It needs only config.json.
 
+    On a run's output, it also says where more replicas stop paying.
     Exit 1 if no layout fits.
     """
     from everstep.service.planner.options import options_of_doctor, read_options
-    from everstep.service.runs.planning import for_a_plan, plan_report
-    from everstep.service.spec.loading import load_document, parse_spec
+    from everstep.service.runs.planning import for_a_plan, plan_report, run_to_plan
+    from everstep.service.spec.loading import document_of, load_document, parse_spec
 
     given = {"cluster": cluster, "tokens": tokens, "price": price, "bytes_per_parameter": bytes_per_parameter}
     given |= {"network_gbps": network_gbps, "link_gbps": link_gbps, "tflops": tflops, "top": top}
-    given["host_gb_per_gpu"] = host_gb_per_gpu
+    run = run_to_plan(job)
+    given |= {"host_gb_per_gpu": host_gb_per_gpu, "noise_scale": run.noise_scale if run else None}
     measured = options_of_doctor(doctor) if doctor else {}
     options = read_options({name: measured.get(name) if value is None else value for name, value in given.items()})
-    spec = parse_spec(for_a_plan(load_document(job, settings or ())), job.absolute().parent)
+    document = document_of(run.spec, job, settings or ()) if run else load_document(Path(job), settings or ())
+    spec = parse_spec(for_a_plan(document), Path(job).absolute().parent)
     if cluster is None:
         report = connect().plan(spec.plain(), **options.model_dump())
     else:
         report = cast("PlanReport", dataclasses.asdict(plan_report(spec, options)))
+    if run and not run.noise_scale:
+        report["notes"].append(_NO_NOISE_SCALE)
     print(json.dumps(report)) if as_json else _print_report(report)
     raise typer.Exit(0 if report["layouts"] else 1)
 

@@ -17,19 +17,25 @@ if TYPE_CHECKING:
     from everstep.api.client import Client
 
 app = typer.Typer()
+Unskipped = Annotated[list[str] | None, typer.Option(metavar="A-B", help="Skipped batches to train after all.")]
 
 
 @app.command()
 def update(
     job_id: JobId,
-    settings: Annotated[list[str], typer.Option("--set", metavar="FIELD=VALUE", help="Such as train.lr=1e-4.")],
+    settings: Annotated[
+        list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Such as train.lr=1e-4.")
+    ] = None,
     at_step: Annotated[int | None, typer.Option(min=1, help="By default the next that has not been made.")] = None,
+    unskip: Unskipped = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the rate, schedule, length, batch size or mixture of a job, from some step on."""
+    """Change the rate, optimizer settings, length, batch size or mixture of a job, from some step on."""
     from everstep.api.cli.display import showing_transfers
     from everstep.service.spec.documents import parse_value
 
+    if not (settings := settings or []) and not unskip:
+        raise InputError("there is nothing to change. Give --set FIELD=VALUE, or --unskip A-B.")
     if strange := next((setting for setting in settings if "=" not in setting[1:]), None):
         raise InputError(f"--set {strange} has no field and value. Write it as --set train.lr=3e-4.")
     values = {field: parse_value(field, text) for field, _, text in (setting.partition("=") for setting in settings)}
@@ -37,7 +43,7 @@ def update(
     if any(field.startswith("data") for field in values):
         with showing_transfers() as show:
             values = client.upload_settings(job_id, values, show)
-    _print(_outcome(client, client.update(job_id, values, at_step)), as_json)
+    _print(_outcome(client, client.update(job_id, values, at_step, _spans("--unskip", unskip))), as_json)
 
 
 @app.command()
@@ -45,11 +51,12 @@ def rollback(
     job_id: JobId,
     to_step: Annotated[int, typer.Option(min=0, help="That of a checkpoint, or 0.")],
     skip: Annotated[list[str] | None, typer.Option(metavar="A-B", help="Batches to leave out.")] = None,
+    unskip: Unskipped = None,
     as_json: AsJson = False,
 ) -> None:
     """Go back to a checkpoint, and set all later steps aside."""
-    spans, client = [_span(text) for given in skip or () for text in given.split(",")], connect()
-    _print(_outcome(client, client.rollback(job_id, to_step, spans)), as_json)
+    spans, client = (_spans("--skip", skip), _spans("--unskip", unskip)), connect()
+    _print(_outcome(client, client.rollback(job_id, to_step, *spans)), as_json)
 
 
 @app.command()
@@ -95,9 +102,13 @@ def _set_pin(job_id: str, step: int | None, is_pinned: bool, as_json: bool) -> N
     print(json.dumps(found) if as_json else f"Step {step} is {'' if is_pinned else 'no longer '}pinned.")
 
 
-def _span(text: str) -> tuple[int, int]:
+def _spans(option: str, given: list[str] | None) -> list[tuple[int, int]]:
+    return [_span(option, text) for texts in given or () for text in texts.split(",")]
+
+
+def _span(option: str, text: str) -> tuple[int, int]:
     if not (found := re.fullmatch(r"\s*(\d+)\s*(?:-\s*(\d+)\s*)?", text)):
-        raise InputError(f"--skip is {text}. Give the first and the last batch, such as 120-135.")
+        raise InputError(f"{option} is {text}. Give the first and the last batch, such as 120-135.")
     return int(found[1]), int(found[2] or found[1])
 
 

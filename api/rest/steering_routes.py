@@ -16,16 +16,21 @@ from everstep.service.operations.jobs import Jobs
 from everstep.service.spec.fields import Count, CountOrZero
 
 StepInPath = Annotated[int, Path(ge=1, lt=2**53)]
+Unskipped = Annotated[
+    list[tuple[Count, Count]], Field(max_length=1000, description="[first, last] skipped batches to train after all.")
+]
 
 
 class Update(BaseModel, extra="forbid"):
-    set: Annotated[dict[str, Any], Field(min_length=1, description='Such as {"train.lr": 1e-4}.')]
+    set: Annotated[dict[str, Any], Field(description='Such as {"train.lr": 1e-4}.')] = {}
     at_step: Annotated[Count | None, Field(description="By default the next that has not been made.")] = None
+    unskip: Unskipped = []
 
 
 class Rollback(BaseModel, extra="forbid"):
     to_step: CountOrZero
     skip: Annotated[list[tuple[Count, Count]], Field(max_length=1000, description="[first, last] batches.")] = []
+    unskip: Unskipped = []
 
 
 class Profile(BaseModel, extra="forbid"):
@@ -39,13 +44,13 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     def update_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Adds an entry to the spec's `changes`. The event `updated` follows, or `refused`."""
         asked = read_json_or_yaml(body, Update)
-        return job_answer(steering.update(jobs, job_id, asked.set, asked.at_step, caller), caller)
+        return job_answer(steering.update(jobs, job_id, asked.set, asked.at_step, caller, asked.unskip), caller)
 
     @router.post("/rollback", openapi_extra=takes(Rollback, or_yaml=True))
     def roll_back_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Goes back to a checkpoint. The event `rolled_back` follows, or `refused`."""
         asked = read_json_or_yaml(body, Rollback)
-        return job_answer(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller), caller)
+        return job_answer(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller, asked.unskip), caller)
 
     @router.get("/checkpoints")
     def list_checkpoints(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[answers.Checkpoint]:

@@ -56,6 +56,9 @@ class CheckpointCommitter:
     def newest_step(self) -> int:
         return newest.step if (newest := self.newest) else 0
 
+    def has_checkpoint_until(self, step: int) -> bool:
+        return any(found.step <= step for found in self._usable())
+
     @property
     def committing_step(self) -> int:
         return max((step for step, commit in self._commits if not commit.done()), default=0)

@@ -74,7 +74,8 @@ class Controller:
         self._output_lock = runtime.lock_output(output)
         self._generations = generations = WatchedGenerations(output, config.run_id)
         self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
-        retention = RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps)
+        rolls_back = settings.on_spike == "rollback"
+        retention = RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps, rolls_back)
         self._committer = committer = CheckpointCommitter(runtime, config, retention, generations, journal)
         self._recorder = recorder = StatusRecorder(
             runtime, config, settings, journal, generations, committer.newest_step
@@ -92,7 +93,7 @@ class Controller:
         self._faults = FaultHandler(sources, placement, self._device_health, recorder, clock, settings.skips_non_finite)
         self._standbys = Standbys(self._fleet, placement, recorder, runtime, settings.epoch)
         self._requests = Requests(self._fleet, committer, journal)
-        self._spikes = SpikeHandler(settings.on_spike, output, sources, journal)
+        self._spikes = SpikeHandler(settings.on_spike, settings.max_rollbacks, output, sources, journal)
         self._source: Source | None = None  # which PLANNING hands to LAUNCHING or FINISHING
         self._diagnosis: Diagnosis | None = None  # which RECOVERING acts on
         self._generation: Generation | None = None
@@ -493,7 +494,9 @@ class Controller:
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
         self._recorder.launched(generation, protection)
         prepared, verified_step = self._standbys.hand_over(chosen, self._inventories), self._recorder.verified_step
-        launches = generation.launches(protection, node_protections, self._inventories, verified_step, prepared)
+        launches = generation.launches(
+            protection, node_protections, self._inventories, verified_step, prepared, self._settings.norms_every_steps
+        )
         self._recorder.update(workers=generation.workers(self._fleet.call("launch", launches)))
 
     def _finish(self) -> State:

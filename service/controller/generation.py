@@ -135,6 +135,7 @@ class Generation:
         inventories: Mapping[str, Inventory],
         verified_step: int,
         prepared: str = "",
+        norms_every_steps: int = 0,
     ) -> dict[str, list[Any]]:
         """Returns the arguments of each agent's `launch`, by node."""
         if isinstance(self.source.state, SnapshotSource):
@@ -155,6 +156,7 @@ class Generation:
             fallback=self.source.fallback,
             devices_by_node=tuple((node.id, node.devices) for node in self.plan.nodes if self.runs_own_code),
             restarts=self._restarts,
+            norms_every_steps=norms_every_steps,
             prepared=prepared,
         )
         return {node_id: [launch, assignments[node_id], node_protections[node_id]] for node_id in self.node_ids}

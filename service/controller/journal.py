@@ -4,6 +4,7 @@ Files are written in the background. Only a commit or a launch waits for them, s
 """
 
 import contextlib
+import dataclasses
 import threading
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +18,11 @@ from everstep.workers.storage.json_lines import LineWriter, read_lines
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.path import StoragePath
 
-_SELDOM = ("eval_loss", "balance_loss", "expert_load", "loss_scale", "metrics")  # left out of a step that has none
+# Left out of a step that has none.
+_SELDOM = {field.name for field in dataclasses.fields(StepRecord) if field.default is None} - {
+    "mfu",
+    "peak_memory_bytes",
+}
 _FLUSH_SECONDS = 0.2
 _STORE_FLUSH_SECONDS = 30.0  # each flush makes objects there, so only an event is written sooner
 _STORE_FLUSH_ENTRIES = 500  # well below what agents tell again to the controller that replaces this one

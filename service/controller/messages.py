@@ -37,6 +37,8 @@ class ControllerSettings:
     tracking: TrackingSpec | None = None
     milestone_every_steps: int | None = None
     on_spike: str = "alert"
+    max_rollbacks: int = 0
+    norms_every_steps: int = 0
     compiles: bool = False
     withheld_logins: tuple[Login, ...] = ()
     resume_command: tuple[str, ...] = ()

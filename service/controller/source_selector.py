@@ -8,11 +8,12 @@ from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.recovery.sources import Source, choose_source
 from everstep.service.runs.records import write_run
+from everstep.service.spec.changes import merged
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.reports import Inventory
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId, SnapshotSource
-from everstep.workers.data.batches import batch_of_step, without_batch_of
+from everstep.workers.data.batches import batch_of_step
 from everstep.workers.records.run_record import RunRecord, require_record
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
@@ -56,15 +57,38 @@ class SourceSelector:
     def skip_batch(self, step: int, why: str = "it is not finite") -> None:
         """Stores the skip with the run. If that fails, the batch comes again, and so does this."""
         assert isinstance(self.config, RunConfig)
-        output, data = self._output, self.config.data
-        config = dataclasses.replace(self.config, data=without_batch_of(data, step))
+        batch = batch_of_step(self.config.data, step)
+        with contextlib.suppress(OSError, InputError):
+            self._store_skip(batch, batch)
+            self._recorder.skipped(step, batch, why)
+
+    def can_go_back_to(self, step: int) -> bool:
+        assert isinstance(self.config, RunConfig)
+        return self.config.fork is None or self._committer.has_checkpoint_until(step)
+
+    def roll_back(self, step: int, skip_until_step: int) -> None:
+        """Abandons the steps after `step`, and skips batches from there on. If that fails, the spike comes again."""
+        assert isinstance(self.config, RunConfig)
+        span = batch_of_step(self.config.data, step + 1), batch_of_step(self.config.data, skip_until_step)
+        skips = []
         with contextlib.suppress(OSError, InputError):
             self._generations.check_current()
-            spec = require_record(output).spec
-            spec["data"]["skip"] = [list(span) for span in config.data.skip]
-            write_run(output, RunRecord(spec, config))
-            self.config = config
-            self._recorder.skipped(step, batch_of_step(data, step), why)
+            # The claim comes first, or a state that has trained on the skipped batches could be resumed.
+            generation = self._generations.claim(step, rollback=f"spike at batch {span[0]}")
+            with contextlib.suppress(OSError, InputError):
+                self._store_skip(*span)
+                skips.append(span)
+            self._recorder.rolled_back(generation, step, skips)
+
+    def _store_skip(self, first: int, last: int) -> None:
+        assert isinstance(self.config, RunConfig)
+        skips = merged([*self.config.data.skip, (first, last)])
+        config = dataclasses.replace(self.config, data=dataclasses.replace(self.config.data, skip=skips))
+        self._generations.check_current()
+        spec = require_record(self._output).spec
+        spec["data"]["skip"] = [list(span) for span in skips]
+        write_run(self._output, RunRecord(spec, config))
+        self.config = config
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
         """Returns the newest state that may be used, or None while it is too soon to say."""

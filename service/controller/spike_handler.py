@@ -7,17 +7,23 @@ from typing import Any
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.domain.events import ROLLED_BACK
+from everstep.service.recovery.cadence import STEPS_AROUND_A_SPIKE
 from everstep.workers.contract.reports import Spike
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
 
-_MOST_SKIPS_IN_A_ROW = 20  # beyond which the model is to blame, and not the data
+_MOST_SKIPS_IN_A_ROW = 20  # beyond which the data has changed, or a whole stretch of it is bad
 _NAMES = {"loss": "loss", "grad_norm": "gradient norm"}
 _OUTCOMES = {
     "alert": "It was trained.",
     "skip": "It is skipped.",
+    "rollback": "The run goes back to before it.",
     "suspend": "The job is suspended before it. A resume trains it, and `everstep rollback --skip` leaves it out.",
 }
+_FOR_DAMAGED_WEIGHTS = (
+    "The job is suspended before it. Use `everstep rollback` to go back to earlier weights, and `everstep update` to "
+    "lower train.lr. A resume trains on from here."
+)
 
 
 def accepted_batch(events: Iterable[Mapping[str, Any]]) -> int:
@@ -34,11 +40,15 @@ def accepted_batch(events: Iterable[Mapping[str, Any]]) -> int:
 
 
 class SpikeHandler:
-    def __init__(self, policy: str, output: Output, sources: SourceSelector, journal: Journal) -> None:
-        self._policy, self._sources, self._journal = policy, sources, journal
+    def __init__(
+        self, policy: str, max_rollbacks: int, output: Output, sources: SourceSelector, journal: Journal
+    ) -> None:
+        self._policy, self._max_rollbacks, self._sources, self._journal = policy, max_rollbacks, sources, journal
         self.stops_trainers = policy != "alert"
         self.suspension: str | None = None  # why
-        self.accepted_batch = accepted_batch(read_lines(output.events) if self.stops_trainers else ())
+        events = list(read_lines(output.events)) if self.stops_trainers else []
+        self.accepted_batch = accepted_batch(events)
+        self._rollbacks = sum(event["kind"] == "spike" and event["action"] == "rollback" for event in events)
         self._last_step = self._in_a_row = 0
 
     def handle(self, spike: Spike) -> None:
@@ -47,17 +57,50 @@ class SpikeHandler:
         self._in_a_row = self._in_a_row + 1 if follows_last else 1
         if spike.is_applied and self._in_a_row > _MOST_SKIPS_IN_A_ROW:
             return
-        action = "suspend" if self._policy == "skip" and self._in_a_row > _MOST_SKIPS_IN_A_ROW else self._policy
-        worst = spike.rows[0]
-        message = (
-            f"Batch {spike.batch}, at step {spike.step}, has a {_NAMES[spike.figure]} of {spike.value:.3g}, where "
-            f"{spike.usual:.3g} is usual. Its worst row is from {', '.join(worst.documents[:3])}, and begins "
-            f"{worst.text[:60]!r}. {_OUTCOMES[action]}"
-        )
+        back_to, blames_weights = spike.step - 1 - STEPS_AROUND_A_SPIKE, spike.trial.blames_weights
+        action = self._action(spike, back_to)
+        outcome = _FOR_DAMAGED_WEIGHTS if blames_weights and action == "suspend" else _OUTCOMES[action]
+        if (self._policy, action, blames_weights) == ("rollback", "suspend", True):
+            is_spent = self._rollbacks >= self._max_rollbacks
+            lack = (
+                f"health.max_rollbacks of {self._max_rollbacks} is used up" if is_spent else "No earlier state is left"
+            )
+            outcome = f"{lack}. {outcome}"
+        message = f"{_finding(spike)} {outcome}"
         details = {name: getattr(spike, name) for name in ("batch", "figure", "value", "usual")}
-        rows = [dataclasses.asdict(row) for row in spike.rows]
-        self._journal.event("spike", spike.step, message, action=action, **details, rows=rows)
+        details |= {
+            "blames": "weights" if blames_weights else "data",
+            "rows": list(map(dataclasses.asdict, spike.rows)),
+        }
+        self._journal.event("spike", spike.step, message, action=action, **details)
         if action == "skip":
             self._sources.skip_batch(spike.step, "it is a spike")
+        elif action == "rollback":
+            self._rollbacks += 1
+            self._sources.roll_back(back_to, skip_until_step=spike.step + STEPS_AROUND_A_SPIKE)
         elif action == "suspend":
             self.suspension = message
+
+    def _action(self, spike: Spike, back_to: int) -> str:
+        """A bad batch has not been applied, so there is nothing to go back for. No skip mends damaged weights."""
+        if spike.is_applied or self._policy == "suspend":
+            return "alert" if spike.is_applied else "suspend"
+        if not spike.trial.blames_weights:
+            return "skip" if self._in_a_row <= _MOST_SKIPS_IN_A_ROW else "suspend"
+        may_go_back = self._policy == "rollback" and self._rollbacks < self._max_rollbacks
+        return "rollback" if may_go_back and self._sources.can_go_back_to(back_to) else "suspend"
+
+
+def _finding(spike: Spike) -> str:
+    trial, figure = spike.trial, _NAMES[spike.figure]
+    found = (
+        f"Batch {spike.batch}, at step {spike.step}, has a {figure} of {spike.value:.3g}, where {spike.usual:.3g} is "
+        "usual."
+    )
+    if trial.blames_weights:
+        return (
+            f"{found} The weights are damaged, and the data is not at fault: batch {trial.batch} now has "
+            f"{trial.value_now:.3g} too, and had {trial.value_then:.3g} on earlier weights."
+        )
+    worst = spike.rows[0]
+    return f"{found} Its worst row is from {', '.join(worst.documents[:3])}, and begins {worst.text[:60]!r}."

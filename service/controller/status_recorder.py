@@ -11,7 +11,7 @@ from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.messages import ControllerSettings
 from everstep.service.controller.runtime import Runtime
-from everstep.service.domain.events import QUARANTINED, SKIPPED, Cause
+from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SKIPPED, Cause
 from everstep.service.domain.job_state import JobState, JobStatus, Worker
 from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.health.quarantine import Strike, quarantine_message
@@ -35,7 +35,11 @@ from everstep.workers.storage.json_lines import read_last_line
 _STEP_LOG_SECONDS = 10
 _MOST_STANDBY_EVENTS = 5
 _LARGEST_LOSS = 700  # whose exponential a float holds
-_TRACKED = ("loss", "grad_norm", "lr", "mfu", "balance_loss", "expert_load", "loss_scale")
+_TRACKED = (
+    *("loss", "grad_norm", "lr", "mfu", "balance_loss", "expert_load", "loss_scale"),
+    *("tokens_trained", "z_loss", "router_z_loss", "max_logit", "noise_scale"),
+)
+_TRACKED_BY_NAME = {"source_losses": "source_loss", "weight_norms": "weight_norm", "grad_norms": "grad_norm"}
 _TIERS = {Tier.MEMORY: "memory", Tier.PEER: "a peer's copy", Tier.STORAGE: "storage"}
 
 
@@ -142,9 +146,12 @@ class StatusRecorder:
             is_finite = result.loss < _LARGEST_LOSS
             figures = {"loss": result.loss, "perplexity": math.exp(result.loss)} if is_finite else {}
             told = "{loss:.4f}, and perplexity {perplexity:,.2f}".format(**figures) if is_finite else str(result.loss)
-            message = f"After step {result.step}, held-out loss is {told}."
-            self._journal.event("evaluation", result.step, message, **figures, tokens=result.tokens)
+            each = ", ".join(f"{name} {loss:.4f}" for name, loss in (result.sets or {}).items())
+            message = f"After step {result.step}, held-out loss is {told}." + f" By set: {each}." * bool(each)
+            sets = {"sets": result.sets} if result.sets else {}
+            self._journal.event("evaluation", result.step, message, **figures, tokens=result.tokens, **sets)
             if self._trackers:
+                figures |= {f"{name}/loss": loss for name, loss in (result.sets or {}).items()}
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
 
     def worker_news(self, news: WorkerStarted | WorkerFailed) -> None:
@@ -244,6 +251,13 @@ class StatusRecorder:
         message = f"Batch {batch} is left out for good, as {why}. Step {step} gets the next."
         self._event(SKIPPED, message, batch=batch)
 
+    def rolled_back(self, generation: int, step: int, skips: Sequence[tuple[int, int]]) -> None:
+        details = {"skip": list(map(list, skips)), "from_step": self._status.step}
+        self.furthest_step, self.verified_step = step, min(step, self.verified_step)
+        self.update(generation=generation, step=step, loss=None)
+        without = "".join(f", without batches {first} to {last}" for first, last in skips)
+        self._event(ROLLED_BACK, f"After a spike, the run goes back to step {step}{without}.", **details)
+
     def waiting(self, reason: str) -> None:
         if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
             self.update(state=JobState.QUEUED, reason=reason)
@@ -281,6 +295,8 @@ class StatusRecorder:
             figures = (record.metrics or {}) | {name: getattr(record, name) for name in _TRACKED}
             figures["tokens_per_second"] = record.tokens / record.seconds or None
             known = {f"train/{name}": value for name, value in figures.items() if value is not None}
+            for field, group in _TRACKED_BY_NAME.items():
+                known |= {f"{group}/{name}": value for name, value in (getattr(record, field) or {}).items()}
             self._trackers.log(record.step, record.time, known)
 
     def _event(self, kind: str, message: str, **details: Any) -> None:

@@ -69,6 +69,7 @@ class Operation:
     step: int | None = None  # from which an update holds, or to which a rollback goes
     settings: dict[str, Any] | None = None
     skip: tuple[tuple[int, int], ...] = ()
+    unskip: tuple[tuple[int, int], ...] = ()  # skipped batches that lie ahead, and are to be trained after all
     steps: int = 0  # to profile
     revives: bool = False  # a job that had failed or been cancelled, and that must not train if this is refused
 

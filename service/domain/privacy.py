@@ -18,8 +18,8 @@ _FOR_THE_OWNER = "The job's owner and admins see the details."
 _PUBLIC_FIELDS = {
     *("time", "kind", "step", "act", "user", "job", "generation", "layout", "devices", "path"),
     *("cause", "rank", "node_id", "device", "after", "lifted", "source", "seconds", "steps_lost"),
-    *("batch", "figure", "value", "usual", "action", "loss", "perplexity", "tokens"),
-    *("at_step", "set", "skip", "from_step", "abandoned"),
+    *("batch", "figure", "value", "usual", "action", "blames", "loss", "perplexity", "tokens", "sets"),
+    *("at_step", "set", "skip", "unskip", "from_step", "abandoned"),
 }
 _PUBLIC_EVIDENCE = {
     *("exit_status", "ranks", "suspects", "repeats", "nvml", "notice", "lost_nodes", "links", "left_out", "epoch"),

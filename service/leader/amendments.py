@@ -14,16 +14,17 @@ from everstep.service.domain.events import ROLLED_BACK, Entry, service_event
 from everstep.service.domain.job_state import DesiredState, Operation, OperationKind
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import (
-    POINTS_OF_A_BRANCH,
     abandon_in_earlier_jobs,
     exported_checkpoint,
     run_columns,
 )
 from everstep.service.runs.resolving import Resolved, record_run, resolve
-from everstep.service.spec.changes import with_change, with_skips
+from everstep.service.runs.skips import taking_back_skips
+from everstep.service.spec.changes import Skips, with_change, with_skips
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store.database import OUTAGES
+from everstep.service.store.histories import POINTS_OF_A_BRANCH
 from everstep.service.store.store import Change, Job, Store
 from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
 from everstep.workers.data.parts import Tokenising
@@ -43,6 +44,7 @@ class _Amendment:
     spec: JobSpec
     made: int  # the steps that stay
     at_step: int  # from which an update holds
+    unskip: Skips = ()
 
 
 def check_next_operation(jobs: Jobs, job: Job, how: Tokenising) -> None:
@@ -113,15 +115,16 @@ def _amendment(spec: JobSpec, made: int, operation: Operation, output: Output) -
         back_to = find_checkpoint(output, operation.step, "to_step").step if operation.step else 0
         if back_to > made:
             raise InputError(f"to_step is {back_to}, but an earlier operation takes the run back to step {made}.")
-        return _Amendment(with_skips(spec, operation.skip), back_to, back_to + 1)
+        return _Amendment(with_skips(spec, operation.skip), back_to, back_to + 1, operation.unskip)
     at_step = operation.step or made + 1
     earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
-    spec = with_change(spec, at_step, operation.settings or {}, Path.cwd())
-    return _Amendment(spec, made if at_step > made else max(earlier, default=0), at_step)
+    spec = with_change(spec, at_step, operation.settings, Path.cwd()) if operation.settings else spec
+    return _Amendment(spec, made if at_step > made else max(earlier, default=0), at_step, operation.unskip)
 
 
 def _resolved(store: Store, amendment: _Amendment, output: Output, how: Tokenising, goes_back: bool) -> Resolved:
     resolved = resolve(amendment.spec, store.cluster.view().nodes, how, made=amendment.made)
+    resolved = taking_back_skips(resolved, amendment.unskip, amendment.made)
     if goes_back and amendment.made:
         check_whole(output, amendment.made)
     return resolved
@@ -156,8 +159,9 @@ def _carry_out(
         entries += service_event(ROLLED_BACK, back_to, _why_back(operation, amendment), **details)
     if operation.kind is OperationKind.UPDATE:
         what = ", ".join(f"{field} to {shown(value)}" for field, value in (operation.settings or {}).items())
-        message = f"{operation.user} set {what}, from step {amendment.at_step} on."
-        entries += service_event("updated", back_to, message, at_step=amendment.at_step, set=operation.settings)
+        deeds = [f"set {what}, from step {amendment.at_step} on"] * bool(what) + _taken_back(operation)
+        details = {"at_step": amendment.at_step, "set": operation.settings or {}, "unskip": operation.unskip}
+        entries += service_event("updated", back_to, f"{operation.user} {', and '.join(deeds)}.", **details)
     if back_to or goes_back:
         entries += _notice_entries(resolved.notices, back_to)
     logged = _logged(output, operation, entries)
@@ -175,7 +179,12 @@ def _why_back(operation: Operation, amendment: _Amendment) -> str:
         passed = f"The job had passed step {amendment.at_step} before it could stop"
         return f"{passed}, so it goes back to step {amendment.made}."
     without = "".join(f", without batches {first} to {last}" for first, last in operation.skip)
-    return f"{operation.user} rolled the run back to step {amendment.made}{without}."
+    deeds = [f"rolled the run back to step {amendment.made}{without}", *_taken_back(operation)]
+    return f"{operation.user} {', and '.join(deeds)}."
+
+
+def _taken_back(operation: Operation) -> list[str]:
+    return [f"took back the skip of batches {first} to {last}" for first, last in operation.unskip]
 
 
 def _remove_abandoned_model(output: Output, back_to: int) -> None:

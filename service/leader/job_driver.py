@@ -10,7 +10,7 @@ from everstep.service.cluster import actors
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.controller.actor import ControllerHandle, ControllerLostError
 from everstep.service.controller.messages import Directives
-from everstep.service.domain.events import SKIPPED, Entry, service_event
+from everstep.service.domain.events import ROLLED_BACK, SKIPPED, Entry, service_event
 from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
 from everstep.service.leader.next_controller import JournalRecovery, controller_settings, discard_journal
 from everstep.service.leader.preparation import Preparation
@@ -253,10 +253,7 @@ class JobDriver:
         report = self._controller.exchange(directives, job.journal_cursor)
         if report is None:
             return
-        entries = [pardoned(self._store, job, entry) for entry in report.entries if entry.number > job.journal_cursor]
-        if skipped := [entry.record["batch"] for entry in entries if entry.record.get("kind") == SKIPPED]:
-            spans = [(batch, batch) for batch in skipped]
-            self._store.change(job, lambda now: Change(columns={"spec": with_skips(now.spec, spans).plain()}))
+        entries = self._taken_in(job, [entry for entry in report.entries if entry.number > job.journal_cursor])
         if report.status.state.is_active:
             self._store.update(job, report.status, entries)
             if report.crash:
@@ -268,6 +265,15 @@ class JobDriver:
         else:
             self._end(job, report.status, entries, report.suspends_itself)
 
+    def _taken_in(self, job: Job, entries: Sequence[Entry]) -> list[Entry]:
+        """A controller's entries, as they are to be stored. What it has skipped joins the job's spec."""
+        records = [entry.record for entry in entries]
+        spans = [(record["batch"],) * 2 for record in records if record.get("kind") == SKIPPED]
+        spans += [span for record in records if record.get("kind") == ROLLED_BACK for span in record["skip"]]
+        if spans:
+            self._store.change(job, lambda now: Change(columns={"spec": with_skips(now.spec, spans).plain()}))
+        return [pardoned(self._store, job, entry) for entry in entries]
+
     def _lose_controller(self, job: Job, how: str) -> None:
         self._store.confirm_lead()  # to a leader that was frozen, every controller seems silent
         actors.end_actors(actors.controller_names(job.id))
@@ -278,7 +284,7 @@ class JobDriver:
             if job.wish is DesiredState.CANCEL:
                 self._end_without_controller(job, JobState.CANCELLED, None)
             return
-        entries = [pardoned(self._store, job, entry) for entry in recovery.entries.result()]
+        entries = self._taken_in(job, recovery.entries.result())
         # What those generations made is this job's own, even if no controller lives to tell of them.
         generation = max([job.status.generation, *(entry.record.get("generation", 0) for entry in entries)])
         job = dataclasses.replace(job, status=dataclasses.replace(job.status, generation=generation))

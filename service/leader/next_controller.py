@@ -46,6 +46,8 @@ def controller_settings(
         compiles=job.spec.parallel.compile is True,
         milestone_every_steps=job.spec.checkpoint.keep_every_steps,
         on_spike=job.spec.health.on_spike,
+        max_rollbacks=job.spec.health.max_rollbacks,
+        norms_every_steps=job.spec.tracking.norms_every_steps,
         tracking=job.spec.tracking,
         withheld_logins=owner.withheld_logins,
         resume_command=job.spec.restart_command,

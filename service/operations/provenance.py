@@ -7,6 +7,7 @@ from typing import Any
 
 from everstep.service.domain.events import ROLLED_BACK, service_event
 from everstep.service.domain.job_state import JobState, WrongStateError
+from everstep.service.store.histories import POINTS_OF_A_BRANCH
 from everstep.service.store.store import Job, Store
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.records.run_record import read_any_record, require_config
@@ -15,7 +16,6 @@ from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.output import Output
 
-POINTS_OF_A_BRANCH = 300
 _EXPORT_LABEL = "everstep.json"
 
 

@@ -21,6 +21,7 @@ from everstep.service.domain.job_state import (
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
+from everstep.service.runs.skips import check_skips_lie_ahead
 from everstep.service.spec.changes import with_change, with_skips
 from everstep.service.store.store import Change, Job, TakenError, acts_column
 from everstep.workers.contract.errors import InputError
@@ -31,6 +32,7 @@ from everstep.workers.storage.output import Output
 
 _HOLD_SECONDS = 24 * 3600  # for an operation that waits while the service is down
 _MOST_OPERATIONS = 20
+Spans = Sequence[tuple[int, int]]
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,9 @@ class StoredCheckpoint:
     time: float | None
 
 
-def update(jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | None, caller: User) -> Job:
+def update(
+    jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | None, caller: User, unskip: Spans = ()
+) -> Job:
     """Without `at_step`, from the first step that has not been made when the trainers stop."""
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "updated")
@@ -53,16 +57,21 @@ def update(jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | 
                 f"Use {made + 1} or later, or roll back first."
             )
         spec = job.spec
-        for earlier in (operation for operation in job.acts if operation.kind is OperationKind.UPDATE):
+        for earlier in (operation for operation in job.acts if operation.settings):
             spec = with_change(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
-        jobs.check(with_change(spec, at_step or made + 1, settings, Path.cwd()), jobs.owner_of(job), made=made)
-        operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings))
+        if settings or not unskip:
+            spec = with_change(spec, at_step or made + 1, settings, Path.cwd())
+        elif at_step:
+            raise InputError("at_step is given, but nothing is set. A skip is taken back at once, so leave it out.")
+        jobs.check(spec, jobs.owner_of(job), made=made)
+        check_skips_lie_ahead(output, unskip, made)
+        operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))
         for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
         return _ask(jobs, job, operation)
 
 
-def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Sequence[tuple[int, int]], caller: User) -> Job:
+def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Spans, caller: User, unskip: Spans = ()) -> Job:
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "rolled back")
         jobs.require_output(job)
@@ -70,7 +79,8 @@ def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Sequence[tuple[int, i
             raise InputError(f"to_step is 0, but job {job.id} is a fork, and has no initial weights. Fork again.")
         checkpoint = find_checkpoint(output, to_step, "to_step") if to_step else None
         jobs.check(with_skips(job.spec, skip), jobs.owner_of(job), made=to_step)
-        operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, skip=tuple(skip))
+        check_skips_lie_ahead(output, unskip, to_step, skip)
+        operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, None, tuple(skip), tuple(unskip))
         if checkpoint:
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
         return _ask(jobs, job, operation)

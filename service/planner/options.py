@@ -35,6 +35,8 @@ class PlanOptions(BaseModel):
     """The cluster to plan for, such as 16x8:h100-80gb. Defaults to the live one."""
     tokens: TokenCount | None = None
     """The budget, such as 15T or 3e11. By default that of train.steps."""
+    noise_scale: Annotated[float, Field(gt=0, le=1e18)] | None = None
+    """A step's `noise_scale`, in tokens. With it, the plan says where more replicas stop paying."""
     price: Annotated[float, Field(ge=0, le=1e6)] | None = None
     """Dollars for one device and hour."""
     network_gbps: Rate | None = None

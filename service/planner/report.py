@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from everstep.service.planner import advice
 from everstep.service.planner.calibration import calibrated
+from everstep.service.planner.critical_batch import on_critical_batch
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import USABLE_GPU_MEMORY
 from everstep.service.planner.memory import memory_of, resident_bytes
@@ -89,6 +90,8 @@ def report_on(
             f"On {fewer.layout.devices:,} devices, {fewer.layout} takes {fewer.time.total:.3g} s a step, for much less "
             "money. Set resources.devices, or a larger train.global_batch_size."
         )
+    if found and options.noise_scale:
+        notes += on_critical_batch(options.noise_scale, demand.global_batch_size, demand.seq_len, found[0].layout.dp)
     if options.state_bytes:
         notes.append("Memory is for the given bytes of a parameter. `runs_in_everstep` goes by the engine's own.")
     notes += [*advice.on_precision(demand.precision, cluster.machine.device), *advice.on_speed(usual.machine)]

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 _DEVICE_SECONDS_BETWEEN_FAULTS = 54 * 86400 * 16384 / 419
 _LONGEST_ASSUMED_CALM_SECONDS = 3 * 3600
 SHORTEST_INTERVAL_SECONDS = 30.0
+STEPS_AROUND_A_SPIKE = 10  # whose batches a rollback skips, on each side
 LONGEST_INTERVAL_SECONDS = 1800.0
 
 
@@ -27,6 +28,7 @@ _PERIODS_KEPT = 2
 class RetentionPolicy:
     newest: int = 3
     milestone_every_steps: int | None = None
+    rolls_back_spikes: bool = False
 
 
 def steps_to_keep(seconds_by_step: Mapping[int, float], retention: RetentionPolicy, verified_step: int) -> set[int]:
@@ -34,6 +36,8 @@ def steps_to_keep(seconds_by_step: Mapping[int, float], retention: RetentionPoli
     steps, every = sorted(seconds_by_step), retention.milestone_every_steps
     kept = {*steps[-retention.newest :], *(step for step in steps if every and step % every == 0)}
     kept.update([step for step in steps if step <= verified_step][-1:])  # where a replay that differs sends the job
+    if retention.rolls_back_spikes:
+        kept.update([step for step in steps if step <= steps[-1] - STEPS_AROUND_A_SPIKE][-1:])
     for period in _PERIODS_SECONDS:
         last_of_each = {max(0, seconds_by_step[step]) // period: step for step in steps}
         kept.update(sorted(last_of_each.values())[-_PERIODS_KEPT - 1 :])

@@ -1,6 +1,7 @@
 """From a spec to a plan's report. Of all that the spec names, only the model's config.json is read."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -15,8 +16,28 @@ from everstep.service.spec.changes import without_mixtures
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import require_record
+from everstep.workers.storage.json_lines import read_last_line
+from everstep.workers.storage.locations import is_url
+from everstep.workers.storage.output import Output
+from everstep.workers.storage.paths import absolute_location
 
 _UNREAD_DATA = {"train": "sample:python-stdlib", "eval": None, "chat_template": None}
+
+
+@dataclass(frozen=True)
+class RunToPlan:
+    spec: bytes
+    noise_scale: float | None
+
+
+def run_to_plan(location: str) -> RunToPlan | None:
+    """None unless the location is a folder or a URL, which must then be a run's output."""
+    if not (is_url(location) or Path(location).is_dir()):
+        return None
+    output = Output(absolute_location("the output", location, Path.cwd()))
+    require_record(output)
+    return RunToPlan(output.spec.read_bytes(), (read_last_line(output.steps) or {}).get("noise_scale"))
 
 
 def for_a_plan(document: Any) -> Any:

@@ -30,7 +30,11 @@ def load_document(path: Path, settings: Sequence[str]) -> dict[str, Any]:
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"the spec {path} cannot be read: {error.strerror}. Give a YAML or JSON file.") from None
-    document = _as_mapping(parse_document(content, str(path)), str(path))
+    return document_of(content, str(path), settings)
+
+
+def document_of(content: bytes, origin: str, settings: Sequence[str]) -> dict[str, Any]:
+    document = _as_mapping(parse_document(content, origin), origin)
     for setting in settings:
         _apply_setting(document, setting)
     return document

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -11,8 +12,12 @@ from typing_extensions import TypedDict
 
 from everstep.service.store.tables import StepRow, SummaryRow
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.contract.reports import NAMED_FIGURES
 
-CURVES = ("loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_bytes", "eval_loss", "expert_load")
+CURVES = (
+    *("loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_bytes", "eval_loss", "expert_load"),
+    *("tokens_trained", "z_loss", "router_z_loss", "balance_loss", "max_logit", "noise_scale"),
+)
 
 
 @with_config(ConfigDict(use_attribute_docstrings=True))
@@ -22,28 +27,30 @@ class Point(TypedDict):
     steps: int
     time: float | None
     curves: dict[str, list[float]]
-    """The least, the mean and the most of each."""
+    """The least, the mean and the most of each. One of a source, an eval set or a layer is named FIGURE/NAME."""
 
 
 def point_of_step(record: Mapping[str, Any]) -> Point:
     rate = record["tokens"] / record["seconds"] if record.get("seconds") else None
     values = {name: rate if name == "tokens_per_second" else record.get(name) for name in CURVES}
+    values |= {f"{field}/{name}": value for field in NAMED_FIGURES for name, value in record.get(field, {}).items()}
     curves = {name: [value] * 3 for name, value in values.items() if value is not None and math.isfinite(value)}
     return Point(step=record["step"], steps=1, time=record.get("time"), curves=curves)
 
 
 def merged(points: Sequence[Point]) -> Point:
     curves = {}
-    for name in CURVES:
-        if parts := [(point["steps"], *point["curves"][name]) for point in points if name in point["curves"]]:
-            weights, least, means, most = zip(*parts, strict=True)
-            mean = sum(weight * value for weight, value in zip(weights, means, strict=True)) / sum(weights)
-            curves[name] = [min(least), mean, max(most)]
+    for name in dict.fromkeys(name for point in points for name in point["curves"]):
+        parts = [(point["steps"], *point["curves"][name]) for point in points if name in point["curves"]]
+        weights, least, means, most = zip(*parts, strict=True)
+        curves[name] = [min(least), sum(map(operator.mul, weights, means)) / sum(weights), max(most)]
     last = points[-1]
     return Point(step=last["step"], steps=sum(point["steps"] for point in points), time=last["time"], curves=curves)
 
 
 _FAN = 4
+_OF_LAYERS = ("weight_norms/", "grad_norms/")
+_MOST_POINTS_WITH_LAYERS = 60
 _SUMMARIES_AT_ONCE = 2048
 
 
@@ -72,7 +79,16 @@ def chart(connection: sa.Connection, job: int, first: int | None, last: int | No
         start, span = newest // span * span, span // _FAN
         if newest - start >= span:
             rest += _points(connection, job, span, start, newest)
-    return [*points, merged(rest)] if rest else points
+    return _with_fewer_layer_norms([*points, merged(rest)] if rest else points)
+
+
+def _with_fewer_layer_norms(points: list[Point]) -> list[Point]:
+    """A deep model's would be nearly all of a chart."""
+    having = [point for point in points if any(name.startswith(_OF_LAYERS) for name in point["curves"])]
+    for place, point in enumerate(reversed(having)):
+        if place % ceil_div(len(having), _MOST_POINTS_WITH_LAYERS):
+            point["curves"] = {name: one for name, one in point["curves"].items() if not name.startswith(_OF_LAYERS)}
+    return points
 
 
 def _extent(connection: sa.Connection, job: int) -> tuple[int, int]:

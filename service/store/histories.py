@@ -1,5 +1,7 @@
 """The steps, events and log of each job. Webhooks' messages are stored with their events, so a crash loses none."""
 
+import dataclasses
+import itertools
 import uuid
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
@@ -8,21 +10,35 @@ import sqlalchemy as sa
 
 from everstep.service.domain.events import ROLLED_BACK, Entry, EntryKind
 from everstep.service.domain.privacy import public_event
-from everstep.service.store.charts import summarise
+from everstep.service.store.charts import chart, summarise
 from everstep.service.store.tables import DeliveryRow, NoteRow, StepRow, SummaryRow, digest
 from everstep.service.store.transactions import Transactions
 
+POINTS_OF_A_BRANCH = 300
+
 
 def add_entries(connection: sa.Connection, job: int, entries: Sequence[Entry]) -> None:
+    """A rollback abandons the steps that were told before it, and none that follow it."""
+    for is_rollback, run in itertools.groupby(entries, lambda entry: entry.record.get("kind") == ROLLED_BACK):
+        _add(connection, job, [_abandon(connection, job, entry) if is_rollback else entry for entry in run])
+
+
+def _abandon(connection: sa.Connection, job: int, rollback: Entry) -> Entry:
+    """Removes the later steps, and returns the event with their curves."""
+    step = rollback.record["step"]
+    branch = chart(connection, job, step + 1, None, POINTS_OF_A_BRANCH)
+    connection.execute(sa.delete(StepRow).where(StepRow.job == job, StepRow.step > step))
+    connection.execute(sa.delete(SummaryRow).where(SummaryRow.job == job, SummaryRow.last > step))
+    return dataclasses.replace(rollback, record={"abandoned": branch} | rollback.record)
+
+
+def _add(connection: sa.Connection, job: int, entries: Sequence[Entry]) -> None:
     if steps := {entry.record["step"]: entry.record for entry in entries if entry.kind is EntryKind.STEP}:
         # One at a time: a backlog can hold more steps than a statement takes parameters.
         delete = sa.delete(StepRow).where(StepRow.job == job, StepRow.step == sa.bindparam("repeated"))
         connection.execute(delete, [{"repeated": step} for step in steps])
         connection.execute(sa.insert(StepRow), [{"job": job, "step": step, "record": steps[step]} for step in steps])
         summarise(connection, job, min(steps), max(steps))
-    for event in (entry.record for entry in entries if entry.record.get("kind") == ROLLED_BACK):
-        connection.execute(sa.delete(StepRow).where(StepRow.job == job, StepRow.step > event["step"]))
-        connection.execute(sa.delete(SummaryRow).where(SummaryRow.job == job, SummaryRow.last > event["step"]))
     if notes := [entry for entry in entries if entry.kind is not EntryKind.STEP]:
         rows = [{"job": job, "kind": note.kind, "topic": _topic(note), "record": note.record} for note in notes]
         connection.execute(sa.insert(NoteRow), rows)

@@ -89,3 +89,18 @@ def test_abandoned_branch_is_faint_and_a_job_with_its_own_code_lies_over_it(serv
     dashboard.link("script").click()
     expect(dashboard.region("Loss")).to_contain_text("Not measured")
     expect(dashboard.button("Update").or_(dashboard.link("Fork"))).to_have_count(0)
+
+
+def test_each_source_and_layer_has_a_line_whose_name_stays_text(served, browse, jobs, move, tmp_path):
+    job_id = jobs.store.add_job(steerable_spec(tmp_path), None, "admin").id
+    figures = {"source_losses": {MARKUP: 2.5, "web": 3.0}, "grad_norms": {str(at): at + 1 for at in range(15)}}
+    figures |= {"noise_scale": 4e6, "max_logit": 12.5}
+    move(job_id, "running", [Entry(0, EntryKind.STEP, entry.record | figures) for entry in steps(1, 4)], step=4)
+    dashboard = browse(served)
+    dashboard.log_in("secret", f"/jobs/{job_id}")
+    for title, lines, legend in (("Loss by source", 2, MARKUP), ("Gradient norm by layer", 15, "3 lower")):
+        expect(dashboard.region(title).locator(".js-line")).to_have_count(lines)
+        expect(dashboard.region(title).get_by_role("list")).to_contain_text(legend)
+    expect(dashboard.region("Noise scale, in tokens")).to_contain_text("4M")
+    expect(dashboard.region("Largest logit")).to_contain_text("12.5")
+    expect(dashboard.region("Held-out loss by set")).to_be_hidden()

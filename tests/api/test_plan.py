@@ -10,8 +10,10 @@ import yaml
 from playwright.sync_api import expect
 
 from everstep.api.client import Client
+from everstep.workers.storage.json_lines import append_lines
+from everstep.workers.storage.output import Output
 from tests.support.browser import browse_fixture, chromium_fixture  # noqa: F401
-from tests.support.specs import TINY
+from tests.support.specs import TINY, start_run, tiny_spec
 
 LLAMA_8B = TINY | {"vocab_size": 128256, "hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "tie_word_embeddings": False}
@@ -241,3 +243,19 @@ def test_plan_names_the_protection_and_the_host_memory_that_gives_the_next_level
     assert len(set(summaries)) == 5
     assert found["host_bytes"] == pytest.approx(7 * 12 * 8_030_261_248 / 2)
     assert found["standby_bytes"] == 1_500_000_000
+
+
+@pytest.mark.parametrize(
+    ("noise_scale", "words"),
+    [
+        (2560, "about 2,560 tokens, or 80 rows, against a batch of 8. At the first layout's rows a replica"),
+        (256, "in 75% of the steps, for 150% of the tokens"),
+        (64, "The batch is past that"),
+        (None, "has no gradient noise scale"),
+    ],
+)
+def test_plan_of_a_runs_output_says_where_more_replicas_stop_paying(everstep, tmp_path, noise_scale, words):
+    output = Output(start_run(tiny_spec(tmp_path)).output)
+    append_lines(output.steps, [{"step": 1, "generation": 1, "noise_scale": noise_scale}])
+    outcome = everstep("plan", output.root, "--cluster", "1x2:h100-80gb")
+    assert words in " ".join(outcome.out.split())

@@ -203,3 +203,21 @@ def test_checkpoint_that_is_pinned_or_being_read_is_not_pruned(served, everstep,
         pins.pin(output, five)
     events = http.get(f"/v1/jobs/{job_id}/events").json()["items"]
     assert [(event["kind"], event["user"]) for event in events] == [("pinned", "admin"), ("unpinned", "admin")]
+
+
+def test_skip_that_lies_ahead_is_taken_back_in_whole_or_in_part(http, jobs, trained):
+    job_id, output = trained()
+    http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 10, "skip": [[11, 14], [17, 18]]}).raise_for_status()
+    carry_out(jobs, job_id)
+    for body, cause in (
+        ({"unskip": [[9, 12]]}, "step 10 has trained batch 10"),
+        ({"unskip": [[15, 16]]}, "skips none of those"),
+        ({"unskip": [[14, 12]]}, "ends before it begins"),
+        ({"unskip": [[11, 12]], "at_step": 15}, "nothing is set"),
+    ):
+        assert cause in http.post(f"/v1/jobs/{job_id}/update", json=body).text
+    http.post(f"/v1/jobs/{job_id}/update", json={"unskip": [[12, 13], [16, 30]]}).raise_for_status()
+    carry_out(jobs, job_id)
+    assert require_record(output).config.data.skip == ((11, 11), (14, 14))
+    assert load_spec(output.spec).data.skip == jobs.get(job_id).spec.data.skip == [(11, 11), (14, 14)]
+    assert "took back the skip of batches 12 to 13" in list(read_lines(output.events))[-1]["message"]

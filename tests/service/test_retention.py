@@ -22,3 +22,7 @@ def test_long_run_that_prunes_as_it_goes_has_few_checkpoints_and_one_from_before
     assert any(HOUR <= age <= 2 * HOUR + interval for age in ages)
     assert any(6 * HOUR <= age <= 12 * HOUR + interval for age in ages)
     assert hours < 49 or max(ages) >= 24 * HOUR
+
+
+def test_run_that_may_roll_a_spike_back_keeps_a_checkpoint_from_before_its_batches():
+    assert steps_to_keep(dict.fromkeys([20, 40, 45, 50], 0), RetentionPolicy(1, None, True), 50) == {40, 50}

@@ -64,9 +64,10 @@ class LocalJob:
         for agent in self.agents.values():
             agent.stand_by(EPOCH, None)
 
-    def launch(self, layout, source=None, prepared="", **protection):
+    def launch(self, layout, source=None, prepared="", norms_every_steps=100, **protection):
         inventories, names = self.halt(), list(self.agents)
         launch = Launch(self.config, 0, layout, inventories[names[0]].rendezvous, source, Protection(**protection))
+        launch = dataclasses.replace(launch, norms_every_steps=norms_every_steps)
         self.generation = Generations(self.output).claim(launch.resume_step)
         self.layout, launch = layout, dataclasses.replace(launch, generation=self.generation, prepared=prepared)
         each = layout.devices // len(names)

@@ -86,9 +86,9 @@ def save_model(folder, settings):
     return {"from": str(folder / "pretrained"), "init": "pretrained"}
 
 
-def short_chats(folder):
+def short_chats(folder, seed=0):
     """The `data` of a spec whose rows each hold a few chats."""
-    draw = random.Random(0)
+    draw = random.Random(seed)
 
     def turn(role):
         return {"role": role, "content": "".join(draw.choices("abc ", k=draw.randint(1, 6))) + "."}

@@ -2,6 +2,7 @@
 
 import concurrent.futures
 import contextlib
+import copy
 import sys
 import threading
 import time
@@ -72,6 +73,22 @@ class ScriptedAgent(Agent):
         return SimpleNamespace(ready=True, ended=False, close=lambda: None)
 
 
+class SharingAgent(Agent):
+    """A real agent, whose trainers are forks of the tests' warm parent."""
+
+    def __init__(self, settings, launches, parent):
+        self.launches, self._shared_parent = launches, copy.copy(parent)
+        self._shared_parent.close = lambda: None
+        super().__init__(settings)
+
+    def launch(self, epoch, launch, *arguments):
+        self.launches.append(launch)
+        return super().launch(epoch, launch, *arguments)
+
+    def _start_parent(self):
+        return self._shared_parent
+
+
 class _Handle:
     def __init__(self, instance):
         self.instance = instance
@@ -88,10 +105,10 @@ class _Handle:
 
 
 class Rayless:
-    """A service with one node. It drives its jobs only while a test waits."""
+    """A service with one node. It drives its jobs only while a test waits. With `parent`, its trainers are real."""
 
-    def __init__(self, folder, monkeypatch, devices=4):
-        self.folder, self.output = folder, Output(folder / "out")
+    def __init__(self, folder, monkeypatch, devices=4, parent=None):
+        self.folder, self.output, self._parent = folder, Output(folder / "out"), parent
         self.nodes = [cpu_node("node", "127.0.0.1", devices, 1 << 34)]
         self.jobs = Jobs(Store(open_database(f"sqlite:///{folder}/jobs.db")), self.nodes)
         self.launches, self.held, self._drivers, self._actors = {}, {}, {}, {}
@@ -213,7 +230,8 @@ class Rayless:
         return SimpleNamespace(options=options)
 
     def _new_agent(self, name, settings):
-        return ScriptedAgent(settings, self.launches.setdefault(actors.job_of(name), []))
+        launches = self.launches.setdefault(actors.job_of(name), [])
+        return SharingAgent(settings, launches, self._parent) if self._parent else ScriptedAgent(settings, launches)
 
     def _new_controller(self, name, settings, directives):
         runtime = Runtime(Output(settings.config.output))

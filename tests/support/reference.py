@@ -1,8 +1,10 @@
 """The plain loop that Everstep must equal: one process, transformers and AdamW."""
 
+import collections
 import dataclasses
 import itertools
 import math
+import re
 
 import pytest
 import torch
@@ -66,34 +68,72 @@ def with_peft(model, config):
     return model
 
 
-def losses_of(model, batch):
-    """The summed loss and balance loss. The sequences of a packed row are run one by one."""
+@dataclasses.dataclass
+class Sums:
+    """Over a batch's trained tokens."""
+
+    by_row: torch.Tensor
+    balance: torch.Tensor | float = 0
+    squared_log_sum_exp: torch.Tensor | float = 0
+    of_routers: torch.Tensor | float = 0
+    max_logit: float = -math.inf
+
+
+def sums_of(model, batch):
+    """The sequences of a packed row are run one by one."""
     ids, labels = torch.from_numpy(batch.input_ids), torch.from_numpy(batch.labels)
     routing = {"output_router_logits": True} if getattr(model.config, "router_aux_loss_coef", 0) else {}
+    balance = of_routers = 0
     if not (batch.has_restarts or routing):
         logits = model(ids, use_cache=False).logits
-        return functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="sum"), 0
-    loss = balance = 0
-    for row, targets, positions in zip(ids, labels, batch.position_ids, strict=True):
-        starts = (positions == 0).nonzero()[0][1:].tolist()
-        outputs = [model(sequence[None], use_cache=False, **routing) for sequence in row.tensor_split(starts)]
-        loss += functional.cross_entropy(torch.cat([one.logits[0] for one in outputs]), targets, reduction="sum")
-        if routing and len(trained := (targets >= 0).nonzero()):
-            by_layer = [
-                torch.cat(parts)[: trained[-1] + 1]
-                for parts in zip(*(one.router_logits for one in outputs), strict=True)
-            ]
-            experts, per_token = by_layer[0].shape[1], model.config.num_experts_per_tok
-            each = [load_balancing_loss_func((logits,), experts, per_token) for logits in by_layer]
-            balance += len(trained) * sum(each) / len(each)
-    return loss, balance
+    else:
+        rows = []
+        for row, targets, positions in zip(ids, labels, batch.position_ids, strict=True):
+            starts = (positions == 0).nonzero()[0][1:].tolist()
+            outputs = [model(sequence[None], use_cache=False, **routing) for sequence in row.tensor_split(starts)]
+            rows.append(torch.cat([one.logits[0] for one in outputs]))
+            if routing and len(trained := (targets >= 0).nonzero()):
+                by_layer = [torch.cat(parts) for parts in zip(*(one.router_logits for one in outputs), strict=True)]
+                experts, per_token = by_layer[0].shape[1], model.config.num_experts_per_tok
+                each = [load_balancing_loss_func((one[: trained[-1] + 1],), experts, per_token) for one in by_layer]
+                balance += len(trained) * sum(each) / len(each)
+                of_routers += sum(one[targets >= 0].logsumexp(-1).square().sum() for one in by_layer) / len(by_layer)
+        logits = torch.stack(rows)
+    by_row = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels).sum(1)
+    trained = logits[labels >= 0]
+    return Sums(by_row, balance, trained.logsumexp(-1).square().sum(), of_routers, trained.max().item())
 
 
-def held_out_loss(model, config):
+def losses_of(model, batch):
+    """The summed loss and balance loss."""
+    sums = sums_of(model, batch)
+    return sums.by_row.sum(), sums.balance
+
+
+def held_out_loss(model, config, rows=None):
     batches = Batches.of_run(config)
-    batch = batches.held_out(range(batches.held_out_rows))
+    batch = batches.held_out(rows or range(batches.held_out_rows))
     with torch.no_grad():
         return losses_of(model, batch)[0].item() / batch.trained_tokens
+
+
+def norms_by_layer(model, values_of):
+    squares = collections.Counter()
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad:
+            ends = {"embed_tokens": "embedding", "lm_head": "head"}
+            layer = next(iter(re.findall(r"layers\.(\d+)\.", name)), ends.get(name.split(".")[-2], "other"))
+            squares[layer] += 0 if (values := values_of(parameter)) is None else values.double().square().sum().item()
+    return {layer: math.sqrt(total) for layer, total in squares.items()}
+
+
+def source_losses(batches, step, batch, by_row):
+    sources, tokens = torch.tensor(batches.sources_of_step(step, range(len(batch)))), (batch.labels >= 0).sum(axis=1)
+    return {
+        name: by_row[sources == at].sum().item() / tokens[(sources == at).numpy()].sum()
+        for at, name in enumerate(batches.source_names)
+        if at in sources
+    }
 
 
 def plain_loop(config, steps=None, skipped=()):
@@ -105,25 +145,33 @@ def plain_loop(config, steps=None, skipped=()):
         Batches.of_run(unskipped if skipped else config),
         (n for n in itertools.count(1) if n not in skipped),
     )
-    decays = {p: p.ndim > 1 and not name.endswith("bias") for name, p in model.named_parameters()}
-    groups = [
-        {"params": [p for p in decays if decays[p]], "weight_decay": train.weight_decay},
-        {"params": [p for p in decays if not decays[p]], "weight_decay": 0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=train.betas, eps=train.eps)
-    records = []
+    spared = ("bias", *(f"{module}.weight" for module in train.no_weight_decay))
+    decays = {p: p.ndim > 1 and not name.endswith(spared) for name, p in model.named_parameters()}
+    groups = [{"params": [p for p in decays if decays[p] is wanted], "decays": wanted} for wanted in (True, False)]
+    optimizer = torch.optim.AdamW(groups)
+    records, tokens_trained = [], 0
     for step in range(1, (train.steps if steps is None else steps) + 1):
-        batch = batches.of_step(next(numbers))
-        tokens = int((batch.labels >= 0).sum())
-        loss, balance = (total / tokens for total in losses_of(model, batch))
+        now = [train, *(phase for phase in train.optimizer_phases if phase.first_step <= step)][-1]
+        batch = batches.of_step(number := next(numbers))
+        tokens, sums = int((batch.labels >= 0).sum()), sums_of(model, batch)
+        terms = {"loss": sums.by_row.sum(), "balance_loss": sums.balance}
+        terms |= {"z_loss": now.z_loss * sums.squared_log_sum_exp, "router_z_loss": now.router_z_loss * sums.of_routers}
+        terms = {name: total / tokens for name, total in terms.items()}
+        balance = (getattr(model.config, "router_aux_loss_coef", 0) or 0) * terms["balance_loss"]
         optimizer.zero_grad()
-        (loss + (getattr(model.config, "router_aux_loss_coef", 0) or 0) * balance).backward()
-        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), train.clip_grad_norm or math.inf)
+        (terms["loss"] + balance + terms["z_loss"] + terms["router_z_loss"]).backward()
+        tokens_trained += tokens
+        record = {"step": step, "tokens": tokens, "tokens_trained": tokens_trained, "max_logit": sums.max_logit}
+        record |= {name: value.item() if value else None for name, value in terms.items()}
+        record["weight_norms"] = norms_by_layer(model, lambda parameter: parameter)
+        record["grad_norms"] = norms_by_layer(model, lambda parameter: parameter.grad)
+        record["source_losses"] = source_losses(batches, number, batch, sums.by_row)
+        grad_norm = torch.nn.utils.clip_grad_norm_(model.parameters(), now.clip_grad_norm or math.inf)
         for group in optimizer.param_groups:
-            group["lr"] = cosine_lr(train, step)
+            group |= {"lr": cosine_lr(train, step), "betas": now.betas, "eps": now.eps}
+            group["weight_decay"] = now.weight_decay * group["decays"]
         optimizer.step()
-        records.append({"step": step, "loss": loss.item(), "grad_norm": grad_norm.item(), "tokens": tokens})
-        records[-1]["balance_loss"] = balance.item() if balance else None
+        records.append(record | {"grad_norm": grad_norm.item()})
     return records, model, optimizer
 
 
@@ -136,6 +184,16 @@ def assert_same_run(records, expected):
     assert column(records, "tokens") == column(expected, "tokens")
     assert column(records, "loss") == pytest.approx(column(expected, "loss"), rel=0, abs=1e-5)
     assert column(records, "grad_norm") == pytest.approx(column(expected, "grad_norm"), rel=1e-4, abs=0)
+
+
+def assert_same_figures(records, expected):
+    assert column(records, "tokens_trained") == column(expected, "tokens_trained")
+    for name in ("balance_loss", "z_loss", "router_z_loss"):
+        assert column(records, name) == pytest.approx(column(expected, name), abs=1e-5), name
+    assert column(records, "max_logit") == pytest.approx(column(expected, "max_logit"), rel=1e-4)
+    for made, plain in zip(records, expected, strict=True):
+        for name in ("weight_norms", "grad_norms", *["source_losses"] * bool(made["source_losses"])):
+            assert made[name] == pytest.approx(plain[name], rel=1e-4), (name, made["step"])
 
 
 def assert_bit_for_bit(records, expected):

@@ -14,7 +14,7 @@ from everstep.workers.contract.reports import Evaluation
 from everstep.workers.models.export import export_model
 from tests.support.local_training import LocalJob, ending_at
 from tests.support.models import FAMILIES, pretrained_run, short_chats
-from tests.support.reference import assert_same_run, column, held_out_loss, plain_loop
+from tests.support.reference import assert_same_figures, assert_same_run, column, held_out_loss, plain_loop
 from tests.support.specs import TINY
 
 pytestmark = pytest.mark.slow
@@ -94,23 +94,37 @@ def cases_with_each_value():
     return chosen
 
 
-def assert_relay_matches(folder, parent, job, layouts):
-    """One run, of which each layout makes a few steps."""
+def with_recipe(folder, job, steps):
+    """Two sources, and each of the recipe's fields, of which most change in the middle of the run."""
     family, changes = JOBS[job]
     data = (changes["data"](folder) if "data" in changes else {}) | {"eval": 0.02 if "data" in changes else 0.0001}
-    steps = STEPS_EACH * len(layouts)
-    config = pretrained_run(
-        folder, family, **changes | {"data": data, "train": {"steps": steps, "global_batch_size": 5}}
-    )
+    (folder / "other.txt").write_text("".join(random.Random(0).choices("abc ", k=40_000)))
+    other = short_chats(folder / "other", seed=1)["train"] if "data" in changes else str(folder / "other.txt")
+    data["train"] = [{"path": data.get("train", "sample:python-stdlib"), "weight": 2}, {"path": other, "weight": 1}]
+    train = {"steps": steps, "global_batch_size": 5, "z_loss": 1e-2, "weight_decay": 0.5}
+    train |= {"router_z_loss": 0.1} if job == "experts" else {}
+    train |= {"no_weight_decay": ["embed_tokens", "mlp.up_proj"]} if job == "dense" else {}
+    later = {"betas": [0.8, 0.9], "eps": 1e-6, "weight_decay": 1.0, "clip_grad_norm": 0.3, "z_loss": 3e-3}
+    entry = {"at_step": steps // 2 + 1, "set": {"train": later}}
+    return pretrained_run(folder, family, **changes | {"data": data, "train": train, "changes": [entry]})
+
+
+def assert_relay_matches(folder, parent, job, layouts):
+    """One run, of which each layout makes a few steps."""
+    config = with_recipe(folder, job, STEPS_EACH * len(layouts))
     records, model, _ = plain_loop(config)
     with LocalJob(config, parent) as relay:
         for number, layout in enumerate(layouts, 1):
-            relay.config = ending_at(config, STEPS_EACH * number)
-            made = relay.launch(layout, relay.source().state, verification=True, replay_every_steps=1000).finish()
+            relay.config, checks = (
+                ending_at(config, STEPS_EACH * number),
+                {"verification": True, "replay_every_steps": 1000},
+            )
+            made = relay.launch(layout, relay.source().state, norms_every_steps=1, **checks).finish()
             print(repr(layout))
             assert_same_run(made, records[: STEPS_EACH * number])
+            assert_same_figures(made, records[: STEPS_EACH * number])
         export_model(config, relay.save(), folder / "model")
-    assert column(made, "balance_loss") == pytest.approx(column(records, "balance_loss"), abs=1e-5)
+    assert all(column(made, "source_losses"))
     assert relay.heard(Evaluation)[-1].loss == pytest.approx(held_out_loss(model, config), abs=1e-5)
     ids = torch.arange(90, 120)[None]
     exported = AutoModelForCausalLM.from_pretrained(folder / "model")

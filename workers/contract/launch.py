@@ -69,6 +69,7 @@ class Launch:
     verified_step: int = 0  # the last that a replay has confirmed
     last_verified: SnapshotId | None = None
     fallback: SnapshotId | None = None  # kept until the source has been read, as that may be damaged
+    norms_every_steps: int = 100
     prepared: str = ""  # names the preparation whose standbys are connected for it
     # For a job's own code:
     devices_by_node: tuple[tuple[str, tuple[str, ...]], ...] = ()  # in the order of the ranks

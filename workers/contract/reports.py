@@ -51,6 +51,10 @@ class ErrorKind(StrEnum):
     UNFIT_NODE = "unfit_node"  # which the agent reports as its node's problem
 
 
+# A StepRecord's figures that have a value for each of several names.
+NAMED_FIGURES = ("source_losses", "eval_losses", "weight_norms", "grad_norms")
+
+
 @dataclass(frozen=True)
 class StepRecord:
     step: int
@@ -67,6 +71,15 @@ class StepRecord:
     balance_loss: float | None = None
     expert_load: float | None = None  # the tokens of the busiest expert, over those of an average one
     loss_scale: float | None = None
+    tokens_trained: int | None = None  # in all steps so far
+    z_loss: float | None = None  # times its weight, as is the next
+    router_z_loss: float | None = None
+    max_logit: float | None = None
+    noise_scale: float | None = None  # in tokens
+    source_losses: dict[str, float] | None = None
+    eval_losses: dict[str, float] | None = None
+    weight_norms: dict[str, float] | None = None  # by layer, before the update
+    grad_norms: dict[str, float] | None = None
     metrics: dict[str, float] | None = None  # the others that a job's own code reports
     # The controller adds these.
     mfu: float | None = None
@@ -81,6 +94,7 @@ class Evaluation:
     step: int
     loss: float
     tokens: int
+    sets: dict[str, float] | None = None  # the loss of each, if there are several
 
 
 @dataclass(frozen=True)
@@ -89,6 +103,16 @@ class SuspectRow:
     loss: float
     documents: tuple[str, ...]
     text: str
+
+
+@dataclass(frozen=True)
+class Trial:
+    """An earlier, ordinary batch on the weights that met a spike."""
+
+    batch: int
+    value_then: float
+    value_now: float
+    blames_weights: bool
 
 
 @dataclass(frozen=True)
@@ -101,6 +125,7 @@ class Spike:
     usual: float
     rows: tuple[SuspectRow, ...]  # the highest loss first
     is_applied: bool
+    trial: Trial
 
 
 @dataclass(frozen=True)

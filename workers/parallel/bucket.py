@@ -6,7 +6,7 @@ the other rows only while it computes with them.
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -52,7 +52,9 @@ class Bucket:
         sharing = mesh.experts if first.is_expert else mesh.dense
         self._mesh, self._replicas = mesh, sharing.replicas
         self._shards = sharing.shards if is_sharded(first, layout) else mesh.alone
-        self.is_trained = first.is_trained
+        self.is_trained, self.is_expert = first.is_trained, first.is_expert
+        self.is_first_replica = sharing.replicas.index == 0
+        self.on_next_gradients: Callable[[Tensor], None] | None = None  # gets this rank's own, once, before any sum
         dtype = torch.float32 if first.keeps_fp32 else dtype
         master_dtype = torch.float32 if self.is_trained else dtype
         is_apart = master_dtype != dtype or (layout.offload != "none" and is_sharded(first, layout))
@@ -71,7 +73,7 @@ class Bucket:
         # Each weight's in one run, so that a matmul can add to it. The reduced rows take the place of the first.
         kept = self.is_trained * self._length * (self._shards.size if self._keeps_whole_gradients else 1)
         self.sums = torch.zeros(kept, device=mesh.device)
-        self._gradients = self.sums[: self._length]
+        self.gradients = self.sums[: self._length]
         self._outgoing: Tensor | None = None  # a row for each shard, which is the order that a reduce-scatter wants
         self._staged: set[Part] = set()  # in that
         self._fetching: Pending | None = None
@@ -81,7 +83,7 @@ class Bucket:
     def gradient_of(self, part: Part) -> Tensor:
         """This rank's rows, in fp32."""
         start = self._starts[self.parts.index(part)]
-        return self._gradients[start : start + part.held.piece.size].view(part.held.piece.shape)
+        return self.gradients[start : start + part.held.piece.size].view(part.held.piece.shape)
 
     def lasting_sum(self, part: Part) -> Tensor | None:
         """The whole weight's gradient in fp32, where that is kept from one micro-batch to the next."""
@@ -136,15 +138,21 @@ class Bucket:
     def reduce(self, is_last: bool) -> Iterator[None]:
         """Adds up what autograd has left on the weights. It yields whenever it would otherwise wait."""
         self.collect()
-        if self._shards.size > 1 and (is_last or not self._keeps_whole_gradients):
-            reduced = self._shards.start_reduce_scatter(self._take_outgoing())
+        scatters = self._shards.size > 1 and (is_last or not self._keeps_whole_gradients)
+        own = self._take_outgoing() if scatters else self.sums
+        if observer := self.on_next_gradients:
+            self.on_next_gradients = None
+            observer(own)
+        if scatters:
+            reduced = self._shards.start_reduce_scatter(own)
+            del own
             yield
-            (self._gradients.copy_ if self._keeps_whole_gradients else self._gradients.add_)(reduced()[0])
+            (self.gradients.copy_ if self._keeps_whole_gradients else self.gradients.add_)(reduced()[0])
             del reduced
         if is_last and self._replicas.size > 1:
             if self._shards.size == 1:
-                self._mesh.trace.note_gradients(self._gradients)
-            summed = self._replicas.start_all_reduce(self._gradients)
+                self._mesh.trace.note_gradients(self.gradients)
+            summed = self._replicas.start_all_reduce(self.gradients)
             yield
             summed()
 

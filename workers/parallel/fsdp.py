@@ -30,7 +30,7 @@ class ShardedParameters:
         self.units = collections.defaultdict[Unit, list[Bucket]](list)
         for (unit, *_), members in grouped.items():
             self.units[unit].append(Bucket(members, mesh, dtype))
-        homes = {part.parameter: (part, bucket) for bucket in self._buckets() for part in bucket.parts}
+        homes = {part.parameter: (part, bucket) for bucket in self.buckets() for part in bucket.parts}
         self.parts: dict[str, Part] = {parameter.name: homes[parameter][0] for parameter in holdings}
         self.trained = [part for part in self.parts.values() if part.parameter.is_trained and part.held.piece.size]
         self.frozen = [part for part in self.parts.values() if not part.parameter.is_trained and part.held.piece.size]
@@ -40,7 +40,7 @@ class ShardedParameters:
         self._reductions: list[Iterator[None]] = []
 
     def begin_pass(self, is_training: bool) -> None:
-        for bucket in self._buckets():
+        for bucket in self.buckets():
             bucket.begin_pass(is_training)
 
     def fetch(self, unit: Unit, then: Unit | None = None) -> None:
@@ -67,7 +67,7 @@ class ShardedParameters:
         """Returns all sums of gradients that this rank keeps."""
         while self._reductions:
             self.advance_reductions()
-        return [bucket.sums for bucket in self._buckets() if bucket.is_trained]
+        return [bucket.sums for bucket in self.buckets() if bucket.is_trained]
 
     def finish_gradients(self) -> None:
         self.finish_reductions()
@@ -92,5 +92,5 @@ class ShardedParameters:
         """Waits for the collectives under way, which frees their buffers, and starts those that follow."""
         self._reductions = [reduction for reduction in self._reductions if next(reduction, True) is None]
 
-    def _buckets(self) -> Iterator[Bucket]:
+    def buckets(self) -> Iterator[Bucket]:
         return (bucket for buckets in self.units.values() for bucket in buckets)

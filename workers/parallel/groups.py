@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -132,12 +133,23 @@ class World:
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
         """Sums in place, axis by axis. One group computes each sum and hands it down, so all get the same bits."""
-        return _sum_over(self._axes, tensor)
+        return _sum_over(self._axes, tensor, 0)
+
+    def sum_and_max(self, sums: Tensor, largest: Tensor) -> Tensor:
+        """The sums, and then the largest of all ranks' `largest`, in the collectives that the sums alone would take."""
+        slots = max((axis.size for axis in self._axes), default=1)
+        return _sum_over(self._axes, torch.cat([sums, largest.expand(slots)]), slots)[: len(sums) + 1]
 
 
-def _sum_over(axes: Sequence[ProcessGroup], tensor: Tensor) -> Tensor:
-    if axes:
+def _sum_over(axes: Sequence[ProcessGroup], tensor: Tensor, slots: int) -> Tensor:
+    """The last `slots` values carry a maximum: each rank of an axis puts its own in a slot that the others leave 0."""
+    if axes and slots:
+        tail, own = tensor[-slots:], tensor[-slots].clone()
+        tail.zero_()[axes[0].index] = own
+        axes[0].all_reduce(tensor)
+        tail[0] = tail[: axes[0].size].max()
+    elif axes:
         axes[0].all_reduce(tensor)
     if axes[1:]:
-        axes[0].all_reduce(tensor.zero_() if axes[0].index else _sum_over(axes[1:], tensor))
+        axes[0].all_reduce(tensor.zero_() if axes[0].index else _sum_over(axes[1:], tensor, slots))
     return tensor

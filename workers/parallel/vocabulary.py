@@ -49,6 +49,8 @@ class Head:
     weight_gradient: Tensor | None
     bias: Tensor | None  # whole
     transform: LogitTransform
+    z_loss: float = 0  # the weight of each token's squared log-sum-exp, which adds to the gradients alone
+    on_logits: Callable[[Tensor, Tensor], None] | None = None  # gets those log-sum-exps, and this rank's largest logit
 
 
 class VocabParallel:
@@ -86,12 +88,17 @@ class VocabParallel:
             logits = product(hidden[tokens], head.weight)
             logits = transform(logits if head.bias is None else logits.add_(head.bias.detach()[own]))
             logs = self._log_probabilities(logits)
+            columns, is_own = (tensor[:, None] for tensor in self._rows_of(targets[tokens]))
+            own_logs = logs.gather(-1, columns)
+            log_sum_exp = logits.gather(-1, columns) - own_logs
+            if head.on_logits:
+                head.on_logits(log_sum_exp, logits.amax())
             slopes = logits.div_(transform.soft_cap).square_().neg_().add_(1) if transform.soft_cap else None
             del logits
-            columns, is_own = (tensor[:, None] for tensor in self._rows_of(targets[tokens]))
-            loss[tokens] = -self._group.all_reduce(logs.gather(-1, columns) * is_own)[:, 0]
+            loss[tokens] = -self._group.all_reduce(own_logs * is_own)[:, 0]
             if scale is not None:
-                gradient = logs.exp_().scatter_add_(-1, columns, -is_own.float())
+                gradient = logs.exp_().mul_(1 + 2 * head.z_loss * log_sum_exp) if head.z_loss else logs.exp_()
+                gradient.scatter_add_(-1, columns, -is_own.float())
                 factor = (scale[tokens, None] if isinstance(scale, Tensor) else scale) * transform.scale
                 for multiple in (
                     found for found in (slopes, factor) if isinstance(found, Tensor) or found not in (None, 1)

@@ -14,7 +14,8 @@ from everstep.workers.state.pieces import MOMENTS, Piece
 # Each begins as zeros, also where a checkpoint is too old to have it.
 LOSS_SCALE = Piece.whole("loss_scale", (2,))
 RECENT_STEPS = Piece.whole("recent_steps", (64, 2))
-SCALARS = (LOSS_SCALE, RECENT_STEPS)
+RUNNING_TOTALS = Piece.whole("running_totals", (5,))
+SCALARS = (LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS)
 _MOST_WRITING_REPLICAS = 64  # a rank that restores reads an index of each
 
 

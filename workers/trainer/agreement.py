@@ -1,7 +1,9 @@
 """The step's one all-reduce over all ranks. It carries the sums, and every decision that they must take together."""
 
 import dataclasses
+import itertools
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import torch
@@ -29,7 +31,8 @@ class Agreement:
     grad_norm: float
     tokens: int
     votes: Votes
-    other_sums: list[float]
+    sums: dict[str, list[float]]  # the others, by name
+    max_logit: float
 
     def why_not_finite(self, step: int) -> str | None:
         is_finite = math.isfinite(self.loss + self.grad_norm)
@@ -37,16 +40,25 @@ class Agreement:
 
 
 def agree(
-    mesh: Mesh, loss_sum: Tensor, squared_norm: Tensor, tokens: int, votes: Votes, others: Tensor | None = None
+    mesh: Mesh,
+    loss_sum: Tensor,
+    squared_norm: Tensor,
+    tokens: int,
+    votes: Votes,
+    others: Mapping[str, Tensor] | None = None,
+    max_logit: Tensor | None = None,
 ) -> Agreement:
     """`tokens` are the replica's, and `loss_sum` is the same throughout a TP group."""
-    at = mesh.at
+    at, others = mesh.at, others or {}
     counts = [tokens * (at.tp == at.cp == at.pp == 0), *dataclasses.astuple(votes)]
     from_device = torch.stack([loss_sum * (at.tp == 0), squared_norm])
     # On a GPU the host has run ahead, and both copies wait for all of the step's collectives.
     with mesh.progress.waiting(Group.WORLD):
         from_host = torch.tensor(counts, dtype=torch.float64, device=mesh.device)
-        sums = torch.cat([from_device, from_host, *([] if others is None else [others])])
-        loss, squares, all_tokens, *rest = mesh.world.all_reduce(sums).tolist()
-    divisor, tallies, other_sums = max(all_tokens, 1), rest[: len(counts) - 1], rest[len(counts) - 1 :]
-    return Agreement(loss / divisor, squares**0.5 / divisor, int(all_tokens), Votes(*map(bool, tallies)), other_sums)
+        sums = torch.cat([from_device, from_host, *(values.view(-1) for values in others.values())])
+        largest = sums.new_zeros(()) if max_logit is None else max_logit.double()
+        loss, squares, all_tokens, *rest, most = mesh.world.sum_and_max(sums, largest).tolist()
+    divisor, values = max(all_tokens, 1), iter(rest)
+    agreed = Votes(*map(bool, itertools.islice(values, len(counts) - 1)))
+    by_name = {name: list(itertools.islice(values, part.numel())) for name, part in others.items()}
+    return Agreement(loss / divisor, squares**0.5 / divisor, int(all_tokens), agreed, by_name, most)

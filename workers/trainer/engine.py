@@ -1,7 +1,7 @@
 """One rank's part of the model, and the forward and backward passes over its rows."""
 
 import contextlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,19 +11,18 @@ from everstep.workers.contract.architecture import Role
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.reports import Phase
 from everstep.workers.contract.schedules import splits_backward, stage_layers
-from everstep.workers.data.batches import Batches
 from everstep.workers.kernels.float8 import ALIGNMENT
 from everstep.workers.parallel.fsdp import ShardedParameters
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.pipeline import run_pipeline
 from everstep.workers.parallel.trace import Origin
-from everstep.workers.trainer.agreement import Agreement, Votes, agree
 from everstep.workers.trainer.assembly import Assembly, Compiler, compiles, model_of
 from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch, Share, cut
 from everstep.workers.trainer.objective import LossAccumulator, NextToken
 from everstep.workers.trainer.optim.loss_scale import LossScale
 from everstep.workers.trainer.stage import Span, Stage
+from everstep.workers.trainer.telemetry.noise_scale import NoiseSample
 
 _DTYPES = {
     Precision.FP32: torch.float32,
@@ -43,12 +42,14 @@ class Engine:
         self._compiler = Compiler() if compiles(config, mesh) else None
         if layout.compile and not self._compiler:
             print("The blocks are not compiled: this model runs each sequence as a row, whose shapes keep changing.")
-        self._losses = LossAccumulator(torch.zeros(0, dtype=torch.float64, device=mesh.device))
+        self._train, self.losses = config.train, LossAccumulator(mesh.device)
+        self.samples_noise = False
+        self.noise: NoiseSample | None = None  # of the last training pass
         self.shards = ShardedParameters(shape, mesh, self._dtype, only_layer)
         self.loss_scale = LossScale(config, mesh)
-        self.balance = LoadBalancing(shape, shape.experts, mesh, self._losses) if shape.experts else None
+        self.balance = LoadBalancing(shape, shape.experts, mesh, self.losses) if shape.experts else None
         self._assembly = Assembly(config, model or model_of(config.model), mesh, self.shards, self._dtype, self.balance)
-        shared = self._assembly, self.shards, mesh, self._losses, NextToken(), self.balance
+        shared = self._assembly, self.shards, mesh, self.losses, NextToken(), self.balance
         layers, last = stage_layers(shape, layout.stages), layout.stages - 1
         self._spans = {at: Span(layers[at], at == 0, at == last) for at in layout.stages_of(mesh.at.pp)}
         if only_layer is not None:
@@ -65,14 +66,9 @@ class Engine:
 
     def squared_gradient_norm(self) -> Tensor:
         """This rank's share. Summed over all ranks, it counts each element once."""
-        # By rows, then in fp64: one fp32 sum over a large matrix would depend on how it is sharded.
-        norms = [
-            torch.linalg.vector_norm(gradient, dim=-1).reshape(-1)
-            for part, gradient in zip(self.shards.trained, self.gradients(), strict=True)
-            if part.held.primary
-        ]
-        squares = torch.cat([torch.zeros(1, device=self._mesh.device), *norms]).double().square().sum()
-        return squares / self.loss_scale.value**2
+        pairs = zip(self.shards.trained, self.gradients(), strict=True)
+        own = (gradient for part, gradient in pairs if part.held.primary)
+        return squared_norm([torch.zeros(1, device=self._mesh.device), *own]) / self.loss_scale.value**2
 
     def forward_backward(self, share: Share) -> Tensor:
         """Leaves the gradients of the global batch's summed loss, times the loss scale.
@@ -80,14 +76,18 @@ class Engine:
         Returns the loss of this rank's tokens, on the last stage.
         """
         if self.balance:
-            self.balance.sums.zero_()
-        loss_sum = self._run(share, self.loss_scale.value)
+            self.balance.begin_step()
+        self.noise = NoiseSample(self.shards, self._mesh, self.loss_scale.value) if self.samples_noise else None
+        loss_sum = self._run(share, self.loss_scale.value, self.noise)
+        if self.noise:
+            self.shards.finish_reductions()
+            self.noise.add_whole()
         self.shards.finish_gradients()
         return loss_sum
 
     def row_losses(self) -> Tensor:
         """Of the last pass, summed, for each row of the global batch. All ranks take part."""
-        return self._mesh.world.all_reduce(self._losses.row_losses * (self._mesh.at.tp == 0))
+        return self._mesh.world.all_reduce(self.losses.row_losses * (self._mesh.at.tp == 0))
 
     def evaluate(self, share: Share) -> Tensor:
         return self._run(share, None)
@@ -109,7 +109,7 @@ class Engine:
                     stage.weights(rows)
                 for result in (result for result in results if result is not None):
                     mesh.trace.note(Origin.COMPUTED, result)
-            for result in (self._losses.row_losses, *self.shards.finish_reductions()):
+            for result in (self.losses.row_losses, *self.shards.finish_reductions()):
                 mesh.trace.note(Origin.COMPUTED, result)
 
     def _takes_gradient(self, span: Span) -> bool:
@@ -119,18 +119,20 @@ class Engine:
         if span.layers.start > 0:
             return True
         embeddings = (one for one in self._shape.parameters() if one.name == self._shape.embedding)
-        return self._losses.is_training and any(one.is_trained for one in embeddings)
+        return self.losses.is_training and any(one.is_trained for one in embeddings)
 
-    def _run(self, share: Share, scale: float | None) -> Tensor:
+    def _run(self, share: Share, scale: float | None, noise: NoiseSample | None = None) -> Tensor:
         with self._passing(share, scale) as micro_batches:
-            run_pipeline(self._stages, micro_batches, self._mesh, self._new_hidden, self._losses.is_training)
-        return self._losses.row_losses.sum()
+            if noise:
+                noise.watch(micro_batches[0])
+            run_pipeline(self._stages, micro_batches, self._mesh, self._new_hidden, self.losses.is_training)
+        return self.losses.row_losses.sum()
 
     @contextlib.contextmanager
     def _passing(self, share: Share, scale: float | None, most: int | None = None) -> Iterator[list[MicroBatch]]:
-        mesh, losses = self._mesh, self._losses
-        losses.row_losses = losses.row_losses.new_zeros(share.global_batch_size + self._micro_batch_size)
-        losses.scale = scale
+        mesh, losses = self._mesh, self.losses
+        now = self._train.optimizer_phase(mesh.progress.step)
+        losses.begin(share.global_batch_size + self._micro_batch_size, scale, now.z_loss, now.router_z_loss)
         if self._assembly.model.training != losses.is_training:
             self._assembly.model.train(losses.is_training)
         micro_batches = cut(share, mesh, self._micro_batch_size, self._alignment, self._shape.support.packs)[:most]
@@ -162,14 +164,7 @@ class Engine:
         return [self._assembly.model.get_submodule(found.module) for found in largest], share
 
 
-def evaluate(engine: Engine, batches: Batches, mesh: Mesh, batch_size: int) -> Agreement:
-    loss_sum, tokens = torch.zeros((), dtype=torch.float64, device=mesh.device), 0
-    for first in range(0, batches.held_out_rows, batch_size):
-        size = min(batch_size, batches.held_out_rows - first)
-        own = mesh.layout.replica_rows(size, mesh.at.dp)
-        mesh.progress.enter(Phase.READING)  # a stall of storage is no fault of the device
-        rows = batches.held_out(range(first + own.start, first + own.stop))
-        mesh.progress.enter(Phase.EVALUATING)
-        loss_sum += engine.evaluate(Share(rows, own.start, size))
-        tokens += rows.trained_tokens
-    return agree(mesh, loss_sum, torch.zeros_like(loss_sum), tokens, Votes())
+def squared_norm(tensors: Iterable[Tensor]) -> Tensor:
+    """By rows, then in fp64: one fp32 sum over a large matrix would depend on how it is sharded."""
+    norms = [torch.linalg.vector_norm(tensor, dim=-1).reshape(-1) for tensor in tensors]
+    return torch.cat(norms).double().square().sum()

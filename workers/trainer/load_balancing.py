@@ -1,4 +1,4 @@
-"""The load-balancing loss and the routers' selection biases, in forms that no layout changes."""
+"""The load-balancing loss, and the routers' z-loss and selection biases, in forms that no layout changes."""
 
 import functools
 from collections.abc import Iterable, Sequence
@@ -32,7 +32,8 @@ class LoadBalancing:
         self._shape, self._experts, self._mesh, self._losses = shape, experts, mesh, losses
         # The summed loss, then each layer's tokens for each expert. Over all ranks, each is counted once.
         self.sums = torch.zeros(1 + shape.layers * experts.count, dtype=torch.float64, device=mesh.device)
-        self._is_real = self._row_weights = torch.empty(0)
+        self.squared_log_sum_exp = self.sums.new_zeros(())  # of trained tokens' logits, averaged over layers
+        self._is_real = self._is_trained = self._row_weights = torch.empty(0)
         self._counts = False
 
     def watch(self, model: nn.Module, layers: Iterable[int]) -> None:
@@ -45,13 +46,19 @@ class LoadBalancing:
                     # Uncompiled, or the logits' gradient would not pass their hook.
                     module.forward = uncompiled(functools.partial(self._route, layer, module.forward, index))
 
+    def begin_step(self) -> None:
+        self.sums.zero_()
+        self.squared_log_sum_exp.zero_()
+
     def turn_to(self, rows: MicroBatch | None) -> None:
         """None for a pass that is only recomputed."""
         self._counts = rows is not None and self._losses.is_training
         if rows and self._counts:
             is_trained, tp = rows.whole.labels != UNTRAINED, self._mesh.tp
             is_real = np.logical_or.accumulate(is_trained[:, ::-1], axis=1)[:, ::-1]
-            self._is_real = rows.on_device(is_real[:, rows.columns[even_share(len(rows.columns), tp.size, tp.index)]])
+            own = rows.columns[even_share(len(rows.columns), tp.size, tp.index)]
+            self._is_real = rows.on_device(is_real[:, own])
+            self._is_trained = rows.on_device(is_trained[:, own]) if self._losses.router_z_loss else self._is_trained
             weights = is_trained.sum(axis=1) * self._experts.count / np.maximum(1, is_real.sum(axis=1)) ** 2
             self._row_weights = rows.on_device((weights / len(self._experts.layers)).astype(np.float32))[:, None]
 
@@ -77,7 +84,8 @@ class LoadBalancing:
         if not self._counts:
             return outputs
         logits = outputs[index] if isinstance(outputs, tuple) else outputs
-        probabilities = logits.detach().float().softmax(dim=-1).view(-1, self._experts.count)
+        scores = logits.detach().float().view(-1, self._experts.count)
+        probabilities = scores.softmax(dim=-1)
         chosen = probabilities.topk(self._experts.per_token).indices
         if not self._shape.support.groups_experts:
             self._count(layer, chosen)
@@ -87,9 +95,16 @@ class LoadBalancing:
             probabilities
         ) * probabilities
         self.sums[0] += terms.sum()
-        if logits.requires_grad and (weight := (self._experts.balance_weight or 0) * (self._losses.scale or 0)):
-            added = ((terms - probabilities * terms.sum(dim=-1, keepdim=True)) * weight).view_as(logits)
-            logits.register_hook(lambda gradient: (gradient + added).to(gradient.dtype))
+        added, scale = [], self._losses.scale or 0
+        if weight := (self._experts.balance_weight or 0) * scale:
+            added.append((terms - probabilities * terms.sum(dim=-1, keepdim=True)) * weight)
+        if z_loss := self._losses.router_z_loss:
+            log_sum_exp, layers = scores.logsumexp(dim=-1) * self._is_trained.view(-1), len(self._experts.layers)
+            self.squared_log_sum_exp += log_sum_exp.double().square().sum() / layers
+            added.append(probabilities * log_sum_exp[:, None] * (2 * z_loss * scale / layers))
+        if logits.requires_grad and added:
+            total = functools.reduce(torch.add, added).view_as(logits)
+            logits.register_hook(lambda gradient: (gradient + total).to(gradient.dtype))
         return outputs
 
 

@@ -21,17 +21,17 @@ from everstep.workers.contract.reports import (
     TrainerFinished,
     TrainerMessage,
     TrainersReady,
+    Trial,
 )
 from everstep.workers.data.batches import Batches, batch_of_step
 from everstep.workers.kernels.host_memory import pinning_failures
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
-from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, state_of
+from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS, state_of
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
-from everstep.workers.trainer.engine import evaluate
-from everstep.workers.trainer.load_balancing import read_balance
+from everstep.workers.trainer.evaluation import evaluate
 from everstep.workers.trainer.micro_batches import Share
 from everstep.workers.trainer.optim.optimizer import AdamW, Optimizer
 from everstep.workers.trainer.resilience.copiers import CudaCopier, HostCopier
@@ -39,9 +39,10 @@ from everstep.workers.trainer.resilience.drills import DrillableEngine
 from everstep.workers.trainer.resilience.replay import Pass, Replayer
 from everstep.workers.trainer.resilience.restore import restore
 from everstep.workers.trainer.resilience.snapshotter import Snapshotter
-from everstep.workers.trainer.resilience.spikes import SpikeWatch, suspect_rows
+from everstep.workers.trainer.resilience.spikes import LEVEL_STEPS, Excess, SpikeWatch, suspect_rows
 from everstep.workers.trainer.resilience.verification import StateGuard
 from everstep.workers.trainer.telemetry.device_time import DeviceClock, mark_cuda_stream
+from everstep.workers.trainer.telemetry.figures import StepFigures
 from everstep.workers.trainer.telemetry.gauges import Gauges
 from everstep.workers.trainer.telemetry.profiling import Profiler
 
@@ -60,12 +61,15 @@ class Trainer:
         self._optimizer: Optimizer = AdamW(engine, launch.run, mesh)
         recent_steps = allocate_state(RECENT_STEPS.size, torch.float32, mesh).zero_().view(RECENT_STEPS.shape)
         self._spikes = SpikeWatch(launch.run, recent_steps)
+        totals = allocate_state(RUNNING_TOTALS.size, torch.float32, mesh).zero_()
+        self._figures = StepFigures(launch.run, engine, self._batches, mesh, launch.norms_every_steps, totals)
         self._profiler = Profiler(launch, mesh, link)
         state = state_of(shape, launch.layout, mesh.rank)
         # All that a resume needs but the step.
         self._state = self._optimizer.state() | {
             LOSS_SCALE.name: engine.loss_scale.state,
             RECENT_STEPS.name: recent_steps,
+            RUNNING_TOTALS.name: totals,
         }
         names = [held.piece.name for held in state]
         self._guard = StateGuard(lambda: [self._state[name] for name in names], names, launch.protection.verification)
@@ -84,6 +88,7 @@ class Trainer:
         restore(self._launch, self._mesh, self._state, self._engine.shards.frozen, in_memory)
         self._guard.accept_change()
         self._replayer.note_frozen_weights()
+        self._figures.resume(self._launch.resume_step)
         with self._mesh.progress.waiting(Group.WORLD):
             self._mesh.world.all_reduce(torch.ones(1, device=self._mesh.device)).item()
         self._tell(TrainersReady(self._launch.generation, time.time()))
@@ -106,8 +111,9 @@ class Trainer:
             lr = learning_rate(self._train, step)
             self._optimizer.update(step, lr, agreed.tokens, agreed.grad_norm)
             if balance := self._engine.balance:
-                balance.move_biases(self._engine.shards.trained, agreed.other_sums)
+                balance.move_biases(self._engine.shards.trained, agreed.sums["balance"])
             self._spikes.remember(step, agreed.loss, agreed.grad_norm)
+            self._figures.count(agreed)
             self._guard.accept_change()
             if self._is_sampled(step):
                 progress.enter(Phase.COMPUTING)
@@ -133,6 +139,7 @@ class Trainer:
     def _compute(self, step: int, share: Share) -> Agreement:
         """Leaves the step's gradients, and raises unless they may be applied."""
         self._mesh.progress.enter(Phase.COMPUTING)
+        self._engine.samples_noise = self._figures.samples_noise_at(step)
         first, agreed = self._make_pass(step, share, None)
         overflow = agreed.why_not_finite(step) if first.gradient_sums is None else None
         if overflow:  # it may be the kernel's own. Replays have deterministic ones, and can name a device that errs
@@ -151,22 +158,13 @@ class Trainer:
     def _make_pass(self, step: int, share: Share, votes: Votes | None) -> tuple[Pass, Agreement]:
         """In fp16, as often as its gradients overflow."""
         made = self._replayer.run(share, to_be_confirmed=self._is_replayed(step))
-        agreed = self._agree(made, share, votes or self._snapshotter.vote())
+        sums = made.loss_sum, made.squared_norm, share.rows.trained_tokens
+        figures = self._figures.sums(step, share), self._engine.losses.max_logit
+        agreed = agree(self._mesh, *sums, votes or self._snapshotter.vote(), *figures)
         if math.isfinite(agreed.loss) and not math.isfinite(agreed.grad_norm) and self._engine.loss_scale.lower():
             self._guard.accept_change()
             return self._make_pass(step, share, agreed.votes)
         return made, agreed
-
-    def _agree(self, made: Pass, share: Share, votes: Votes) -> Agreement:
-        balance = self._engine.balance
-        return agree(
-            self._mesh,
-            made.loss_sum,
-            made.squared_norm,
-            share.rows.trained_tokens,
-            votes,
-            balance.sums if balance else None,
-        )
 
     def _is_replayed(self, step: int) -> bool:
         return self._is_tested(step) and not self._is_sampled(step)
@@ -187,33 +185,49 @@ class Trainer:
         excess, protection = self._spikes.check(step, agreed.loss, agreed.grad_norm), self._protection
         if not excess or (batch := batch_of_step(self._launch.run.data, step)) == protection.accepted_spike:
             return False
-        losses, stops = self._engine.row_losses(), protection.stops_at_spikes
+        losses, trial = self._engine.row_losses(), self._try_ordinary_batch(step, excess)
+        # Damaged weights spike on, and a user who has resumed from the first such step has chosen to train on.
+        follows_accepted = protection.accepted_spike and 0 < batch - protection.accepted_spike <= LEVEL_STEPS
+        stops = protection.stops_at_spikes and not (trial.blames_weights and follows_accepted)
+        if excess.figure == "grad_norm" and not stops:  # the trial has overwritten the gradients
+            self._make_pass(step, self._share_of(step), agreed.votes)
         if self._mesh.rank == 0:
-            rows = suspect_rows(self._launch.run, self._batches, step, losses)
-            self._link.send(
-                Spike(self._launch.generation, step, batch, **vars(excess), rows=rows, is_applied=not stops)
-            )
+            rows = () if trial.blames_weights else suspect_rows(self._launch.run, self._batches, step, losses)
+            found = self._launch.generation, step, batch, excess.figure, excess.value, excess.usual
+            self._link.send(Spike(*found, rows=rows, is_applied=not stops, trial=trial))
         return stops
 
-    def _evaluate(self, step: int) -> float | None:
+    def _try_ordinary_batch(self, step: int, excess: Excess) -> Trial:
+        """Tells bad data from damaged weights, on which a batch that was ordinary a few steps ago spikes too."""
+        earlier, then = self._spikes.ordinary_step(step, excess)
+        engine, share = self._engine, self._share_of(earlier)
+        if excess.figure == "loss":
+            loss_sum = engine.evaluate(share)
+            now = agree(self._mesh, loss_sum, torch.zeros_like(loss_sum), share.rows.trained_tokens, Votes()).loss
+        else:
+            sums = engine.forward_backward(share), engine.squared_gradient_norm()
+            now = agree(self._mesh, *sums, share.rows.trained_tokens, Votes()).grad_norm
+        return excess.trial(batch_of_step(self._launch.run.data, earlier), then, now)
+
+    def _evaluate(self, step: int) -> Evaluation | None:
         """If that is due."""
         every = self._train.eval_every_steps
         if not every or (step % every and step != self._train.steps):
             return None
         self._mesh.progress.enter(Phase.EVALUATING)
-        held_out = evaluate(self._engine, self._batches, self._mesh, self._train.global_batch_size)
+        size = self._train.global_batch_size
+        result = evaluate(self._engine, self._batches, self._mesh, size, self._launch.generation, step)
         self._take_compute_seconds()  # which are not the next step's
-        self._tell(Evaluation(self._launch.generation, step, held_out.loss, held_out.tokens))
-        return held_out.loss
+        self._tell(result)
+        return result
 
     def _report(self, step: int, lr: float, agreed: Agreement) -> None:
         seconds, compute_seconds = time.monotonic() - self._step_began, self._take_compute_seconds()
-        gauges, experts, scale = self._gauges, self._launch.run.model.architecture.experts, self._engine.loss_scale
+        gauges, scale = self._gauges, self._engine.loss_scale
         self._mesh.progress.show_usage(gauges.peak_memory_bytes(), gauges.peak_flops, gauges.utilisation())
         if step > self._launch.resume_step + 1:  # the first also connects and allocates
             self._mesh.progress.count_step(seconds, compute_seconds)
-        eval_loss, self._step_began = self._evaluate(step), time.monotonic()
-        balance_loss, expert_load = read_balance(agreed.other_sums, experts, agreed.tokens) if experts else (None, None)
+        held_out, self._step_began = self._evaluate(step), time.monotonic()
         record = StepRecord(
             step=step,
             batch=batch_of_step(self._launch.run.data, step),
@@ -225,10 +239,10 @@ class Trainer:
             generation=self._launch.generation,
             seconds=seconds,
             verified_step=self._verified_step,
-            eval_loss=eval_loss,
-            balance_loss=balance_loss,
-            expert_load=expert_load,
+            eval_loss=held_out.loss if held_out else None,
+            eval_losses=held_out.sets if held_out else None,
             loss_scale=scale.value if scale.is_used else None,
+            **self._figures.of_step(step, agreed),
         )
         self._tell(record)
         if pinning_failures and not self._has_told_of_staging:

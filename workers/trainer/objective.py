@@ -1,18 +1,29 @@
 """What a run minimises, and the sums of its losses over one batch."""
 
+import math
 from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 from everstep.workers.trainer.micro_batches import MicroBatch
 
 
-@dataclass
 class LossAccumulator:
-    row_losses: Tensor  # summed, for each row of the global batch, and then for padding
-    scale: float | None = None  # of the gradients; None while evaluating
+    """This rank's sums over one pass."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.begin(0, None)
+
+    def begin(self, rows: int, scale: float | None, z_loss: float = 0, router_z_loss: float = 0) -> None:
+        """`scale` is that of the gradients, and None while evaluating."""
+        self.scale, self.z_loss, self.router_z_loss = scale, z_loss, router_z_loss
+        # Summed, for each row of the global batch, and then for padding.
+        self.row_losses = torch.zeros(rows, dtype=torch.float64, device=self._device)
+        self.squared_log_sum_exp = self.row_losses.new_zeros(())
+        self.max_logit = torch.full((), -math.inf, device=self._device)
 
     @property
     def is_training(self) -> bool:
@@ -22,6 +33,10 @@ class LossAccumulator:
         """`losses` has one for each trained token."""
         by_position = losses.new_zeros(rows.input_ids.numel()).index_copy_(0, rows.trained_at, losses)
         self.row_losses.index_add_(0, rows.row_numbers, by_position.view_as(rows.input_ids).double().sum(dim=1))
+
+    def note_logits(self, log_sum_exp: Tensor, largest: Tensor) -> None:
+        self.squared_log_sum_exp += log_sum_exp.double().square().sum()
+        self.max_logit = self.max_logit.maximum(largest)
 
 
 # Gives each trained token's cross-entropy. With a weight for all or for each, their weighted sum is what is minimised.

@@ -245,7 +245,8 @@ class Stage:
         assert self._transform
         (bucket,), weight = self._shards.units[self._head], self._shards.parts[self._head].weight.detach()
         total = bucket.whole_gradient() if bucket.is_trained and scale is not None else None
-        head = Head(weight, total, self._assembly.head.bias, self._transform)
+        sums = self._losses
+        head = Head(weight, total, self._assembly.head.bias, self._transform, sums.z_loss, sums.note_logits)
         with torch.no_grad():
             losses, self._pass.gradient = self._vocabulary.cross_entropy(
                 hidden.to(weight.dtype), self._pass.rows.targets, head, scale
@@ -253,8 +254,11 @@ class Stage:
         return losses
 
     def _at_once(self, logits: Tensor, scale: float | Tensor | None) -> Tensor:
-        self._pass.outputs = losses = functional.cross_entropy(
-            logits.float(), self._pass.rows.targets, reduction="none"
-        )
+        logits, z_loss = logits.float(), self._losses.z_loss
+        losses = functional.cross_entropy(logits, self._pass.rows.targets, reduction="none")
+        log_sum_exp = logits.gather(-1, self._pass.rows.targets[:, None])[:, 0] + losses
+        if len(logits):
+            self._losses.note_logits(log_sum_exp.detach(), logits.detach().amax())
+        self._pass.outputs = losses + z_loss * log_sum_exp.square() if z_loss else losses
         self._pass.gradient = torch.ones_like(losses) * (scale if scale is not None else 0)
         return losses.detach()

@@ -8,17 +8,18 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.reports import SuspectRow
+from everstep.workers.contract.reports import SuspectRow, Trial
 from everstep.workers.data.batches import UNTRAINED, Batches
 from everstep.workers.data.tokenizer import Tokenizer
 
 # In batches of 256 to 1,024 bytes, clean web text and code reach 6.6 deviations of loss, and 9 times the usual norm.
 _FEWEST_STEPS = 20
-_LEVEL_STEPS = 21
+LEVEL_STEPS = 21
 _DEVIATIONS = 8
 _LEAST_LOSS_RISE = 0.5
 _LEAST_NORM_FACTOR = 20
 _DEVIATION_OF_MEDIAN_DIFFERENCE = 1.4826 / math.sqrt(2)
+_COLUMNS = {"loss": 0, "grad_norm": 1}
 _NAMED_ROWS = 32
 _SHOWN_CHARACTERS = 400
 _NAMED_DOCUMENTS = 16
@@ -29,6 +30,14 @@ class Excess:
     figure: str
     value: float
     usual: float
+
+    def trial(self, batch: int, then: float, now: float) -> Trial:
+        """The weights are to blame if an ordinary batch has risen by at least half as much."""
+        if self.figure == "loss":
+            is_usual = now - then < (self.value - self.usual) / 2
+        else:
+            is_usual = now < then * math.sqrt(self.value / self.usual)
+        return Trial(batch, then, now, blames_weights=not is_usual)
 
 
 def find_excess(recent: NDArray[np.float32], loss: float, grad_norm: float) -> Excess | None:
@@ -45,7 +54,7 @@ def find_excess(recent: NDArray[np.float32], loss: float, grad_norm: float) -> E
 
 def _usual_if_exceeded(values: NDArray[np.float64], value: float, least_rise: float) -> float | None:
     """By medians, which earlier spikes do not move; and by differences, so that a falling curve is not noise."""
-    usual = float(np.median(values[-_LEVEL_STEPS:]))
+    usual = float(np.median(values[-LEVEL_STEPS:]))
     deviation = _DEVIATION_OF_MEDIAN_DIFFERENCE * float(np.median(np.abs(np.diff(values))))
     return usual if value - usual > max(least_rise, _DEVIATIONS * deviation) else None
 
@@ -60,6 +69,12 @@ class SpikeWatch:
 
     def check(self, step: int, loss: float, grad_norm: float) -> Excess | None:
         return None if step in self._fresh_starts else find_excess(self.state.cpu().numpy(), loss, grad_norm)
+
+    def ordinary_step(self, step: int, excess: Excess) -> tuple[int, float]:
+        """A recent step with a usual value, and that value. It is not one of the last few, which may be memorised."""
+        values = self.state[-_FEWEST_STEPS : -_FEWEST_STEPS // 2, _COLUMNS[excess.figure]].cpu().numpy()
+        at = int(np.abs(values - excess.usual).argmin())
+        return step - _FEWEST_STEPS + at, float(values[at])
 
     def remember(self, step: int, loss: float, grad_norm: float) -> None:
         self.state[:-1] = self.state[1:] * (step not in self._fresh_starts)

@@ -7,6 +7,7 @@ import { incidentLink, jobLink } from "../core/links.js";
 import { causeName } from "../incident/story.js";
 import { choice } from "../parts/panels.js";
 import { comparison } from "./comparison.js";
+import { legendOfParts, linesOfParts } from "./parts.js";
 import { loadPlotly, plot } from "./plot.js";
 
 const POINTS = 600;
@@ -15,7 +16,8 @@ const MOST_BRANCHES = 20;
 const SPANS = [[0, "All"], [10_000, "Last 10k"], [1000, "Last 1k"], [100, "Last 100"]];
 const memoryUnit = (most) => (most < 2 ** 31 ? [2 ** 20, " MiB"] : [2 ** 30, " GiB"]);
 const LOSS = { name: "loss", title: "Loss", colour: "series-0", format: precise, mayBeLogarithmic: true };
-// A rare curve has a panel only once it has a point.
+const TOKENS = { format: compact, ticks: "~s", isRare: true };
+// A rare curve has a panel only once it has a point. One with parts has a line for each source, eval set or layer.
 const CURVES = [
   LOSS,
   { name: "grad_norm", title: "Gradient norm", colour: "series-4", format: precise, mayBeLogarithmic: true },
@@ -25,6 +27,16 @@ const CURVES = [
   { ...LOSS, name: "eval_loss", title: "Held-out loss", isRare: true },
   { name: "lr", title: "Learning rate", colour: "series-1", format: precise, ticks: ".1e", isRare: true },
   { name: "expert_load", title: "Expert load", colour: "series-2", format: precise, isRare: true },
+  { ...LOSS, name: "eval_losses", title: "Held-out loss by set", hasParts: true, isRare: true },
+  { ...LOSS, name: "source_losses", title: "Loss by source", hasParts: true, isRare: true },
+  { ...LOSS, name: "max_logit", title: "Largest logit", colour: "series-3", isRare: true },
+  { ...LOSS, name: "z_loss", title: "z-loss", colour: "series-6", isRare: true },
+  { ...LOSS, name: "router_z_loss", title: "Routers' z-loss", colour: "series-7", isRare: true },
+  { ...LOSS, name: "balance_loss", title: "Balance loss", colour: "series-8", isRare: true },
+  { ...LOSS, name: "grad_norms", title: "Gradient norm by layer", hasParts: true, isRare: true },
+  { ...LOSS, name: "weight_norms", title: "Weight norm by layer", hasParts: true, isRare: true },
+  { ...TOKENS, name: "noise_scale", title: "Noise scale, in tokens", colour: "series-4", mayBeLogarithmic: true },
+  { ...TOKENS, name: "tokens_trained", title: "Tokens trained", colour: "series-5" },
 ];
 
 export function curves(context) {
@@ -98,11 +110,12 @@ export function curves(context) {
     const range = view.zoom ?? [first, Math.max(first + 2, lastStep, ...ends)];
     const marks = marksOf(id, story).filter(({ step }) => step >= range[0] && step <= range[1]);
     const isSeen = (point) => point.step >= range[0] && point.step <= range[1];
-    for (const { curve, element, canvas, latest, absence } of panels) {
+    for (const { curve, element, canvas, latest, absence, legend } of panels) {
       const isKnown = (point) => curve.name in point.curves;
       const known = points.filter(isKnown);
       const seen = beside.map((line) => ({ ...line, points: line.points.filter(isKnown).filter(isSeen) }));
-      const lines = seen.filter((line) => line.points.length);
+      const lines = curve.hasParts ? linesOfParts(curve, points) : seen.filter((line) => line.points.length);
+      patch(legend, curve.hasParts && legendOfParts(curve, lines));
       const isEmpty = !known.length && !lines.length;
       if (!isEmpty) element.hidden = false;
       const value = known.length ? curve.format(known.at(-1).curves[curve.name][1]) : "";
@@ -151,9 +164,10 @@ export function curves(context) {
 function panelOf(curve) {
   const [canvas, latest, absence] = [h("div.canvas", { role: "img" }), h("span.latest"), h("p.absence", "Loading…")];
   const header = h("header", h("h2", curve.title), latest);
-  const properties = { "aria-label": curve.title, hidden: curve.isRare };
-  const element = h("section.card.chart", properties, header, h("div.frame", canvas, absence));
-  return { curve, canvas, latest, absence, element };
+  const properties = { "aria-label": curve.title, hidden: curve.isRare, class: curve.hasParts && "of-parts" };
+  const legend = h("ul.legend.parts");
+  const element = h("section.card.chart", properties, header, h("div.frame", canvas, absence), legend);
+  return { curve, canvas, latest, absence, legend, element };
 }
 
 function marksOf(jobId, story) {

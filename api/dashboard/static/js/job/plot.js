@@ -1,9 +1,11 @@
-// Draws one curve with Plotly. Plotly reads tags in its text, so it is given only numbers and our own words.
+// Draws one curve with Plotly. Plotly reads tags in its text, so it is given no text that has any.
 
 import { Problem } from "../core/api.js";
 import { h } from "../core/dom.js";
 
 const CONFIG = { displayModeBar: false, doubleClick: false, showTips: false, showAxisDragHandles: false };
+const MOST_LINES_IN_A_HOVER = 12;
+const withoutTags = (text) => text.replace(/[<>&]/g, " ");
 let loaded = null;
 
 /** It is large, so only a page with a curve to draw asks for it. */
@@ -20,7 +22,7 @@ export function loadPlotly() {
 }
 
 /**
- * `lines` are {points, isAbandoned} or {points, colour}, and lie beneath the curve's own.
+ * `lines` are {points, isAbandoned} or {points, colour, label}, and lie beneath the curve's own.
  * `marks` are {step, isFault, isSpike, label, link}. `range` is that of the steps.
  */
 export function plot(element, curve, points, { lines, marks, range, isLogarithmic }) {
@@ -42,7 +44,7 @@ export function plot(element, curve, points, { lines, marks, range, isLogarithmi
     plot_bgcolor: "rgba(0,0,0,0)",
     font: { family: style.fontFamily, size: 11, color: colour("muted") },
     showlegend: false,
-    hovermode: "x unified",
+    hovermode: curve.hasParts && lines.length > MOST_LINES_IN_A_HOVER ? "closest" : "x unified",
     hoverdistance: 8,
     hoverlabel: { bgcolor: colour("raised"), bordercolor: colour("edge"), font: { color: colour("text"), size: 12 } },
     xaxis: {
@@ -106,8 +108,9 @@ function curveTraces(curve, points, unit, colour) {
   return [{ ...edge, y: scaled(least) }, { ...edge, y: scaled(most), fill: "tonexty", fillcolor: `${colour}33` }, line];
 }
 
-function lineTrace(curve, { points, isAbandoned }, unit, colour) {
+function lineTrace(curve, { points, isAbandoned, label }, unit, colour) {
   const line = curveTraces(curve, points, unit, colour).at(-1);
+  if (label) return { ...line, text: line.text.map((value) => `${withoutTags(label)}: ${value}`) };
   return isAbandoned ? { ...line, opacity: 0.3, hovertemplate: "%{text}, abandoned<extra></extra>" } : line;
 }
 
@@ -126,7 +129,7 @@ function markTrace(marks, colour) {
       opacity: 1,
       line: { width: 0 },
     },
-    text: marks.map((mark) => mark.label.replace(/[<>&]/g, " ")),
+    text: marks.map((mark) => withoutTags(mark.label)),
     customdata: marks.map((mark) => mark.link),
     hovertemplate: "%{text}<extra></extra>",
   };

@@ -14,16 +14,23 @@ export async function askToRollBack(job, changed, { latest = Infinity, batch } =
   const start = h("option", { value: 0, selected: offered === undefined }, "The start");
   const target = h("select", checkpoints.map(option), start);
   const skip = h("input", { value: batch, placeholder: "Such as 120-140, 155", autocomplete: "off" });
+  const unskip = h("input", { placeholder: "None", autocomplete: "off" });
 
   function action() {
-    const body = JSON.stringify({ to_step: Number(target.value), skip: rangesOf(skip.value) });
+    const ranges = { skip: rangesOf(skip.value), unskip: rangesOf(unskip.value) };
+    const body = JSON.stringify({ to_step: Number(target.value), ...ranges });
     return post(`/v1/jobs/${job.id}/rollback`, { body }).then(changed);
   }
 
   ask({
     title: `Roll back ${job.name}?`,
     text: "The steps after the checkpoint are set aside for good, and the job trains on from it.",
-    fields: h("div.fields", h("label", "Back to", target), h("label", "Batches to skip", skip)),
+    fields: h(
+      "div.fields",
+      h("label", "Back to", target),
+      h("label", "Batches to skip", skip),
+      h("label", "Skipped batches to train after all", unskip),
+    ),
     confirm: "Roll the job back",
     dismiss: "Keep its steps",
     isHarmful: true,

@@ -15,7 +15,12 @@ const LABELS = {
   "train.decay_steps": "Decay steps",
   "train.steps": "Steps in all",
   "train.epochs": "Epochs in all",
+  "train.tokens": "Tokens in all",
+  "train.weight_decay": "Weight decay",
+  "train.clip_grad_norm": "Clipping norm",
+  "train.z_loss": "z-loss",
 };
+const LENGTHS = ["train.steps", "train.epochs", "train.tokens"];
 
 export async function askToUpdate(job, act) {
   const now = inForce(await get(`/v1/jobs/${job.id}/spec`), job.step + 1);
@@ -56,7 +61,7 @@ function inForce(spec, step) {
   const values = Object.fromEntries(Object.entries(spec.train).map(([name, value]) => [`train.${name}`, value]));
   values[MIXTURE] = spec.data.train;
   for (const { set } of spec.changes.filter((change) => change.at_step <= step)) {
-    if (set["train.steps"] || set["train.epochs"]) values["train.steps"] = values["train.epochs"] = null;
+    if (LENGTHS.some((field) => set[field])) for (const field of LENGTHS) values[field] = null;
     Object.assign(values, set);
   }
   return values;
