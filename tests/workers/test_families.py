@@ -168,7 +168,8 @@ def test_text_model_of_a_wrapper_trains_and_the_export_is_the_whole_wrapper(tmp_
 FOR_A_WHOLE_RUN = {
     "LoRA and HSDP": ({"model": {"lora": {"rank": 3}}}, Layout(dp=4, zero=3, shard_size=2)),
     "compile": ({}, Layout(compile=True, micro_batch_size=4)),
-    "fp8": ({"train": {"precision": "fp8"}}, Layout(micro_batch_size=4)),
+    # On 4 rows, rounding alone moves a Gemma's gradient norm by up to 7%, in a plain torchao loop too.
+    "fp8": ({"train": {"precision": "fp8", "global_batch_size": 32}}, Layout(micro_batch_size=16)),
 }
 
 
