@@ -18,6 +18,7 @@ from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.sections import DataSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.data.file_formats import index_name, paired
 from everstep.workers.data.sources import LEFT_OUT_OF_UPLOAD
 from everstep.workers.storage.local_path import LocalPath
 from everstep.workers.storage.locations import is_url
@@ -119,10 +120,13 @@ def _path_there(spec: JobSpec, service: Transport, uploader: "_Uploader", entry:
 
 
 def _numbered(files: Sequence[Path]) -> dict[str, Path]:
-    """So that their order, and with it the run, stays the same. A Megatron index keeps the name of its tokens."""
-    numbers = {file: index for index, file in enumerate(files)}
-    numbers |= {file: numbers.get(file.with_suffix(".bin"), numbers[file]) for file in files if file.suffix == ".idx"}
-    return {f"{numbers[file]:08d}-{_printable(file.name)[-50:]}": file for file in files}
+    """So that their order, and with it the run, stays the same. An index keeps the name of its tokens."""
+    named = {}
+    for at, index in paired(list(map(str, files))):
+        named[name := f"{at:08d}-{_printable(files[at].name)[-50:]}"] = files[at]
+        if index is not None:
+            named[str(index_name(name))] = files[index]
+    return named
 
 
 def _is_here(location: str | None) -> bool:

@@ -4,6 +4,7 @@ The course is always worked out from step 1, so it is the same whenever the entr
 """
 
 import contextlib
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
@@ -19,13 +20,14 @@ from everstep.service.spec.changes import (
     check_ends_after,
     stages,
 )
+from everstep.service.spec.data_sources import TRAIN
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import CoolDown, Fork, OptimizerPhase, RatePhase, Schedule, WarmupStart
-from everstep.workers.contract.data_config import DataConfig, MixturePhase, ShortStep, SizePhase
+from everstep.workers.contract.data_config import DataConfig, ShortStep, SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.run_rows import RunRows, RunTokens
-from everstep.workers.data.timetable import Timetable, superseded, until_step
+from everstep.workers.data.timetable import Timetable, rows_of_epochs, superseded, until_step
 
 _LR_FROM_RANDOM = 6e-4
 _LR_FROM_PRETRAINED = 2e-5
@@ -60,6 +62,7 @@ def course_of(
             lengths.append(steps)
     if fork:
         check_outlasts_parent(lengths[-1], fork.step)
+    _check_caps_allow(data, forked_at, lengths[-1])
     return Course(data, rates_of(spec, lengths, fork, past))
 
 
@@ -91,12 +94,12 @@ def outline_of(spec: JobSpec) -> DataConfig:
     return DataConfig((), spec.data.seq_len, 0, None, sizes=sizes)
 
 
-def expected_steps(spec: JobSpec, fork: Fork | None, epoch_rows: int | None = None) -> int | None:
-    """The run's length, before its data is read. A length in epochs needs an estimate of an epoch's rows."""
+def expected_steps(spec: JobSpec, fork: Fork | None, sizes: Sequence[tuple[int, float | None]] = ()) -> int | None:
+    """The run's length, before its data is read. One in epochs needs each source's rows and `max_epochs`."""
     train, data = stages(spec)[-1].train, outline_of(spec)
     if train.steps or train.tokens:
         return train.steps or _steps_for_tokens(data, fork, train.tokens or 0)
-    return _unskipped(data).steps_for(math.ceil((train.epochs or 1) * epoch_rows)) if epoch_rows and not fork else None
+    return _unskipped(data).steps_for(_rows_in_epochs(train, sizes)) if sizes and not fork else None
 
 
 def _steps_for_tokens(data: DataConfig, fork: Fork | None, tokens: int) -> int:
@@ -217,17 +220,38 @@ def _with_length(data: DataConfig, stage: Stage, fork: Fork | None, is_checked: 
         mixtures = (
             [phase for phase in data.mixtures if phase.first_step <= step] if stage.changed else data.mixtures[:1]
         )
-        weighted = zip(data.sources, mixtures[-1].row_weights, strict=False)
-        epoch_rows = sum(source.as_planned.rows for source, weight in weighted if weight)
+        last = mixtures[-1]
+        weighted = zip(data.sources, last.row_weights, last.max_epochs or itertools.repeat(None), strict=False)
+        sizes = [(source.as_planned.rows, cap) for source, weight, cap in weighted if weight]
+        epoch_rows = sum(rows for rows, _ in sizes)
         uncounted = rows_until(data, fork.step) - fork.counted if fork else 0
         uncounted += _regrouped_rows(data, step) if stage.changed else 0
         done = (rows_until(data, step - 1) - uncounted) / epoch_rows
-        limit = max(0, math.ceil(Fraction(str(stage.train.epochs or 1)) * epoch_rows) + uncounted)
+        limit = max(0, _rows_in_epochs(stage.train, sizes) + uncounted)
         data, other_fix = replace(data, row_limit=limit), f", or train.epochs above {math.ceil(done * 1e3) / 1e3:g},"
         steps = _unskipped(data).steps_for(limit)
     if is_checked:
         check_ends_after(step, steps, other_fix)
     return data, steps
+
+
+def _rows_in_epochs(train: TrainSpec, sizes: Iterable[tuple[int, float | None]]) -> int:
+    """`sizes` has each source's rows and `max_epochs`."""
+    total = Fraction()
+    for rows, cap in sizes:
+        wanted = rows_of_epochs(train.epochs or 1, rows)
+        total += min(wanted, Fraction(math.floor(rows_of_epochs(cap, rows)))) if cap else wanted
+    return math.ceil(total)
+
+
+def _check_caps_allow(data: DataConfig, forked_at: int, steps: int) -> None:
+    last = _unskipped(data).runs_out_after(forked_at + 1, steps) if steps else 0
+    if last is not None:
+        fix = f", or set train.steps to at most {last}" * (last > forked_at)
+        raise InputError(
+            f"{TRAIN} runs out after step {last}, as every source has then reached its max_epochs. "
+            f"Raise one of those, or add a source{fix}."
+        )
 
 
 def _keeping_short_step(data: DataConfig, last_step: int) -> DataConfig:
@@ -256,5 +280,5 @@ def _from_fork(data: DataConfig, fork: Fork) -> DataConfig:
     if last.first_step > fork.step:
         first = [replace(last, drawn_at_fork=0)]
     else:
-        first = [last, MixturePhase(fork.step + 1, last.row_weights, drawn_at_fork=fork.drawn)]
+        first = [last, replace(last, first_step=fork.step + 1, listed=(), drawn_at_fork=fork.drawn)]
     return replace(data, sources=tuple(sources), mixtures=(*before, *first, *data.mixtures[len(before) + 1 :]))

@@ -1,5 +1,6 @@
 """Tokenises a spec's sources, and resolves their rows and their mixtures."""
 
+import glob
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
@@ -8,7 +9,7 @@ from fractions import Fraction
 import numpy as np
 
 from everstep.service.runs.data_checks import check_apart, check_rows, check_tokens, named_held_out
-from everstep.service.spec.changes import at_step, stages
+from everstep.service.spec.changes import all_entries, at_step, stages
 from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, entries, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import (
@@ -21,7 +22,7 @@ from everstep.workers.contract.data_config import (
     TooLong,
     contents_key,
 )
-from everstep.workers.data.detection import detect_kind, find_unused_columns
+from everstep.workers.data.detection import check_options, detect_kind, find_unused_columns
 from everstep.workers.data.encoders import ChatEncoder, encoder_for
 from everstep.workers.data.file_batches import hashed_on_nodes
 from everstep.workers.data.fingerprints import fingerprint, fingerprints, open_location
@@ -30,6 +31,7 @@ from everstep.workers.data.in_place import is_read_in_place
 from everstep.workers.data.records import about
 from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.source_tokens import SourceTokens
+from everstep.workers.data.sources import name_before_upload
 from everstep.workers.data.span_files import save_spans
 from everstep.workers.data.spans import Integers, Spans
 from everstep.workers.data.summary import MOST_LISTED
@@ -38,6 +40,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.path import StoragePath
 
 _WEIGHT_SCALE = 1 << 48
+_EVAL_TOKENS = 10_000_000
 _TOKENS_AT_ONCE = 1 << 22
 _LEAST_SHARED = 0.1  # of the smaller source's documents. Unrelated corpora have a few in common
 
@@ -48,11 +51,13 @@ class DataReader:
     def __init__(self, spec: JobSpec, tokens: RunTokens, known: Sequence[DataFile] = ()) -> None:
         """`known` are the files that the run or its parent has had."""
         self._spec, self._tokens, self._known = spec, tokens, [*known]
+        self._paths = {entry.source.path for entry in all_entries(spec)}
 
     def listed(self, entry: Entry) -> Listed:
         with about(entry.field):
             found, left_out = entry.listing(Output(str(self._spec.output)))
-            if is_read_in_place(locations := list(found), self._known):
+            check_options(locations := list(found), entry.options)
+            if is_read_in_place(locations, self._known, entry.options):
                 files = tuple(fingerprint(location, samples=True) for location in locations)
             else:
                 files = fingerprints(locations, hashed_on_nodes(locations, self._tokens.how))
@@ -64,8 +69,9 @@ class DataReader:
         listed: Sequence[Listed],
         held_before: Integers | None = None,
         choose: Callable[[SourceTokens, float], Spans] = choose_held_out,
+        auto_eval_tokens: int | None = _EVAL_TOKENS,
     ) -> DataConfig:
-        """Before any change, and with no length. A fork keeps out what was `held_before`, and has a say in `choose`."""
+        """Before any change, and with no length. A fork keeps out what was `held_before`, and has a say in the rest."""
         spec = self._spec.data
         data = DataConfig(
             (), spec.seq_len, 0, None, pack=spec.pack, too_long=TooLong(spec.too_long), reading=reading_of(spec)
@@ -86,11 +92,15 @@ class DataReader:
         for_eval = [pair for pair in training if pair[0].source.weight != 0] if share else read[len(training) :]
         sources = [self.with_rows(data, entry, source) for entry, source in training]
         held_out = [self.with_rows(data, entry, source, is_held_out=True) for entry, source in for_eval]
+        given = spec.eval_tokens
+        eval_tokens = auto_eval_tokens if given == "auto" else None if given == "all" else given
+        most_rows = eval_tokens // spec.seq_len if eval_tokens else sum(source.tally.rows for source in held_out)
         return replace(
             self.with_chat_tokens(data, sources),
-            held_out=tuple(held_out if share else _in_proportion(entries(spec, EVAL), held_out)),
+            held_out=tuple(_sampled(entries(spec, EVAL), held_out, most_rows)),
             sources=tuple(sources),
-            mixtures=(MixturePhase(1, _row_weights(entries(spec, TRAIN), sources)),),
+            mixtures=(_phase(1, entries(spec, TRAIN), range(len(sources)), sources),),
+            eval_tokens=eval_tokens,
         )
 
     def with_mixtures(
@@ -115,11 +125,10 @@ class DataReader:
     def tokenised(self, data: DataConfig, entry: Entry, listed: Listed) -> tuple[DataConfig, Source]:
         """Appends the files, and gives a source that has no rows yet."""
         files, left_out = listed
-        path = files[0].path if len(files) == 1 and not left_out else entry.source.path
         with about(entry.field):
-            kind = detect_kind(_opened(files), None, self._spec.data.format) or DataKind.TEXT
+            kind = detect_kind(_opened(files), None, self._spec.data.format, entry.options) or DataKind.TEXT
             source = Source(
-                entry.source.path if entry.is_on_hub else path.rpartition("/")[2],
+                entry.source.name or self._default_name(entry, listed),
                 kind,
                 len(data.files),
                 len(files),
@@ -127,10 +136,14 @@ class DataReader:
                 shuffles_blocks=not kind.has_labels,
                 left_out=tuple(left_out[:MOST_LISTED]),
                 left_out_count=len(left_out),
+                options=entry.options,
+                delimiters=self._tokens.tokenizer().delimiters,
             )
             data = replace(data, files=data.files + files)
             check_tokens(self._tokens.of(data, source), files, data, self._tokens)
-            return data, replace(source, unused_columns=find_unused_columns(_opened(files), kind))
+            return data, replace(
+                source, unused_columns=find_unused_columns(_opened(files), kind, entry.source.text_column)
+            )
 
     def with_rows(self, data: DataConfig, entry: Entry, source: Source, is_held_out: bool = False) -> Source:
         rows = RunRows(self._tokens, data).cut(source, is_held_out)
@@ -155,24 +168,38 @@ class DataReader:
             template_token_ids=tuple(dict.fromkeys([*data.template_token_ids, *written])),
         )
 
+    def _default_name(self, entry: Entry, listed: Listed) -> str:
+        """As much of the end of its path as tells it from the spec's other sources."""
+        files, left_out = listed
+        if entry.is_on_hub:
+            return entry.source.path
+        if uploaded := name_before_upload(files[0].path):
+            return uploaded + f" and {len(files) - 1:,} more" * (len(files) > 1)
+        path = files[0].path if len(files) == 1 and not left_out else entry.source.path
+        others = self._paths - {entry.source.path, path}
+        parts = path.rpartition("://")[2].strip("/").split("/")
+        ends = ["/".join(parts[-count:]) for count in range(1, len(parts) + 1)]
+        plain = (end for end in ends if not glob.has_magic(end.partition("/")[0]))
+        return next((end for end in plain if not any(one.endswith(f"/{end}") for one in others)), ends[0])
+
     def _with_mixture(
         self, data: DataConfig, step: int, mixture: Sequence[Entry], listed: Sequence[Listed]
     ) -> DataConfig:
         numbers: list[int] = []
         earlier = latest_first(data, step - 1)
         for entry, files in zip(mixture, listed, strict=True):
-            contents = contents_key(files[0])
+            contents = contents_key(files[0], entry.options)
             same = next(
                 (at for at in earlier if at not in numbers and data.contents_of(data.sources[at]) == contents), None
             )
             # It goes on where it was, unless other sources have trained on its documents since.
             since = [] if same is None or data.mixtures[-1].row_weights[same] else earlier[: earlier.index(same)]
-            if same is None or self._overlapping(data, data.sources[same], since):
+            is_renamed = same is not None and entry.source.name not in (None, data.sources[same].name)
+            if same is None or is_renamed or self._overlapping(data, data.sources[same], since):
                 data = self._with_source(data, entry, files, earlier)
                 same = len(data.sources) - 1
             numbers.append(same)
-        weights = dict(zip(numbers, _row_weights(mixture, [data.sources[at] for at in numbers]), strict=True))
-        phase = MixturePhase(step, tuple(weights.get(at, 0) for at in range(len(data.sources))), tuple(numbers))
+        phase = replace(_phase(step, mixture, numbers, data.sources), listed=tuple(numbers))
         return replace(data, mixtures=(*data.mixtures, phase))
 
     def _with_source(self, data: DataConfig, entry: Entry, listed: Listed, earlier: Sequence[int]) -> DataConfig:
@@ -217,6 +244,15 @@ def _opened(files: Sequence[DataFile]) -> Iterator[StoragePath]:
     return (open_location(file.path) for file in files)
 
 
+def _phase(step: int, mixture: Sequence[Entry], numbers: Sequence[int], sources: Sequence[Source]) -> MixturePhase:
+    """`numbers` has each entry's place in `sources`."""
+    weights = dict(zip(numbers, _row_weights(mixture, [sources[at] for at in numbers]), strict=True))
+    caps = {at: entry.source.max_epochs for at, entry in zip(numbers, mixture, strict=True)}
+    every = range(len(sources))
+    max_epochs = tuple(map(caps.get, every)) if any(caps.values()) else ()
+    return MixturePhase(step, tuple(weights.get(at, 0) for at in every), max_epochs=max_epochs)
+
+
 def _row_weights(mixture: Sequence[Entry], sources: Sequence[Source]) -> tuple[int, ...]:
     """Weights are shares of tokens, so a source whose rows hold more padding gives more rows."""
     tallies = [source.as_planned for source in sources]
@@ -230,8 +266,19 @@ def _row_weights(mixture: Sequence[Entry], sources: Sequence[Source]) -> tuple[i
     return tuple(math.ceil(share / total * _WEIGHT_SCALE) for share in shares)
 
 
-def _in_proportion(mixture: Sequence[Entry], sources: Sequence[Source]) -> list[Source]:
-    """The most held-out rows that keep to the weights, with none twice."""
-    pairs = list(zip(sources, _row_weights(mixture, sources), strict=True)) if sources else []
-    scale = min((Fraction(source.tally.rows, weight) for source, weight in pairs), default=0)
-    return [replace(source, row_limit=max(1, round(weight * scale))) for source, weight in pairs]
+def _sampled(mixture: Sequence[Entry], sources: Sequence[Source], most_rows: int) -> list[Source]:
+    """Limits the held-out sources to `most_rows` in all, and at least one each.
+
+    With weights they keep to those. Without, they share the rows evenly, so that no set's curve is needlessly noisy.
+    """
+    sizes = [source.tally.rows for source in sources]
+    if mixture and mixture[0].source.weight is not None:
+        weights = _row_weights(mixture, sources)
+        scale = min(map(Fraction, sizes, weights))
+        if sum(counts := [round(weight * scale) for weight in weights]) > most_rows:
+            counts = [weight * most_rows // sum(weights) for weight in weights]
+    else:
+        counts = [0] * len(sizes)
+        for done, at in enumerate(np.argsort(sizes, kind="stable")):
+            counts[at] = min(sizes[at], (most_rows - sum(counts)) // (len(sizes) - done))
+    return [replace(source, row_limit=max(1, count)) for source, count in zip(sources, counts, strict=True)]

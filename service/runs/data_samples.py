@@ -1,40 +1,37 @@
 """A quick look at the start of a spec's data, to find most faults before anything is tokenised."""
 
-import contextlib
 import functools
 import itertools
 import json
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
 from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, too_long, unknown_token
 from everstep.service.spec.changes import all_entries
-from everstep.service.spec.data_sources import EVAL, TRAIN, Entry
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_records import Chat, read_chats
-from everstep.workers.data.detection import detect_kind, find_unused_columns
-from everstep.workers.data.encoders import ChatEncoder, TokenCopier
+from everstep.workers.data.detection import check_options, detect_kind, find_unused_columns
+from everstep.workers.data.encoders import ChatEncoder, TokenCopier, sole_column
 from everstep.workers.data.fingerprints import open_location
 from everstep.workers.data.parts import Encoded, joined
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.records import about
-from everstep.workers.data.streams import SampleEnded
+from everstep.workers.data.streams import first_of
 from everstep.workers.data.summary import listed, notes_on
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.processes.calls import warm_up
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.path import StoragePath
 
-T = TypeVar("T")
 _FILES = 200
 _DOCUMENTS = 100
 _CHARACTERS = 1 << 16
 _BYTES = 4 * _CHARACTERS
-_LARGEST_DOWNLOAD_BYTES = 8 << 20
+LARGEST_DOWNLOAD_BYTES = 8 << 20
 
 
 class Sample:
@@ -45,7 +42,7 @@ class Sample:
         self._data = spec.data
         self._chats: list[tuple[str, list[Chat]]] = []
         self._texts: list[tuple[str, StoragePath, list[str]]] = []
-        self._token_files: list[tuple[str, DataKind, list[StoragePath]]] = []
+        self._token_files: list[tuple[Entry, DataKind, list[StoragePath]]] = []
         self._left_out: list[str] = []
         self._unused_columns: list[str] = []
         self._trained_and_held_out: list[str] = []
@@ -85,14 +82,14 @@ class Sample:
                 self._trained_and_held_out += check_apart(entry, files, held_out, self._data)
 
     def check_with(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        for field, kind, files in self._token_files:
+        for entry, kind, files in self._token_files:
             copier, count = (
-                TokenCopier(kind, tokenizer, vocab_size),
+                TokenCopier(kind, tokenizer, vocab_size, entry.source.dtype),
                 min(len(files), _FILES // len(self._token_files) + 1),
             )
-            with about(field):
+            with about(entry.field):
                 for index in range(count):
-                    blocks = _first(copier.blocks(files, index, _BYTES), max(1, _DOCUMENTS // count))
+                    blocks = first_of(copier.blocks(files, index, _BYTES), max(1, _DOCUMENTS // count))
                     if kind.has_labels:
                         self._check_lengths(joined(blocks), [f"a record of {files[index]}"] * len(blocks))
         for field, file, texts in self._texts if tokenizer.vocab_size > vocab_size else ():
@@ -139,25 +136,27 @@ class Sample:
         sizes, left_out = entry.listing(output)
         self._locations_of[entry] = locations = list(sizes)
         self._left_out += left_out
+        check_options(locations, entry.options)
         if entry.is_on_hub:
-            locations = [first for first in locations[:1] if sizes[first] <= _LARGEST_DOWNLOAD_BYTES]
+            locations = [first for first in locations[:1] if sizes[first] <= LARGEST_DOWNLOAD_BYTES]
         files = list(map(open_location, locations))
         first_files, is_all = files[:most_files], len(files) <= most_files and not entry.is_on_hub
-        if not files or (kind := detect_kind(first_files, _BYTES, self._data.format)) is None:
+        if not files or (kind := detect_kind(first_files, _BYTES, self._data.format, entry.options)) is None:
             self._is_whole = False
             return
         if kind is DataKind.CHAT:
             count = max(1, _DOCUMENTS // len(first_files))
-            chats = files[0].map(lambda file: _first(read_chats(file, _BYTES), count), first_files)
+            chats = files[0].map(lambda file: first_of(read_chats(file, _BYTES), count), first_files)
             self._chats.append((entry.field, list(itertools.chain(*chats))))
         elif kind is DataKind.TEXT:
-            texts = files[0].map(functools.partial(_first_documents, self._data.format == "text"), first_files)
+            column = sole_column(reading_of(self._data), entry.options)
+            texts = files[0].map(functools.partial(_first_documents, column), first_files)
             if not any(texts) and is_all:
                 raise InputError(f"{entry.field} is {entry.source.path}, which is empty. Give a file with text in it.")
             self._texts.append((entry.field, files[0], list(filter(None, texts[0]))))
         else:
-            self._token_files.append((entry.field, kind, files))
-        self._unused_columns += find_unused_columns(first_files, kind)
+            self._token_files.append((entry, kind, files))
+        self._unused_columns += find_unused_columns(first_files, kind, entry.source.text_column)
 
 
 def _check_known(where: str, tokens: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -165,12 +164,5 @@ def _check_known(where: str, tokens: np.ndarray, tokenizer: Tokenizer, vocab_siz
         raise unknown_token(where, largest, tokenizer, vocab_size)
 
 
-def _first(items: Iterator[T], count: int) -> list[T]:
-    first: list[T] = []
-    with contextlib.suppress(SampleEnded):
-        first += itertools.islice(items, count)
-    return first
-
-
-def _first_documents(only_text: bool, file: StoragePath) -> list[str]:
-    return _first(read_documents(file, _CHARACTERS, only_text), _DOCUMENTS)
+def _first_documents(column: str | None, file: StoragePath) -> list[str]:
+    return first_of(read_documents(file, _CHARACTERS, column), _DOCUMENTS)

@@ -46,6 +46,8 @@ class ParentData:
         self._used = [at for at, taken in enumerate(self._taken) if taken or self._data.sources[at].head_start_rows]
         self._going_on: set[int] = set()  # row for row, so that the fork's own place tells what they have trained
         self._holds_out_more = False
+        self._repeating: list[str] = []
+        self.eval_tokens = self._data.eval_tokens
         self._trained_by = functools.cache(self._list_trained)
         self.held_out: Integers | None = load_spans(name, Output(config.output)) if name else None
 
@@ -74,7 +76,7 @@ class ParentData:
         )
 
     def notices(self, data: DataConfig, tokens: RunTokens) -> list[str]:
-        """Where the fork's held-out data and its parent's training meet, or may, and the reverse."""
+        """After `places`. Where held-out and trained data meet across the fork, or may, and where text repeats."""
         theirs = {self._data.contents_of(source): source for source in named_held_out(self._data)}
         new = [source for source in named_held_out(data) if data.contents_of(source) not in theirs]
         notices = [
@@ -93,6 +95,11 @@ class ParentData:
         files = (file for source in trained_sources(data) for file in data.files_of(source))
         if paths := [file.path for file in files if file.sha256 in held_out]:
             notices.append(f"The fork trains on what its parent had in {EVAL}: {listed(paths)}.")
+        if self._repeating:
+            notices.append(
+                f"The parent shuffled single rows of {listed(self._repeating)}, so the rest of its epoch is too "
+                "scattered to fill longer rows. The fork goes on at the same share of an epoch, and repeats some text."
+            )
         return notices
 
     def places(self, data: DataConfig, tokens: RunTokens) -> tuple[list[SourcePlace], int]:
@@ -121,6 +128,9 @@ class ParentData:
                 place = replace(
                     place, taken=self._taken[at] * place.rows // self._data.sources[left.pop(left.index(at))].tally.rows
                 )
+            elif (at := next((at for at in left if self._would_splice(at, place, data)), None)) is not None:
+                place = self._at_same_share(left.pop(left.index(at)), place)
+                self._repeating.append(source.name)
             elif inherited := self._inherited(data.files_of(source), tokens.of(data, source)):
                 alone = replace(data, sources=(replace(source, inherited=inherited, follows=()),))
                 place = replace(place, inherited=inherited, head_start_rows=RunRows(tokens, alone).epochs(0).head_start)
@@ -201,6 +211,17 @@ class ParentData:
             source.head_start_rows,
             source.shift_rows,
         )
+
+    def _would_splice(self, at: int, place: SourcePlace, data: DataConfig) -> bool:
+        """Whether longer rows from the rest of that source's epoch would be unrelated scraps of text."""
+        source, old = self._data.sources[at], self._data
+        is_scattered = old.pack and not (source.shuffles_blocks or source.kind.has_labels)
+        return is_scattered and data.pack and data.seq_len > old.seq_len and old.contents_of(source) == place.contents
+
+    def _at_same_share(self, at: int, place: SourcePlace) -> SourcePlace:
+        source = self._data.sources[at]
+        taken = (self._taken[at] + source.head_start_rows + source.shift_rows) * place.rows // source.tally.rows
+        return replace(place, order=at if source.order is None else source.order, taken=taken, shuffles_blocks=False)
 
     def _inherited(self, files: Sequence[DataFile], cache: SourceTokens) -> Inherited | None:
         earlier: list[tuple[Documents, Position]] = []

@@ -110,7 +110,7 @@ def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tupl
     else:
         files = [file for its_files, _ in listed.values() for file in its_files]
         theirs = ParentData(parent.spec, parent.config, parent.checkpoint.step, files, tokens.how)
-        data = reader.first(first, theirs.held_out, theirs.choose_held_out)
+        data = reader.first(first, theirs.held_out, theirs.choose_held_out, theirs.eval_tokens)
     data = reader.with_mixtures(replace(data, skip=merged(spec.data.skip)), 0, lambda _, entry: listed[entry])
     if parent is None:
         return data, None, []

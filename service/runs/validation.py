@@ -1,13 +1,14 @@
 """All checks that can be made in seconds, with no cluster started."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.runs.course import check_outlasts_parent, expected_steps, rates_of
+from everstep.service.runs.data_estimate import estimate_sources
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.dcp import open_dcp_parent
 from everstep.service.runs.demand import check_demand, demand_of, own_code_demand
@@ -19,9 +20,10 @@ from everstep.service.runs.records import check_code, history_of
 from everstep.service.runs.resolving import check_train, choose_precision
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import same_inputs
-from everstep.service.spec.changes import all_entries, until
+from everstep.service.spec.changes import all_entries, stages, until
 from everstep.service.spec.schema import JobSpec
 from everstep.service.trackers.settings import check_tracking
+from everstep.workers.contract.config import Fork
 from everstep.workers.data.timetable import completed
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.records.run_record import RunRecord
@@ -48,7 +50,7 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
-        fork = record.config.parent_course
+        fork, tokenizer = record.config.parent_course, lambda: Tokenizer.of_run(record.config)
     else:
         parent = open_parent(spec)
         inputs = open_inputs(parent.inherited_by(spec) if parent else spec)
@@ -57,18 +59,27 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
             parent.check_checkpoint()
         architecture, files = inputs.model.architecture, len(inputs.sample.locations)
         notes = inputs.sample.notes + inputs.notices
-        fork = parent.outline(spec) if parent else None
+        fork, tokenizer = parent.outline(spec) if parent else None, lambda: inputs.tokenizer
         if dcp := open_dcp_parent(spec, architecture):
             check_outlasts_parent(expected_steps(spec, None) or dcp.step + 1, dcp.step)
             notes += dcp.notices
     precision = record.config.train.precision if record else choose_precision(spec, nodes)
     check_train(spec)
     check_recipe(spec, architecture)
-    if steps := expected_steps(spec, fork):
-        notes += notices_on_warmup(rates_of(spec, itertools.repeat(steps), fork)[-1])
+    notes += _notes_on_warmup(spec, fork, tokenizer, architecture.vocab_size)
     demand = demand_of(spec, architecture, precision)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, files, record is not None, tuple(notes))
+
+
+def _notes_on_warmup(
+    spec: JobSpec, fork: Fork | None, tokenizer: Callable[[], Tokenizer], vocab_size: int
+) -> list[str]:
+    """A warm-up at `auto` fits its run, so only a given one is worth an estimate of the data."""
+    steps, is_given = expected_steps(spec, fork), any(one.train.warmup_steps not in (0, "auto") for one in stages(spec))
+    if is_estimate := steps is None and is_given and not (fork or spec.fork_from):
+        steps = expected_steps(spec, fork, estimate_sources(spec, tokenizer(), vocab_size))
+    return notices_on_warmup(rates_of(spec, itertools.repeat(steps), fork)[-1], is_estimate) if steps else []
 
 
 def _check_resumed(spec: JobSpec, record: RunRecord, made: int | None) -> tuple[int, list[str]]:

@@ -1,5 +1,6 @@
 """The sources that a spec's `data` names, in one form whichever way they were written."""
 
+import collections
 import os
 import re
 from collections.abc import Callable
@@ -7,8 +8,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from everstep.service.spec.fields import shown
 from everstep.service.spec.sections import MAX_TEMPLATE_CHARACTERS, DataSpec, SourceSpec
-from everstep.workers.contract.data_config import Reading
+from everstep.workers.contract.data_config import FileOptions, Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import about
 from everstep.workers.data.sources import SAMPLE_PREFIX, list_source
@@ -20,6 +22,8 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.paths import absolute_location, storage_path
 
 TRAIN, EVAL, TEMPLATE = "data.train", "data.eval", "data.chat_template"
+EVAL_TOKENS = "data.eval_tokens"
+_NAME = re.compile(r"\w+(([. -]+|/)\w+)*")  # which every tracker takes as part of a metric's name
 _FILE_NAME = re.compile(r".*\.[A-Za-z]{1,7}")
 _JINJA = re.compile(r"\{[{%]")
 
@@ -32,6 +36,10 @@ class Entry:
     @property
     def is_on_hub(self) -> bool:
         return not (is_folder(self.source.path) or self.source.path.startswith(SAMPLE_PREFIX))
+
+    @property
+    def options(self) -> FileOptions:
+        return FileOptions(self.source.text_column, self.source.dtype)
 
     def listing(self, output: Output) -> tuple[dict[str, int], list[str]]:
         """The locations of its files, with their sizes if they are on the hub, and the names of those left out."""
@@ -122,7 +130,27 @@ def _check_across_fields(data: DataSpec) -> None:
             raise InputError(f"{field} gives every source the weight 0. Raise one.")
         if field == EVAL and 0 in weights:
             raise InputError(f"{field} gives a source the weight 0, so it would never be read. Remove that source.")
+        _check_names(field, [entry.source.name for entry in entries(data, field) if entry.source.name])
+    if any(entry.source.max_epochs for entry in entries(data, EVAL)):
+        raise InputError(f"{EVAL} gives a source max_epochs, which only {TRAIN} takes. Use {EVAL_TOKENS} to read less.")
+    for entry in entries(data):
+        if entry.source.text_column and (entry.source.dtype or data.format in ("chat", "tokens")):
+            other = "a dtype" if entry.source.dtype else f"data.format: {data.format}"
+            raise InputError(f"{entry.field} gives a text_column, which does not go with {other}. Remove one.")
+    if data.eval_tokens != "auto" and data.eval is None:
+        raise InputError(f"{EVAL_TOKENS} is set, but there is no {EVAL} to evaluate. Add it, or remove this.")
     check_skips(data)
+
+
+def _check_names(field: str, names: list[str]) -> None:
+    for name, count in collections.Counter(names).items():
+        if not _NAME.fullmatch(name):
+            raise InputError(
+                f"{field} names a source {shown(name)}. Use words of letters, digits and _, with spaces, dots, "
+                "hyphens or a / between them."
+            )
+        if count > 1:
+            raise InputError(f"{field} has {count} sources with the name {name}. Give each a name of its own.")
 
 
 def check_skips(data: DataSpec) -> None:

@@ -14,7 +14,8 @@ _MAX_DEPTH = 20
 _TOO_MUCH = f"it stands for over {_MAX_VALUES:,} values, {_MAX_DEPTH} levels or {MAX_BYTES:,} characters"
 # What is typed here is kept to the letter: `1.10` is not 1.1, `0123456` keeps its zero, and `on` is not true.
 _TEXT_FIELDS = re.compile(
-    r"name|output|workdir|env\..+|model(\.(from|revision|tokenizer))?|data(\.train|(\.train|\.eval)?\.(path|config|split|revision))?"
+    r"name|output|workdir|env\..+|model(\.(from|revision|tokenizer))?"
+    r"|data(\.train|(\.train|\.eval)?\.(path|name|config|split|revision|text_column))?"
 )
 _PATH_FIELDS = ("data.eval", "data.chat_template")  # or a number, or Jinja
 _LOOK_ALIKES = {"\t": "a tab", "\xa0": "a no-break space"}

@@ -89,7 +89,8 @@ def _suggestion(section: str, parts: list[str]) -> str:
     # Of two fields with one name, the one nearer the top is meant: train.steps, and not train.batch_ramp.steps.
     paths = sorted(all_fields(), key=lambda path: path.count("."))
     fields = {path.rpartition(".")[2]: path for path in reversed(paths)} | siblings
-    if name not in fields and (term := known_name(parts)):
+    is_field = name in siblings or fields.get(name, "..").count(".") < 2  # dtype seldom means data.train.dtype
+    if not is_field and (term := known_name(parts)):
         return terms[term].advice(term)
     # A near-miss is a slip of a letter or two, however long the name.
     cutoff = max(0.8, 1 - 2 / max(len(name), 1))

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import BeforeValidator, Field, JsonValue, Strict
 
-from everstep.service.spec.fields import Count, CountOrZero, Number, PositiveOrZero, Section, Text
+from everstep.service.spec.fields import Auto, Count, CountOrZero, Number, PositiveOrZero, Section, Text, TokenCount
 
 MAX_TEMPLATE_CHARACTERS = 1 << 18
 
@@ -15,6 +15,14 @@ class SourceSpec(Section):
     """The source's location: a file, a folder or a glob, on a disk or in an object store; or a hub data set."""
     weight: PositiveOrZero | None = None
     """The source's share of the tokens, relative to the other weights. Without weights, sources mix by size."""
+    name: Annotated[str, Field(min_length=1, max_length=100)] | None = None
+    """The name of the source's loss curve. Defaults to the end of its path."""
+    max_epochs: Annotated[float, Field(gt=0, le=1e6), Number] | None = None
+    """The most passes over a training source. It then leaves the mixture, and the other sources take its share."""
+    text_column: Text | None = None
+    """The column or field that holds the source's text. All others are then ignored. Defaults to `text`."""
+    dtype: Literal["uint8", "uint16", "uint32", "uint64", "int32", "int64"] | None = None
+    """The type of the token ids in files that have no header, such as OLMo's .npy."""
     config: Text | None = None
     """The config to read, for a folder or hub data set whose card lists several."""
     split: Text | None = None
@@ -39,6 +47,8 @@ class DataSpec(Section):
         Share | Annotated[Text, Strict()] | SourceSpec | Sources | None, BeforeValidator(_unquoted_share)
     ] = None
     """The held-out (validation) data: sources written as for data.train, or the fraction of data.train to hold out."""
+    eval_tokens: TokenCount | Auto | Literal["all"] = "auto"
+    """The most tokens that one evaluation reads, as a fixed sample of data.eval. auto is 10M, or a fork's parent's."""
     format: Literal["auto", "text", "chat", "tokens"] = "auto"
     """What the sources hold. With auto, the first record of each source decides."""
     chat_template: Annotated[str, Field(min_length=1, max_length=MAX_TEMPLATE_CHARACTERS)] | None = None

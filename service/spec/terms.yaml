@@ -44,6 +44,15 @@
 - topic: Validation data
   fields: [data.eval]
   names: {TRL: [eval_dataset], Axolotl: [val_set_size, test_datasets], Megatron: [--valid-data-path]}
+- topic: Length of an evaluation
+  fields: [data.eval_tokens]
+  note: Set it to the batches x train.global_batch_size x data.seq_len.
+  names: {Megatron: [--eval-iters]}
+  also: [val_max_steps, limit_val_batches]
+- topic: Text column
+  fields: [data.train.text_column]
+  names: {TRL: [dataset_text_field], Megatron: [--json-keys]}
+  also: [text_column_name]
 - topic: Chat template
   fields: [data.chat_template]
   names: {TRL: [chat_template_path], Axolotl: [chat_template_jinja]}

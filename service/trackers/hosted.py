@@ -3,6 +3,7 @@
 import hashlib
 import importlib
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,7 @@ from everstep.service.spec.sections import MlflowSpec, WandbSpec
 from everstep.service.trackers.feed import Point
 from everstep.workers.storage.path import StoragePath
 
+_REFUSED_BY_MLFLOW = re.compile(r"[^\w. :/-]")  # in a metric's name, which may hold a source's glob
 # Set last, so that no job turns them back on.
 _NO_TELEMETRY = {
     "DO_NOT_TRACK": "true",
@@ -142,7 +144,7 @@ class MlflowRun:
     def send(self, points: Sequence[Point], rewound_to: int | None) -> None:
         self._id = self._id or self._open()
         metrics = [
-            self._mlflow.entities.Metric(name, value, round(point.time * 1000), point.step)
+            self._mlflow.entities.Metric(_REFUSED_BY_MLFLOW.sub("_", name), value, round(point.time * 1000), point.step)
             for point in points
             for name, value in point.values.items()
         ]

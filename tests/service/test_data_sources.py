@@ -211,12 +211,3 @@ def test_separate_documents_restart_their_positions_and_keep_their_labels(folder
     for batch in apart:
         expected = np.where(batch.input_ids == 0, 0, batch.position_ids + 1)[:, :-1]
         assert (batch.position_ids[:, 1:] == expected)[batch.labels[:, :-1] != UNTRAINED].all()
-
-
-def test_each_source_and_eval_set_has_a_name_of_its_own_and_its_own_rows(tmp_path):
-    paths = [write_lines(tmp_path / letter / "part.jsonl", [{"text": letter * 400}] * 4) for letter in "abcd"]
-    batches = resolved(tmp_path, paths[:2], eval=paths[2:]).batches
-    assert len(set(batches.source_names)) == len(dict(batches.held_out_sets)) == 2
-    letters = ["ab"[source] for source in batches.sources_of_step(2, range(1, 5))]
-    assert letters == [chr(row.max()) for row in batches.of_step(2, range(1, 5)).input_ids]
-    assert [set(trained_text(batches.held_out(rows))) for _, rows in batches.held_out_sets] == [{*"c\0"}, {*"d\0"}]

@@ -15,7 +15,6 @@ from everstep.service.spec.changes import with_change
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data import spans
 from everstep.workers.data.batches import UNTRAINED
-from everstep.workers.data.order import RowOrder
 from everstep.workers.data.token_cache import tokens_folder
 from tests.support.data import TEMPLATE, chat, trained_text, write_lines
 from tests.support.specs import tiny_spec
@@ -211,32 +210,6 @@ def test_fork_that_swaps_the_files_to_train_and_to_evaluate_says_so(folder):
     evaluates, trains = forked(folder, train="later", eval="set/a.jsonl").notices
     assert evaluates.startswith(f"a.jsonl is in data.eval, but {count} of its documents were trained before the fork.")
     assert trains == f"The fork trains on what its parent had in data.eval: {folder}/later/c.jsonl."
-
-
-def test_fork_with_longer_rows_goes_on_with_the_text_that_its_parent_has_not_trained(tmp_path):
-    total = 40_000
-    np.save(tmp_path / "t.npy", np.arange(1, total + 1).reshape(100, -1))
-
-    def run(output, seq_len, **fields):
-        data, model = {"train": "t.npy", "seq_len": seq_len}, {"overrides": {"vocab_size": total + 1}}
-        train = {"steps": 200, "global_batch_size": 8}
-        return recorded(tiny_spec(tmp_path, output=output, model=model, data=data, train=train, **fields))
-
-    parent = run("out", 16)
-    pretend_checkpoint(parent.spec, 100)
-    fork = run("fork", 64, fork_from={"output": "out"})
-    batches = [*map(parent.batches.of_step, range(1, 101)), *map(fork.batches.of_step, range(101, 154))]
-    labels = np.concatenate([batch.labels[batch.labels != UNTRAINED] for batch in batches])
-    assert len(np.unique(labels)) >= 0.99 * total
-    assert len(labels) - len(np.unique(labels)) <= 0.01 * total
-
-
-@given(size=st.integers(1, 300), block_rows=st.integers(1, 9), seed=st.integers(0, 9), share=st.floats(0, 1))
-def test_order_takes_each_row_once_and_knows_those_that_it_has_taken(size, block_rows, seed, share):
-    order = RowOrder(size, seed, 0, block_rows if block_rows**2 <= size else 1)
-    rows, count = [order.row(position) for position in range(size)], int(size * share)
-    assert sorted(rows) == list(range(size))
-    assert members(order.first_rows(count)) == set(rows[:count])
 
 
 def members(found):

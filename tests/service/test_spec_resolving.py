@@ -84,6 +84,7 @@ def test_no_accepted_field_is_left_unchecked():
     checked_below = {"model.source", "model.revision", "model.init", "model.tokenizer", "train.micro_batch_size"}
     checked_below |= {"data.format", "data.chat_template", "train.eval_every_steps"}  # in test_data_sources.py
     checked_below |= {"model.lora", "model.trust_remote_code", "model.tokenizer_revision"}  # with the models
+    checked_below |= {"data.eval_tokens"}  # in test_mixtures.py
     checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
     checked_below |= {"model.scaled_init", "train.wsd_decay", "train.router_z_loss"}  # in test_recipe.py
     assert fields - {field for field, *_ in ARRIVALS} == checked_below

@@ -154,7 +154,7 @@ for run_id, steps in sessions:
     trackers = Trackers(settings, withheld, "tiny", run_id, Output("out"), environment, problems.append)
     trackers.rewind(steps[0] - 1)
     for step in steps:
-        trackers.log(step, 1000.0 + step, {"train/loss": step / 2})
+        trackers.log(step, 1000.0 + step, {"train/loss": step / 2, "source_loss/web/*.jsonl (2)": 1.0})
     trackers.close(120)
 found = {"problems": problems, "torch": "torch" in sys.modules, "environment": dict(os.environ)}
 """

@@ -131,5 +131,5 @@ def test_fork_on_one_of_the_files_reads_it_as_its_parent_did_and_keeps_its_held_
 
 
 def test_run_says_that_a_named_held_out_source_is_not_compared(tmp_path, corpus):
-    (notice,) = resolved(tmp_path, "corpus/a", eval="corpus/b").notices
+    (notice,) = resolved(tmp_path, "corpus/a", {"warmup_steps": 0}, eval="corpus/b").notices
     assert "is read in place" in notice

@@ -96,3 +96,22 @@ def test_late_step_takes_no_more_calls_than_an_early_one():
         return next(count)
 
     assert calls(10**6) < 1.2 * calls(2)
+
+
+@given(WEIGHTS, RAMPS, st.lists(st.none() | st.sampled_from([0.1, 0.5, 1, 2.5]), min_size=5, max_size=5))
+def test_each_source_keeps_its_turns_until_it_has_given_exactly_its_cap(weights, size, caps):
+    caps = tuple(caps[: len(weights)])
+    most = [sys.maxsize if cap is None else int(cap * rows) for cap, rows in zip(caps, ROW_COUNTS, strict=False)]
+    data = dataclasses.replace(config(weights, size), mixtures=(MixturePhase(1, weights, max_epochs=caps),))
+    drawn = [draw for step in STEPS for draw in Timetable(data).draws(step)]
+    taken, turns, before = [0] * len(weights), iter(()), None
+    for draw in drawn:
+        left = tuple(weight * (count < cap) for weight, count, cap in zip(weights, taken, most, strict=True))
+        if not any(left):
+            break
+        if left != before:
+            turns, before = iter(Timetable(config(left, SizePhase(1, len(drawn)))).draws(1)), left
+        source = next(turns).source
+        assert (draw.source, draw.number) == (source, taken[source])
+        taken[source] += 1
+    assert (Timetable(data).runs_out_after(1, STEPS[-1]) is None) == (sum(taken) == len(drawn))

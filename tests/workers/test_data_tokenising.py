@@ -162,9 +162,9 @@ def test_ready_made_tokens_are_trained_as_they_are(tmp_path, monkeypatch, name):
         ("a.npy", lambda path: np.save(path, [-100, 1]), "has the id -100 as token 1"),
         ("a.npy", lambda path: np.save(path, [1.0, 2.0]), "holds float64"),
         ("a.npy", lambda path: np.save(path, np.array([[1], 2], object)), "holds object"),
-        ("a.npy", lambda path: path.write_text("1 2 3 4 5"), "is not a NumPy array"),
+        ("a.npy", lambda path: path.write_text("1 2 3 4 5"), "has no NumPy header"),
         ("a.npy", lambda path: (np.save(path, [1, 2]), path.write_bytes(path.read_bytes()[:-1])), "is damaged or cut"),
-        ("a.bin", lambda path: path.write_bytes(b"abcd"), "has no .idx beside it"),
+        ("a.bin", lambda path: path.write_bytes(b"abcd"), "has no llm.c header, and no .idx beside it"),
         ("a.idx", lambda path: (megatron(path, DOCUMENTS), path.write_text("other")), "is not a Megatron index"),
         (
             "a.idx",

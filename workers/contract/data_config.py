@@ -32,9 +32,26 @@ class DataFile:
     version: str = field(default="", compare=False)  # its size and time when it was hashed
 
 
-def contents_key(files: Iterable[DataFile]) -> str:
-    """What a source is known by, wherever its files lie."""
-    return hashlib.sha256(" ".join(file.sha256 for file in files).encode()).hexdigest()
+@dataclass(frozen=True)
+class FileOptions:
+    """What the spec says about one source's files."""
+
+    text_column: str | None = None
+    dtype: str | None = None
+
+
+def contents_key(files: Iterable[DataFile], options: FileOptions = FileOptions()) -> str:
+    """What a source is known by, wherever its files lie. A file has only one dtype, but may have many columns."""
+    names = [*(file.sha256 for file in files), *filter(None, [options.text_column])]
+    return hashlib.sha256(" ".join(names).encode()).hexdigest()
+
+
+@dataclass(frozen=True)
+class Delimiters:
+    """The tokens that mark documents, in a file that has no index."""
+
+    start_id: int = 0
+    end_id: int = 0
 
 
 @dataclass(frozen=True)
@@ -74,7 +91,7 @@ class Source:
     file_count: int
     tally: TokenCounts
     held_out_share: float = 0  # a training source lacks this share of its files' content, and a held-out one is it
-    row_limit: int | None = None  # of a held-out source, for the sake of its weight
+    row_limit: int | None = None  # of a held-out source, for the sake of its weight or of `eval_tokens`
     taken_at_fork: int = 0  # rows that it had given in the run that this one is a fork of
     order: int | None = None  # keys its shuffle, as in that run. By default its own number does
     digest: str = ""  # of its rows, which tokenising again must give
@@ -90,6 +107,8 @@ class Source:
     left_out: tuple[str, ...] = ()  # the first of its folder's files that are no part of it
     left_out_count: int = 0
     unused_columns: tuple[str, ...] = ()
+    options: FileOptions = FileOptions()
+    delimiters: Delimiters = Delimiters()  # so that reading in place needs no tokenizer
 
     @property
     def as_planned(self) -> TokenCounts:
@@ -123,6 +142,7 @@ class MixturePhase:
     row_weights: tuple[int, ...]  # by source. Those beyond its end were added later, and have none
     listed: tuple[int, ...] = ()  # the source of each item in the `changes` entry that began it
     drawn_at_fork: int | None = None  # only in the phase that begins a fork: how far the sources' turns had come
+    max_epochs: tuple[float | None, ...] = ()  # by source. Empty if none has a cap
 
 
 @dataclass(frozen=True)
@@ -155,6 +175,7 @@ class DataConfig:
     held_out_spans: str | None = None  # all that a share has held out, which no later source trains on
     reading: Reading = Reading()
     separate_documents: bool = False  # packed texts do not attend to each other
+    eval_tokens: int | None = None  # the most that an evaluation reads
 
     def first_step_of(self, source: int) -> int:
         """That of the mixture which added it."""
@@ -164,7 +185,7 @@ class DataConfig:
         return self.files[source.first_file : source.first_file + source.file_count]
 
     def contents_of(self, source: Source) -> str:
-        return contents_key(self.files_of(source))
+        return contents_key(self.files_of(source), source.options)
 
     @property
     def held_out_rows(self) -> int:

@@ -2,13 +2,13 @@
 
 import contextlib
 import itertools
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from everstep.workers.contract.data_config import DataKind
+from everstep.workers.contract.data_config import DataKind, FileOptions
 from everstep.workers.data.columns import TEXT_COLUMNS, kind_of, unused_columns
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
-from everstep.workers.data.records import Position, Record, parse_records
+from everstep.workers.data.records import DataError, Position, Record, parse_records, spellings
 from everstep.workers.data.streams import SampleEnded
 from everstep.workers.storage.path import StoragePath
 
@@ -17,19 +17,41 @@ _SAMPLE_FILES = 20
 _SAMPLE_RECORDS = 100
 
 
-def detect_kind(files: Iterable[StoragePath], sample_bytes: int | None = None, wanted: str = "auto") -> DataKind | None:
+def check_options(files: Sequence[str], options: FileOptions) -> None:
+    """Refuses one that would have no effect."""
+    formats = [FileFormat.of(file) for file in files]
+    if options.text_column and not any(one.has_records for one in formats):
+        raise DataError(f"{files[0]} has no columns, but its source gives a text_column. Remove that.")
+    if options.dtype and formats[0].kind is not Kind.TOKENS:
+        raise DataError(f"{files[0]} is no .npy, .bin or .ds file, but its source gives a dtype. Remove that.")
+
+
+def detect_kind(
+    files: Iterable[StoragePath],
+    sample_bytes: int | None = None,
+    wanted: str = "auto",
+    options: FileOptions = FileOptions(),
+) -> DataKind | None:
     """By the first record. None if the sample ends before a record does. `wanted` is the spec's `data.format`."""
+    if options.text_column:
+        return DataKind.TEXT
     if wanted in (DataKind.TEXT, DataKind.CHAT):
         return DataKind(wanted)
     found = _first_kind(files, sample_bytes)
     return DataKind.TOKENS if wanted == DataKind.TOKENS and found is not DataKind.LABELLED else found
 
 
-def find_unused_columns(files: Iterable[StoragePath], kind: DataKind) -> tuple[str, ...]:
-    """Among the first records of the first files."""
+def find_unused_columns(files: Iterable[StoragePath], kind: DataKind, column: str | None = None) -> tuple[str, ...]:
+    """Among the first records of the first files. `column` is the source's `text_column`."""
+
+    def unused(record: Record) -> list[str]:
+        if column is None:
+            return unused_columns(record.fields, kind)
+        return [name for name in record.fields if name.strip() and name not in spellings(column, record.fields)]
+
     found: dict[str, None] = {}
     for file in itertools.islice(files, _SAMPLE_FILES):
-        for columns in parse_records(_first_records(file, kind), lambda one: unused_columns(one.fields, kind)):
+        for columns in parse_records(_first_records(file, kind, [column] if column else TEXT_COLUMNS), unused):
             found |= dict.fromkeys(columns)
     return tuple(found)
 
@@ -65,12 +87,12 @@ def _unread_columns(file: StoragePath) -> dict[str, object]:
         return {}
 
 
-def _first_records(file: StoragePath, kind: DataKind) -> list[Record]:
+def _first_records(file: StoragePath, kind: DataKind, columns: Sequence[str]) -> list[Record]:
     """With all their columns, though not all of those are read."""
     unread, records = _unread_columns(file), list[Record]()
     needs_values = bool(unread) and kind.has_labels  # which of two columns is used depends on what they hold
     if needs_values or FileFormat.of(file.name).kind in (Kind.JSON, Kind.TABLE):
         with contextlib.suppress(SampleEnded):
-            for record in itertools.islice(read_records(file, TEXT_COLUMNS, _SAMPLE_BYTES), _SAMPLE_RECORDS):
+            for record in itertools.islice(read_records(file, columns, _SAMPLE_BYTES), _SAMPLE_RECORDS):
                 records.append(Record(unread | dict(record.fields), record.position))
     return records or [Record(unread, Position(file, 1, "row"))]

@@ -9,16 +9,17 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.contract.data_config import DataKind, Reading
+from everstep.workers.contract.data_config import DataKind, FileOptions, Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.chat_records import Chat, read_chats
 from everstep.workers.data.chat_template import Passage, Rendered, TemplateSettings, TemplateTokens
+from everstep.workers.data.columns import TEXT
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.parts import Encoded, concatenated, joined
 from everstep.workers.data.readers import read_blocks, read_documents
 from everstep.workers.data.records import DataError
 from everstep.workers.data.spans import content_hash, id_of
-from everstep.workers.data.token_files import read_tokens
+from everstep.workers.data.token_files import TokenReading, read_tokens
 from everstep.workers.data.token_records import read_token_records
 from everstep.workers.data.tokenizer import Piece, Tokenizer
 from everstep.workers.processes.calls import CallError, call
@@ -41,25 +42,36 @@ class Encoder(Protocol):
         """It opens no file, so it may run on any node."""
 
 
-def encoder_for(kind: DataKind, tokenizer: Tokenizer, model_vocab_size: int, reading: Reading = Reading()) -> Encoder:
+def encoder_for(
+    kind: DataKind,
+    tokenizer: Tokenizer,
+    model_vocab_size: int,
+    reading: Reading = Reading(),
+    options: FileOptions = FileOptions(),
+) -> Encoder:
     if kind is DataKind.CHAT:
         return ChatEncoder(tokenizer, json.dumps(reading.chat_template_kwargs))
     if kind is DataKind.TEXT:
-        return TextEncoder(tokenizer, reading.only_text)
-    return TokenCopier(kind, tokenizer, model_vocab_size)
+        return TextEncoder(tokenizer, sole_column(reading, options))
+    return TokenCopier(kind, tokenizer, model_vocab_size, options.dtype)
+
+
+def sole_column(reading: Reading, options: FileOptions) -> str | None:
+    """The one that is trained whatever else a record has."""
+    return options.text_column or (TEXT if reading.only_text else None)
 
 
 class TextEncoder:
     kind = DataKind.TEXT
 
-    def __init__(self, tokenizer: Tokenizer, only_text: bool = False) -> None:
-        self._tokenizer, self._only_text = tokenizer, only_text
-        self.key, self.vocab_size = f"{tokenizer.sha256} {only_text} {_RULES_VERSION}", tokenizer.vocab_size
+    def __init__(self, tokenizer: Tokenizer, column: str | None = None) -> None:
+        self._tokenizer, self._column, self.vocab_size = tokenizer, column, tokenizer.vocab_size
+        self.key = f"{tokenizer.sha256} {bool(column)} {_RULES_VERSION}" + f" {column}" * (column not in (None, TEXT))
 
     def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Piece, int, int]]:
         file = files[index]
         is_plain = FileFormat.of(file.name).kind is Kind.TEXT
-        documents = [read_blocks(file)] if is_plain else ([text] for text in read_documents(file, -1, self._only_text))
+        documents = [read_blocks(file)] if is_plain else ([text] for text in read_documents(file, -1, self._column))
         try:
             for blocks in documents:
                 content = content_hash()
@@ -78,19 +90,18 @@ class TextEncoder:
 
 
 class TokenCopier:
-    def __init__(self, kind: DataKind, tokenizer: Tokenizer, vocab_size: int) -> None:
+    def __init__(self, kind: DataKind, tokenizer: Tokenizer, vocab_size: int, dtype: str | None = None) -> None:
         self.kind, self.vocab_size = kind, vocab_size
-        self._end_id, self._pad_id = tokenizer.end_id, tokenizer.facts.pad_id
-        self.key = f"{kind} below {vocab_size}, ended by {self._end_id}, padded with {self._pad_id}, {_RULES_VERSION}"
+        self.reading = TokenReading(tokenizer.delimiters, tokenizer.facts.pad_id, vocab_size, dtype)
+        self.key = f"{kind} {self.reading} {_RULES_VERSION}"
 
     def read(self, files: Sequence[StoragePath], index: int) -> Iterator[tuple[Encoded, int, int]]:
         return ((block, block.tokens.nbytes, len(block.ends)) for block in self.blocks(files, index))
 
     def blocks(self, files: Sequence[StoragePath], index: int, sample_bytes: int | None = None) -> Iterator[Encoded]:
-        has_records = FileFormat.of(files[index].name).kind in (Kind.JSON, Kind.TABLE, Kind.PARQUET, Kind.ARROW)
-        if has_records or self.kind is DataKind.LABELLED:
+        if FileFormat.of(files[index].name).has_records or self.kind is DataKind.LABELLED:
             return read_token_records(files[index], self.kind, self.vocab_size, sample_bytes)
-        return read_tokens(files, index, self._end_id, self._pad_id, self.vocab_size, sample_bytes is not None)
+        return read_tokens(files, index, self.reading, sample_bytes is not None)
 
     def encode(self, items: list[Encoded]) -> Encoded:
         return joined(items)

@@ -1,29 +1,31 @@
-"""Reads a large source of Megatron's files where it lies, with no copy and no pass over its tokens or its indexes."""
+"""Reads a large source of tokens where it lies, with no copy and no pass over its tokens or its indexes."""
 
 import bisect
 import contextlib
 import dataclasses
 import functools
+import hashlib
 import itertools
 import json
+import os
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.contract.data_config import DataFile, contents_key
+from everstep.workers.contract.data_config import DataFile, FileOptions, Source, contents_key
 from everstep.workers.data.file_batches import sizes_of
+from everstep.workers.data.file_formats import paired
 from everstep.workers.data.fingerprints import SAME_TIME, fingerprint, is_as_written, is_sampled, size_of, version_of
-from everstep.workers.data.megatron import HEADER, Header, Index
 from everstep.workers.data.order import mixed
 from everstep.workers.data.records import DataError
 from everstep.workers.data.source_tokens import SourceTokens
 from everstep.workers.data.spans import Documents, Integers, content_id
-from everstep.workers.data.streams import open_bytes, open_raw
+from everstep.workers.data.streams import open_raw
 from everstep.workers.data.token_cache import documents_of, locked, tokens_folder
-from everstep.workers.data.token_files import check_ids
+from everstep.workers.data.token_indexes import MarkedDocuments, TokenIndex, open_index
+from everstep.workers.data.token_layouts import Layout, check_ids, has_array_header, layout_of
 from everstep.workers.storage.files import replace_file
 from everstep.workers.storage.hub_datasets import HUB_PREFIX
 from everstep.workers.storage.locations import is_url
@@ -35,29 +37,44 @@ _STRETCH_TOKENS = 1 << 20  # stored runs name their held-out tokens by these
 _MOST_MAPPED_INDEXES = 64
 
 
-def is_read_in_place(locations: Sequence[str], known: Sequence[DataFile]) -> bool:
+def is_read_in_place(locations: Sequence[str], known: Sequence[DataFile], options: FileOptions) -> bool:
     """A file that the run or its parent has `known` is read as it was, or its tokens would not be known again."""
-    bins = [one for one in locations if one.endswith(".bin") and not one.startswith(HUB_PREFIX)]
-    if not bins:
+    suffixes = (".bin", ".ds", ".npy") if options.dtype else (".bin", ".ds")
+    flat = [one for one in locations if one.endswith(suffixes) and not one.startswith(HUB_PREFIX)]
+    if not flat:
         return False
-    sizes = sizes_of(list(map(storage_path, bins)))
-    marks = {*bins, *sizes}  # by its size, a file is known where it has moved
-    alike = (file for file in known if file.path.endswith(".bin") and {file.path, size_of(file)} & marks)
-    before = {is_sampled(file): file.path for file in alike}
-    can_be = [one[-4:] for one in locations] == [".bin", ".idx"] * len(bins) and not any(map(is_url, locations))
+    sizes = dict(zip(flat, sizes_of(list(map(storage_path, flat))), strict=True))
+    before = _read_before(sizes, [file for file in known if file.path.endswith(suffixes)])
+    can_be = len(flat) == len(paired(locations)) and not any(map(is_url, locations))
+    can_be = can_be and not any(has_array_header(storage_path(one)) for one in flat)  # its padding is to be left out
     if True in before and (False in before or not can_be):
         raise DataError(
             f"{before[True]} is read in place, and cannot share a source with files that are copied to the cache. "
             "Give it a source of its own, on a file system."
         )
-    return True in before or (can_be and not before and sum(sizes) > _MOST_COPIED_BYTES)
+    return True in before or (can_be and not before and sum(sizes.values()) > _MOST_COPIED_BYTES)
 
 
-@dataclass(frozen=True)
-class _Pair:
-    dtype: str
-    tokens: int
-    documents: int
+def _read_before(sizes: dict[str, int], known: Sequence[DataFile]) -> dict[bool, str]:
+    """For each way of reading, in place or not, one of the `known` files that is among those with these sizes."""
+
+    @functools.cache
+    def samples_of(size: int) -> set[str]:
+        return {fingerprint(one, samples=True).sha256 for one in sizes if sizes[one] == size}
+
+    def has_moved_here(file: DataFile) -> bool:
+        """Shards often have equal sizes. Where samples cannot be had, the size alone decides."""
+        if is_sampled(file):
+            return file.sha256 in samples_of(size_of(file))
+        return not os.path.isfile(file.path) or fingerprint(file.path, samples=True).sha256 in samples_of(size_of(file))
+
+    before, all_sizes = dict[bool, str](), set(sizes.values())
+    for file in known:
+        if is_sampled(file) not in before and (
+            file.path in sizes or (size_of(file) in all_sizes and has_moved_here(file))
+        ):
+            before[is_sampled(file)] = file.path
+    return before
 
 
 class InPlaceTokens(SourceTokens):
@@ -66,18 +83,22 @@ class InPlaceTokens(SourceTokens):
     To hash documents would take a pass over all tokens, so `documents` are stretches of a file, known by their place.
     """
 
-    def __init__(self, files: Sequence[DataFile], vocab_size: int, verifies: bool = False) -> None:
-        self._bins, self._indexes, self._vocab_size = files[::2], files[1::2], vocab_size
-        self.digest = contents_key(files)[:32]
+    def __init__(self, files: Sequence[DataFile], source: Source, vocab_size: int, verifies: bool = False) -> None:
+        pairs = paired([file.path for file in files])
+        self._files = [files[at] for at, _ in pairs]
+        self._indexes = [None if at is None else files[at] for _, at in pairs]
+        self._source, self._vocab_size = source, vocab_size
+        how = "" if all(self._indexes) else f" {source.options.dtype} {source.delimiters}"
+        self.digest = hashlib.sha256(f"{contents_key(files)}{how}".encode()).hexdigest()[:32]
         self.folder = tokens_folder() / self.digest
         self.trained, self.splits, self.rewritten = None, np.empty(0, np.int64), 0
         self._mapped = functools.lru_cache(_MOST_MAPPED_INDEXES)(self._map)
         for file in files if verifies else ():
             _unchanged(file)
-        self._pairs = self._read_pairs()
-        self._first_tokens = np.cumsum([0, *(pair.tokens for pair in self._pairs)])
-        self._first_documents = np.cumsum([0, *(pair.documents for pair in self._pairs)])
-        self.file_ends = np.repeat(self._first_documents[1:], 2).tolist()
+        self._layouts = self._read_layouts()
+        self._first_tokens = np.cumsum([0, *(layout.tokens for layout in self._layouts)])
+        self._first_documents = np.cumsum([0, *(layout.documents for layout in self._layouts)])
+        self.file_ends = np.repeat(self._first_documents[1:], [1 + bool(index) for index in self._indexes]).tolist()
 
     @property
     def token_count(self) -> int:
@@ -90,12 +111,12 @@ class InPlaceTokens(SourceTokens):
     @functools.cached_property
     def ends(self) -> Integers:  # type: ignore[override]
         """Only rows that are not packed need them all."""
-        return np.concatenate([self._index(at).ends() + self._first_tokens[at] for at in range(len(self._pairs))])
+        return np.concatenate([self._index(at).ends() + self._first_tokens[at] for at in range(len(self._files))])
 
     @functools.cached_property
     def ids(self) -> NDArray[np.uint64]:  # type: ignore[override]
-        keys = (np.uint64(content_id(file.sha256.encode())) for file in self._bins)
-        pairs = zip(keys, self._pairs, strict=True)
+        keys = (np.uint64(content_id(file.sha256.encode())) for file in self._files)
+        pairs = zip(keys, self._layouts, strict=True)
         return np.concatenate([mixed(key + mixed(np.arange(0, one.tokens, _STRETCH_TOKENS))) for key, one in pairs])
 
     @functools.cached_property
@@ -128,35 +149,40 @@ class InPlaceTokens(SourceTokens):
             start = end
 
     def _read(self, at: int, start: int, stop: int) -> NDArray[Any]:
-        file, tokens = self._bins[at], np.empty(stop - start, self._pairs[at].dtype)
+        file, layout = self._files[at], self._layouts[at]
+        tokens = np.empty(stop - start, layout.dtype)
         with open_raw(_unchanged(file)) as content:
-            content.seek(start * tokens.itemsize)
+            content.seek(layout.header_bytes + start * tokens.itemsize)
             content.readinto(tokens.data)
         check_ids(_unchanged(file), tokens, start, self._vocab_size)  # a change during the read counts too
-        return tokens
+        return tokens.astype(np.int64)  # NumPy would join uint64 and another file's int32 as floats
 
-    def _index(self, at: int) -> Index:
-        _unchanged(self._indexes[at])
-        return self._mapped(at)[1]
+    def _index(self, at: int) -> TokenIndex:
+        if (index := self._indexes[at]) is None:
+            return MarkedDocuments(self._layouts[at], self._source.delimiters, functools.partial(self._read, at))
+        _unchanged(index)
+        return self._mapped(at, index)
 
-    def _map(self, at: int) -> tuple[_Pair, Index]:
-        tokens, index = _unchanged(self._bins[at]), _unchanged(self._indexes[at])
-        tokens_bytes, index_bytes = size_of(self._bins[at]), size_of(self._indexes[at])
-        with open_bytes(index, None) as content:
-            header = Header.parse(index, content.read(HEADER.size), index_bytes)
-            mapped = Index(tokens, tokens_bytes, header, np.memmap(content, np.uint8, "r")[HEADER.size :])
-        mapped.check_edges()
-        return _Pair(header.dtype, tokens_bytes // np.dtype(header.dtype).itemsize, header.firsts - 1), mapped
+    def _map(self, at: int, index: DataFile) -> TokenIndex:
+        with open_raw(path := _unchanged(index)) as content:
+            mapped = np.memmap(content, np.uint8, "r") if size_of(index) else np.empty(0, np.uint8)
+        return open_index(_unchanged(self._files[at]), path, self._layouts[at], mapped)
 
-    def _read_pairs(self) -> list[_Pair]:
+    def _read_layouts(self) -> list[Layout]:
         """A note in the cache spares each trainer from opening every file."""
-        note = self.folder / "in-place.json"
+        note = self.folder / "layouts.json"
         with contextlib.suppress(OSError, ValueError):
-            return [_Pair(*plain) for plain in json.loads(note.read_bytes())]
-        pairs = [self._mapped(at)[0] for at in range(len(self._bins))]
+            return [Layout(*plain) for plain in json.loads(note.read_bytes())]
+        dtype, pairs = self._source.options.dtype, zip(self._files, self._indexes, strict=True)
+        self._layouts = [
+            layout_of(_unchanged(file), _unchanged(index) if index else None, dtype, self._vocab_size)
+            for file, index in pairs
+        ]
+        for at in range(len(self._files)):
+            self._index(at).check_edges()
         with locked(self.folder):
-            replace_file(note, json.dumps(list(map(dataclasses.astuple, pairs))).encode())
-        return pairs
+            replace_file(note, json.dumps(list(map(dataclasses.astuple, self._layouts))).encode())
+        return self._layouts
 
 
 def _unchanged(file: DataFile) -> StoragePath:

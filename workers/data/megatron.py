@@ -61,8 +61,8 @@ class Index:
         self._check(self._starts(np.array([0, max(0, sequences - 1)]))[0] == 0)
 
     def documents_at(self, places: Integers) -> Integers:
-        sequences = _count_up_to(self._offsets, places * self._width) - 1
-        return _count_up_to(self._firsts, sequences) - 1
+        sequences = count_up_to(self._offsets, places * self._width) - 1
+        return count_up_to(self._firsts, sequences) - 1
 
     def starts_within(self, start: int, stop: int) -> Integers:
         """Of the documents that begin at one of those tokens."""
@@ -87,7 +87,7 @@ class Index:
             raise damaged(self._path, ValueError("it is not as its .idx says"))
 
 
-def _count_up_to(ascending: NDArray[Any], values: Integers) -> Integers:
+def count_up_to(ascending: NDArray[Any], values: Integers) -> Integers:
     """As `searchsorted`, which would first copy all of an array that is not aligned."""
     low, high = np.zeros(len(values), np.int64), np.full(len(values), len(ascending))
     for _ in range(len(ascending).bit_length()):

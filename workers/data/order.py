@@ -12,7 +12,8 @@ from everstep.workers.contract.layout import ceil_div, even_share
 from everstep.workers.data.spans import Spans, union
 
 _ROUNDS = 6
-_OPEN_BLOCKS = 4096
+_OPEN_BLOCKS = 16384
+_FEWEST_HALVED_BLOCKS = 2048  # with fewer, the same blocks would always share a batch
 _MOST_BLOCK_TOKENS = 1 << 20
 
 
@@ -49,10 +50,11 @@ class RowOrder:
             return even_share(self.size, self._blocks, extra).stop - 1
         group = self._group(position // self.block_rows)
         turn, place = divmod(position - group.start * self.block_rows, len(group))
-        return (
-            self._first_row(group.start + shuffled(place, len(group), self.seed, (self.epoch, group.start, turn)))
-            + turn
-        )
+        # Each half is shuffled by itself, so a block's rows are half a turn apart, and no batch has two of them.
+        middle = len(group) // 2 * (len(group) >= _FEWEST_HALVED_BLOCKS)
+        half = group[:middle] if place < middle else group[middle:]
+        place -= half.start - group.start
+        return self._first_row(half[shuffled(place, len(half), self.seed, (self.epoch, half.start, turn))]) + turn
 
     def first_rows(self, count: int) -> Spans:
         """Those at the positions below `count`."""

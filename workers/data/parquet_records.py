@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import itertools
 import shutil
 import tempfile
 from collections.abc import Iterator, Sequence
@@ -56,6 +57,17 @@ def column_names(path: StoragePath, sample_bytes: int | None) -> list[str]:
             return list(stream.schema.names)
     with _opened(path, sample_bytes) as file:
         return list(file.schema_arrow.names)
+
+
+def count_rows(path: StoragePath, size_bytes: float, sample_bytes: int) -> float:
+    """An Arrow stream does not say, so its first batches stand for all."""
+    if FileFormat.of(path.name).kind is Kind.ARROW:
+        with _opened_stream(path) as stream:
+            batches = list(itertools.islice(stream, 2))
+        rows = sum(map(len, batches))
+        return rows if len(batches) < 2 else rows * size_bytes / max(1, sum(batch.nbytes for batch in batches))
+    with _opened(path, sample_bytes) as file:
+        return int(file.metadata.num_rows)
 
 
 def _wanted(path: StoragePath, columns: Sequence[str], present: Sequence[str]) -> list[str]:

@@ -1,5 +1,6 @@
 """Reads documents: a text file is one, and the other formats have one in each record's `text`."""
 
+import functools
 import json
 import re
 from collections.abc import Iterator, Sequence
@@ -20,8 +21,8 @@ _NAME_OF_JSON = re.compile(r"\.(nd)?json", re.IGNORECASE)
 _START_OF_JSON = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
-def read_documents(source: Path | StoragePath, max_characters: int = -1, only_text: bool = False) -> Iterator[str]:
-    """Blank documents are left out. A record that has more to train than its text is refused, unless `only_text`.
+def read_documents(source: Path | StoragePath, max_characters: int = -1, column: str | None = None) -> Iterator[str]:
+    """Blank documents are left out. A record that has more to train than its text is refused, unless `column` is given.
 
     `max_characters` makes it a quick look at about that much of the file. If the look ends before the file does, its
     last document is cut short or empty, so that the file is not taken for one that holds nothing.
@@ -31,8 +32,8 @@ def read_documents(source: Path | StoragePath, max_characters: int = -1, only_te
     if FileFormat.of(path.name).kind is Kind.TEXT:
         documents = _whole(path, max_characters)
     else:
-        records = read_records(path, [TEXT] if only_text else TEXT_COLUMNS, sample_bytes)
-        documents = parse_records(records, _text_of if only_text else _checked_text_of)
+        records = read_records(path, [column] if column else TEXT_COLUMNS, sample_bytes)
+        documents = parse_records(records, functools.partial(_text_of, column=column) if column else _checked_text_of)
     try:
         yield from (document for document in documents if document.strip())
     except SampleEnded:
@@ -90,17 +91,17 @@ def _checked_text_of(record: Record) -> str:
     return _text_of(record) if len(record.fields) == 1 or check_text_record(record.fields) else ""
 
 
-def _text_of(record: Record) -> str:
+def _text_of(record: Record, column: str = TEXT) -> str:
     position = record.position
-    keys = [TEXT] if TEXT in record.fields else spellings(TEXT, record.fields)
+    keys = [column] if column in record.fields else spellings(column, record.fields)
     if len(keys) != 1:
-        raise position.error(why_not_one(TEXT, record.fields, "field"))
+        raise position.error(why_not_one(column, record.fields, "field"))
     text = record.fields[keys[0]]
     if not isinstance(text, str):
         shown = json.dumps(text, default=repr)[:40]
-        raise position.error(f"has {shown} as its `text`. Give a string, or remove the {position.unit}.")
+        raise position.error(f"has {shown} as its `{column}`. Give a string, or remove the {position.unit}.")
     try:
         text.encode()
     except UnicodeEncodeError:
-        raise position.error("has half of a surrogate pair in its `text`. Repair or remove the line.") from None
+        raise position.error(f"has half of a surrogate pair in its `{column}`. Repair or remove the line.") from None
     return text

@@ -80,7 +80,8 @@ def key_of(name: str) -> str:
 
 def spellings(key: str, names: Iterable[str]) -> list[str]:
     """The names that mean `key`. Beside an exact one, others do not count."""
-    alike = [name for name in names if key_of(name) == key]
+    meant = key_of(key)
+    alike = [name for name in names if key_of(name) == meant]
     return [name for name in alike if name == key] or alike
 
 
@@ -104,5 +105,6 @@ def why_not_one(key: str, names: Iterable[str], noun: str) -> str:
     others = f", only {', '.join(names)[:200]}" if names else ""
     return (
         f"has no `{key}` {noun}{others}. Put documents in `text`, or chats in `messages`, `conversations`, "
-        "`instruction` and `output`, or `prompt` and `completion`. One source holds only one of the two kinds."
+        "`instruction` and `output`, or `prompt` and `completion`. One source holds only one of the two kinds. "
+        "For documents in another column, give the source that text_column."
     )

@@ -62,7 +62,7 @@ class RunTokens:
         if key not in self._opened:
             files = data.files_of(source)
             if source.kind is DataKind.TOKENS and is_sampled(files[0]):
-                self._opened[key] = InPlaceTokens(files, self.vocab_size, self.verifies)
+                self._opened[key] = InPlaceTokens(files, source, self.vocab_size, self.verifies)
             else:
                 self._opened[key] = self.noted(data, source) or self._tokenise(data, source)
         return self._opened[key]
@@ -75,7 +75,7 @@ class RunTokens:
         return None
 
     def _tokenise(self, data: DataConfig, source: Source) -> TokenCache:
-        encoder = encoder_for(source.kind, self.tokenizer(), self.vocab_size, data.reading)
+        encoder = encoder_for(source.kind, self.tokenizer(), self.vocab_size, data.reading, source.options)
         cache = tokenise(data.files_of(source), encoder, self.how)
         with contextlib.suppress(OSError):
             replace_file(tokens_folder() / self._note(data, source), cache.folder.name.encode())

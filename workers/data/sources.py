@@ -111,6 +111,11 @@ def list_files(source: str, output: Output | None = None, field: str = "data.tra
         return with_indexes(list(map(storage_path, files)))
 
 
+def name_before_upload(file: str) -> str | None:
+    """None unless the file lies in an upload."""
+    return file.rpartition("/")[2].partition("-")[2] if _UPLOADED.fullmatch(file) else None
+
+
 def _left_out_of_upload(folder: StoragePath, field: str) -> list[StoragePath]:
     """Only the client has these files."""
     with about(field):

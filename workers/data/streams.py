@@ -4,10 +4,11 @@ import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import zlib
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, TypeVar
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.file_formats import FileFormat
@@ -15,6 +16,7 @@ from everstep.workers.data.records import DataError
 from everstep.workers.storage.hub import lfs_problem
 from everstep.workers.storage.path import StoragePath
 
+T = TypeVar("T")
 _GZIP_START = b"\x1f\x8b"
 _ZSTD_STARTS = (b"\x28\xb5\x2f\xfd", b"\x50\x2a\x4d\x18")  # pzstd begins with a frame that is to be skipped
 _BLOCK_BYTES = 1 << 16
@@ -24,10 +26,18 @@ class SampleEnded(Exception):
     """A quick look at a file has read all that it may."""
 
 
+def first_of(items: Iterator[T], count: int) -> list[T]:
+    """As many of those as a quick look reaches."""
+    first: list[T] = []
+    with contextlib.suppress(SampleEnded):
+        first += itertools.islice(items, count)
+    return first
+
+
 @contextlib.contextmanager
 def open_bytes(path: StoragePath, sample_bytes: int | None) -> Iterator[io.BufferedReader]:
     """Reading on after `sample_bytes`, counted after decompression, raises SampleEnded."""
-    with open_raw(path) as raw, _decompressed(path, raw) as content:
+    with open_raw(path) as raw, decompressed(path, raw) as content:
         if content is raw and sample_bytes is None:
             yield raw
         else:
@@ -63,7 +73,7 @@ def damaged(path: StoragePath, error: Exception) -> InputError:
     return DataError(f"{path} is damaged or cut short ({str(error).strip()}). Copy or save it again.")
 
 
-def _decompressed(path: StoragePath, raw: io.BufferedReader) -> contextlib.AbstractContextManager[Any]:
+def decompressed(path: StoragePath, raw: io.BufferedReader) -> contextlib.AbstractContextManager[Any]:
     """The content decides: browsers unpack a download but keep its name, and pandas' `.parquet.gzip` is Parquet."""
     start = raw.peek(64)
     if problem := lfs_problem(start):

@@ -20,15 +20,19 @@ _FATES = {
 
 def data_facts(config: RunConfig) -> dict[str, Any]:
     data, steps = completed(config), config.train.steps
-    taken = Timetable(dataclasses.replace(data, skip=())).taken_until(steps)
-    pairs = list(zip(taken, data.sources, strict=True))
+    timetable = Timetable(dataclasses.replace(data, skip=()))
+    pairs = list(zip(timetable.taken_until(steps), data.sources, strict=True))
+    capped = timetable.capped_at(config.fork.step + 1 if config.fork else 1, steps)
     epochs = [(rows + source.head_start_rows + source.shift_rows) / source.tally.rows for rows, source in pairs]
     examples = sum(rows / source.tally.rows * source.tally.examples for rows, source in pairs)
     return {
         "steps": steps,
         "examples_per_step": examples / steps,
         **{fate: sum(getattr(source.tally, fate) for source in data.sources) for fate in _FATES},
-        "sources": [_facts(source) | {"epochs": count} for count, source in zip(epochs, data.sources, strict=True)],
+        "sources": [
+            _facts(source) | {"epochs": epochs[at]} | ({"capped_at_step": capped[at]} if at in capped else {})
+            for at, source in enumerate(data.sources)
+        ],
         "held_out": [_facts(source) for source in data.held_out],
     }
 
@@ -44,11 +48,14 @@ def describe_data(config: RunConfig) -> str:
     phrases = [phrase]
     for source, known in list(zip(data.sources, facts["sources"], strict=True))[:_MOST_NAMED_SOURCES]:
         name = f" in {source.name}" if len(data.sources) > 1 else ""
-        phrases.append(f"{known['epochs']:.3g} epochs of {_amount(source)}{name}{_fates(source)}")
+        cap = f" by step {known['capped_at_step']:,}" if "capped_at_step" in known else ""
+        phrases.append(f"{known['epochs']:.3g} epochs of {_amount(source)}{name}{_fates(source)}{cap}")
     if len(data.sources) > _MOST_NAMED_SOURCES:
         phrases.append(_count(len(data.sources) - _MOST_NAMED_SOURCES, "more source"))
     if data.held_out:
-        phrases.append(f"{_count(data.held_out_rows, 'row')} held out{_fates(*data.held_out)}")
+        held_out = sum(source.tally.rows for source in data.held_out)
+        sample = f", of which {data.held_out_rows:,} are evaluated" * (data.held_out_rows < held_out)
+        phrases.append(f"{_count(held_out, 'row')} held out{_fates(*data.held_out)}{sample}")
     return ", ".join(phrases)
 
 

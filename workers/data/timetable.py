@@ -3,8 +3,10 @@
 import bisect
 import dataclasses
 import itertools
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from fractions import Fraction
 
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, SizePhase, Source, TokenCounts
@@ -66,6 +68,28 @@ def superseded(data: DataConfig, step: int) -> set[int]:
     return {at for source in data.sources for at in source.follows if not data.mixtures[-1].row_weights[at]}
 
 
+def rows_of_epochs(epochs: float, rows: int) -> Fraction:
+    return Fraction(str(epochs)) * rows
+
+
+@dataclass(frozen=True)
+class _Segment:
+    """A stretch of the line with fixed weights. A mixture has another one after each source that reaches its cap."""
+
+    phase: int
+    first_row: int
+    weights: Sequence[int]
+    first_turn: int
+    taken_before: list[int]  # as if its turns had begun at their beginning
+    is_beyond_caps: bool = False  # as when skipped batches are made up for, after every source has reached its cap
+
+    def turn(self, row: int) -> int:
+        return row - self.first_row + self.first_turn
+
+    def taken(self, end: int) -> list[int]:
+        return _added(self.taken_before, _shares(self.weights, self.turn(end)))
+
+
 class Timetable:
     """Batches take rows in turn from one endless line, in which the sources alternate by their weights."""
 
@@ -73,15 +97,13 @@ class Timetable:
         self._data = data
         self._sizes = _Sizes(data)
         self._sizes_unskipped = _Sizes(dataclasses.replace(data, skip=()))
-        self._first_rows = [self._sizes.rows_before(_first_batch(data, phase.first_step)) for phase in data.mixtures]
-        self._taken_before: list[list[int]] = []  # as if each phase's turns had begun at their beginning
-        for number, phase in enumerate(data.mixtures):
-            if phase.drawn_at_fork is not None:
-                shares = _shares(phase.row_weights, phase.drawn_at_fork)
-                taken = _added([source.taken_at_fork for source in data.sources], [-share for share in shares])
-            else:
-                taken = self._taken(number - 1, self._first_rows[number]) if number else [0] * len(data.sources)
-            self._taken_before.append(taken)
+        self._segments: list[_Segment] = []
+        starts = [self._sizes.rows_before(_first_batch(data, phase.first_step)) for phase in data.mixtures]
+        for number, start in enumerate(starts):
+            self._segments += self._segments_of(
+                number, start, starts[number + 1] if number + 1 < len(starts) else math.inf
+            )
+        self._first_rows = [segment.first_row for segment in self._segments]
 
     def size_of_step(self, step: int) -> int:
         return self._sizes.of_batch(batch_of_step(self._data, step))
@@ -97,7 +119,7 @@ class Timetable:
     def taken_until(self, step: int) -> list[int]:
         """The rows that each source has given when the step ends, those of skipped batches too."""
         end = self.rows_until(step)
-        return self._taken(bisect.bisect_right(self._first_rows, end) - 1, end)
+        return self._segment(end).taken(end)
 
     def rows_until(self, step: int) -> int:
         return self._line(step).stop if step else 0
@@ -106,7 +128,29 @@ class Timetable:
         """How far the turns of the step's mixture have come when it ends."""
         phases = enumerate(self._data.mixtures)
         begun = [at for at, phase in phases if phase.first_step <= step + (phase.drawn_at_fork is not None)]
-        return self._turn(max(begun, default=0), self.rows_until(step))
+        end, phase = self.rows_until(step), max(begun, default=0)
+        first, *later = (segment for segment in self._segments if segment.phase == phase)
+        return [first, *(segment for segment in later if segment.first_row <= end)][-1].turn(end)
+
+    def capped_at(self, since: int, until: int) -> dict[int, int]:
+        """The sources that a cap takes out of the steps from `since` to `until`, each with its last step before."""
+        found: dict[int, int] = {}
+        for segment, last_step in self._in_steps(since, until):
+            wanted = self._data.mixtures[segment.phase].row_weights
+            found = {at: last_step for at, weight in enumerate(wanted) if weight > segment.weights[at]} | found
+        return found
+
+    def runs_out_after(self, since: int, until: int) -> int | None:
+        """The last whole step before every source has reached its cap, if the steps from `since` to `until` go on."""
+        beyond = (segment for segment, _ in self._in_steps(since, until) if segment.is_beyond_caps)
+        return next((self.steps_for(segment.first_row + 1) - 1 for segment in beyond), None)
+
+    def _in_steps(self, since: int, until: int) -> Iterator[tuple[_Segment, int]]:
+        """The segments that those steps take rows of, each with the step in which the one before it ends."""
+        start, stop = self.rows_until(since - 1), self.rows_until(until)
+        for segment, end in zip(self._segments, [*self._first_rows[1:], stop], strict=True):
+            if max(start, segment.first_row) < min(stop, end):
+                yield segment, self.steps_for(segment.first_row)
 
     def _line(self, step: int) -> range:
         batch = batch_of_step(self._data, step)
@@ -121,17 +165,35 @@ class Timetable:
         return range(first, first + size)
 
     def _draw(self, row: int) -> Draw:
-        phase = bisect.bisect_right(self._first_rows, row) - 1
-        source, number = _whose(self._data.mixtures[phase].row_weights, self._turn(phase, row))
-        return Draw(source, self._taken_before[phase][source] + number)
+        segment = self._segment(row)
+        source, number = _whose(segment.weights, segment.turn(row))
+        return Draw(source, segment.taken_before[source] + number)
 
-    def _taken(self, phase: int, end: int) -> list[int]:
-        return _added(
-            self._taken_before[phase], _shares(self._data.mixtures[phase].row_weights, self._turn(phase, end))
-        )
+    def _segment(self, row: int) -> _Segment:
+        return self._segments[bisect.bisect_right(self._first_rows, row) - 1]
 
-    def _turn(self, phase: int, row: int) -> int:
-        return row - self._first_rows[phase] + (self._data.mixtures[phase].drawn_at_fork or 0)
+    def _segments_of(self, number: int, row: int, stop: float) -> list[_Segment]:
+        phase, sources = self._data.mixtures[number], self._data.sources
+        if phase.drawn_at_fork is not None:
+            taken = [source.taken_at_fork for source in sources]
+        else:
+            taken = self._segments[-1].taken(row) if number else [0] * len(sources)
+        caps = [
+            math.floor(rows_of_epochs(epochs, one.tally.rows)) - one.head_start_rows - one.shift_rows
+            if epochs
+            else math.inf
+            for one, epochs in zip(sources, phase.max_epochs or [None] * len(phase.row_weights), strict=False)
+        ]
+        segments: list[_Segment] = []
+        while True:
+            left = [weight * (given < cap) for weight, given, cap in zip(phase.row_weights, taken, caps, strict=False)]
+            weights, turn = left if any(left) else phase.row_weights, 0 if segments else phase.drawn_at_fork or 0
+            before = _added(taken, [-share for share in _shares(weights, turn)])
+            segments.append(_Segment(number, row, weights, turn, before, is_beyond_caps=not any(left)))
+            last = _first_turn_at(left, [cap - given - 1 for cap, given in zip(caps, before, strict=False)])
+            if last is None or (row := row + last + 1 - turn) > stop:
+                return segments
+            taken = segments[-1].taken(row)
 
 
 class _Sizes:
@@ -202,3 +264,15 @@ def _whose(weights: Sequence[int], row: int) -> tuple[int, int]:
         return _whose(weights[:half], share)
     source, number = _whose(weights[half:], row - share)
     return half + source, number
+
+
+def _first_turn_at(weights: Sequence[int], numbers: Sequence[float]) -> int | None:
+    """The inverse of `_whose`: the first row at which some source has given its one of `numbers` before."""
+    if len(weights) == 1:
+        return int(numbers[0]) if weights[0] and math.isfinite(numbers[0]) else None
+    half, total, rows = len(weights) // 2, sum(weights), []
+    if (row := _first_turn_at(weights[:half], numbers[:half])) is not None:
+        rows.append(ceil_div((row + 1) * total - total // 2, sum(weights[:half])) - 1)
+    if (row := _first_turn_at(weights[half:], numbers[half:])) is not None:
+        rows.append((row * total + total // 2) // sum(weights[half:]))
+    return min(rows, default=None)

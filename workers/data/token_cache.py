@@ -25,6 +25,7 @@ from numpy.typing import NDArray
 
 from everstep.workers.contract.data_config import DataFile
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.columns import TEXT
 from everstep.workers.data.fingerprints import open_location
 from everstep.workers.data.order import mixed
 from everstep.workers.data.parts import Encoded
@@ -122,7 +123,7 @@ class TokenCache(SourceTokens):
 
     def locate(self, document: int, files: Sequence[DataFile]) -> tuple[DataFile, int]:
         if not self.file_ends:  # an earlier version made this cache
-            counts = (sum(1 for _ in read_documents(open_location(file.path), only_text=True)) for file in files[:-1])
+            counts = (sum(1 for _ in read_documents(open_location(file.path), column=TEXT)) for file in files[:-1])
             self.file_ends = [*itertools.accumulate(counts), len(self.ends)]
         return super().locate(document, files)
 

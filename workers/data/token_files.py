@@ -1,54 +1,74 @@
-"""Reads ready-made tokens: NumPy's `.npy`, and Megatron's `.bin` with its `.idx`."""
+"""Reads files of ready-made tokens whole, for the cache."""
 
 import io
 import itertools
 import math
 import tokenize
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.data.file_formats import FileFormat
-from everstep.workers.data.megatron import HEADER, Header, Index
+from everstep.workers.contract.data_config import Delimiters
+from everstep.workers.data.file_formats import FileFormat, Kind, index_name, tokens_name
 from everstep.workers.data.parts import Encoded
 from everstep.workers.data.records import DataError
 from everstep.workers.data.spans import content_hash, id_of
-from everstep.workers.data.streams import damaged, open_bytes
+from everstep.workers.data.streams import damaged, open_bytes, open_raw
+from everstep.workers.data.token_indexes import marked_edges, open_index
+from everstep.workers.data.token_layouts import Layout, check_dtype, check_ids, has_array_header, layout_of
 from everstep.workers.storage.path import StoragePath
 
 _BLOCK_TOKENS = 1 << 18
 
 
 def with_indexes(files: Sequence[StoragePath]) -> list[StoragePath]:
-    """Either file of a Megatron pair stands for both, and the index follows its tokens."""
-    paired: dict[str, StoragePath] = {}
+    """Tokens or their index stand for both, and the index follows its tokens."""
+    found: dict[str, StoragePath] = {}
     for file in files:
-        pair = [file.parent / f"{file.name[:-4]}{suffix}" for suffix in (".bin", ".idx")]
-        is_pair = file.suffix in (".bin", ".idx") and all(member.status() for member in pair)
-        paired |= {str(member): member for member in (pair if is_pair else [file])}
-    return list(paired.values())
+        tokens = file.parent / tokens_name(file.name)
+        pair = [tokens, file.parent / name] if (name := index_name(tokens.name)) else []
+        is_pair = pair and all(member.status() for member in pair)
+        found |= {str(member): member for member in (pair if is_pair else [file])}
+    return list(found.values())
+
+
+@dataclass(frozen=True)
+class TokenReading:
+    delimiters: Delimiters
+    pad_id: int | None
+    vocab_size: int
+    dtype: str | None
+
+
+def count_tokens(file: StoragePath, index: StoragePath | None, reading: TokenReading) -> int:
+    """From its header or its size, so with any padding."""
+    if not has_array_header(file):
+        return layout_of(file, index, reading.dtype, reading.vocab_size).tokens
+    with open_bytes(file, None) as content:
+        return math.prod(_read_header(file, content)[0])
 
 
 def read_tokens(
-    files: Sequence[StoragePath], index: int, end_id: int, pad_id: int | None, vocab_size: int, is_sample: bool = False
+    files: Sequence[StoragePath], at: int, reading: TokenReading, is_sample: bool = False
 ) -> Iterator[Encoded]:
     """In blocks. An index gives none, as it is read with its tokens."""
-    file = files[index]
-    if file.suffix == ".idx" and index and files[index - 1].suffix == ".bin":
+    file = files[at]
+    if at and index_name(files[at - 1].name) == file.name:
         return
-    if FileFormat.of(file.name).suffix.lower() == ".npy":
-        blocks = _read_array(file, end_id, pad_id)
-    elif [path.suffix for path in files[index : index + 2]] == [".bin", ".idx"]:
-        blocks = _read_megatron(file, files[index + 1], is_sample)
-    elif file.suffix == ".bin":
-        raise DataError(f"{file} has no .idx beside it to give its type of number. Add that, or save it as .npy.")
+    if FileFormat.of(file.name).kind is not Kind.TOKENS:
+        raise DataError(f"{file} holds no tokens. Give only .npy, .bin and .ds files and their indexes in this source.")
+    if has_array_header(file):
+        blocks = _read_array(file, reading)
     else:
-        raise DataError(f"{file} holds no tokens. Give only .npy files, or Megatron's .bin and .idx, in this source.")
+        index = next((one for one in files[at + 1 : at + 2] if one.name == index_name(file.name)), None)
+        layout = layout_of(file, index, reading.dtype, reading.vocab_size)
+        blocks = _read_flat(file, index, layout, reading.delimiters, is_sample)
     before, content = 0, content_hash()
     for block in blocks:
-        check_ids(file, block.tokens, before, vocab_size)
+        check_ids(file, block.tokens, before, reading.vocab_size)
         before += len(block.tokens)
         ids, tokens = [], block.tokens.astype("<u4")
         for start, stop in itertools.pairwise([0, *block.ends.tolist()]):
@@ -61,29 +81,29 @@ def read_tokens(
             return
 
 
-def check_ids(file: StoragePath, tokens: NDArray[Any], before: int, vocab_size: int) -> None:
-    """`before` of the file's tokens come before these."""
-    if len(wrong := np.flatnonzero((tokens < 0) | (tokens >= vocab_size))):
+def _read_header(path: StoragePath, file: io.BufferedReader) -> tuple[tuple[int, ...], np.dtype[Any]]:
+    try:
+        is_first_version = np.lib.format.read_magic(file) == (1, 0)
+        header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
+        shape, is_by_column, dtype = header(file)
+    except (ValueError, tokenize.TokenError) as error:
         raise DataError(
-            f"{file} has the id {tokens[wrong[0]]} as token {before + wrong[0] + 1:,}, outside the "
-            f"model's vocabulary of {vocab_size:,}. Use a model for the tokenizer that made the file."
+            f"{path} is not a NumPy array ({error}). Save it with numpy.save, or unpack it if it has no header."
+        ) from None
+    if dtype.kind not in "iu" or len(shape) not in (1, 2) or is_by_column:
+        raise DataError(
+            f"{path} holds {dtype} of shape {shape}{', column by column' * is_by_column}. "
+            "Save whole numbers, flat or with a row for each document."
         )
+    return shape, dtype
 
 
-def _read_array(path: StoragePath, end_id: int, pad_id: int | None) -> Iterator[Encoded]:
+def _read_array(path: StoragePath, reading: TokenReading) -> Iterator[Encoded]:
     """Each row of a matrix is a document. In a flat array, the end token ends one. Padding is left out."""
+    end_id, pad_id = reading.delimiters.end_id, reading.pad_id
     with open_bytes(path, None) as file:
-        try:
-            is_first_version = np.lib.format.read_magic(file) == (1, 0)
-            header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-            shape, is_by_column, dtype = header(file)
-        except (ValueError, tokenize.TokenError) as error:
-            raise DataError(f"{path} is not a NumPy array ({error}). Save it with numpy.save.") from None
-        if dtype.kind not in "iu" or len(shape) not in (1, 2) or is_by_column:
-            raise DataError(
-                f"{path} holds {dtype} of shape {shape}{', column by column' * is_by_column}. "
-                "Save whole numbers, flat or with a row for each document."
-            )
+        shape, dtype = _read_header(path, file)
+        check_dtype(path, reading.dtype, dtype, "header")
         count = math.prod(shape)
         if len(shape) == 2 and count:
             for _, tokens in _blocks(path, file, dtype, count, max(1, _BLOCK_TOKENS // shape[1]) * shape[1]):
@@ -120,16 +140,22 @@ def _without_padding(rows: NDArray[Any], end_id: int, pad_id: int | None) -> Enc
     return Encoded(rows[is_kept], np.cumsum(lengths[lengths > 0]))
 
 
-def _read_megatron(path: StoragePath, index: StoragePath, is_sample: bool) -> Iterator[Encoded]:
-    with open_bytes(index, None) as file:
-        header = Header.parse(index, file.read(HEADER.size), _size_bytes(index))
-        dtype, size_bytes = np.dtype(header.dtype), _size_bytes(path)
-        count = size_bytes // dtype.itemsize
-        ends = np.array([count]) if is_sample else Index(path, size_bytes, header, file.read(header.body_bytes)).ends()
-    with open_bytes(path, None) as file:
-        for before, tokens in _blocks(path, file, dtype, count, _BLOCK_TOKENS):
+def _read_flat(
+    path: StoragePath, index: StoragePath | None, layout: Layout, delimiters: Delimiters, is_sample: bool
+) -> Iterator[Encoded]:
+    ends = np.array([layout.tokens])
+    if index and not is_sample:
+        with open_raw(index) as file:
+            ends = open_index(path, index, layout, np.frombuffer(file.read(), np.uint8)).ends()
+    with open_raw(path) as file:
+        file.read(layout.header_bytes)
+        for before, tokens in _blocks(path, file, np.dtype(layout.dtype), layout.tokens, _BLOCK_TOKENS):
             first, beyond = ends.searchsorted([before, before + len(tokens)], "right")
-            yield Encoded(tokens, ends[first:beyond] - before)
+            within = ends[first:beyond] - before
+            if not index:  # a start token at a block's edge ends the last document of the block before
+                marked = marked_edges(tokens, layout, delimiters)
+                within = np.union1d(within, marked[marked + before > 0])
+            yield Encoded(tokens, within)
 
 
 def _blocks(
@@ -140,7 +166,3 @@ def _blocks(
         if len(content := file.read(wanted)) < wanted:
             raise damaged(path, EOFError(f"it should have {count:,} tokens"))
         yield before, np.frombuffer(content, dtype)
-
-
-def _size_bytes(path: StoragePath) -> int:
-    return status.size_bytes if (status := path.status()) else 0

@@ -15,6 +15,7 @@ import tokenizers
 from numpy.typing import NDArray
 
 from everstep.workers.contract.config import ModelSource, RunConfig
+from everstep.workers.contract.data_config import Delimiters
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer_files import (
     DEFINITION,
@@ -62,6 +63,7 @@ class Tokenizer:
                 f"model.tokenizer: {origin} has no end token to put between documents. Set eos_token in {SETTINGS}."
             )
         self.end_id = facts.end_id
+        self.delimiters = Delimiters(self.end_id if facts.start_id is None else facts.start_id, self.end_id)
         self.sha256 = hashlib.sha256(
             files[DEFINITION] + f"{self.end_id} {facts.splits_special_tokens}".encode()
         ).hexdigest()
