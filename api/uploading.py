@@ -9,12 +9,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
+from pydantic import TypeAdapter
+
 from everstep.api.transport import OnProgress, Transport
 from everstep.service.runs.model_inputs import model_files, tokenizer_files
 from everstep.service.spec.changes import checked_settings, with_mixtures
 from everstep.service.spec.data_sources import TRAIN, Entry, read_template, template_file, with_paths
 from everstep.service.spec.loading import load_document, parse_spec
-from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.schema import JobSpec, Waits
 from everstep.service.spec.sections import DataSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
@@ -34,26 +36,47 @@ def spec_for_service(
 ) -> dict[str, Any]:
     document, folder = load_document(path, settings), path.absolute().parent
     spec = parse_spec(document, folder)
-    plain, uploader = spec.plain(), _Uploader(service, on_progress or (lambda *_: None))
-    if spec.brings_code:
-        if (files := _code_files(spec)) and not _sees(service, list(files.values())):
-            plain["workdir"] = uploader.upload("workdir", files)
-    else:
-        for (section, field), files in _local_inputs(spec).items():
-            if files and not _sees(service, list(files.values())):
-                plain[section][field] = uploader.upload(f"{section}.{field}", files)
-        plain |= _data_for_service(spec, service, uploader)
 
     def output_there(typed: str, here: str) -> str:
         is_beside_spec = not (is_url(typed) or os.path.isabs(os.path.expanduser(typed)))
-        if is_beside_spec and path.is_file() and not _sees(service, [path.absolute()], str(spec.output)):
+        if is_beside_spec and path.is_file() and not _sees(service, [path.absolute()], own_output):
             return f"{service.request('GET', '/v1/me')['folder']}/{typed}"
         return here
 
-    plain["output"] = output_there(str(document.get("output") or f"runs/{spec.name}"), plain["output"])
-    if spec.fork_from:
-        plain["fork_from"]["output"] = output_there(str(document["fork_from"]["output"]), spec.fork_from.output)
+    own_output, typed_waits = str(spec.output), TypeAdapter(Waits).validate_python(document.get("wait_for", []))
+    pairs = zip(typed_waits, spec.wait_for, strict=True)
+    spec = _with_awaited_outputs(spec, {wait.output: output_there(typed.output, wait.output) for typed, wait in pairs})
+    plain, uploader = spec.plain(), _Uploader(service, on_progress or (lambda *_: None))
+    for field, section in (("workdir", plain), ("milestone_job.workdir", plain["milestone_job"] or {})):
+        if (files := _code_files(section.get("workdir"))) and not _sees(service, list(files.values())):
+            section["workdir"] = uploader.upload(field, files)
+    if not spec.brings_code:
+        for (name, field), files in _local_inputs(spec).items():
+            if files and not _sees(service, list(files.values())):
+                plain[name][field] = uploader.upload(f"{name}.{field}", files)
+        plain |= _data_for_service(spec, service, uploader)
+    plain["output"] = output_there(str(document.get("output") or f"runs/{spec.name}"), own_output)
+    for field in (field for field in ("fork_from", "evaluates") if plain[field]):
+        plain[field]["output"] = output_there(str(document[field]["output"]), plain[field]["output"])
     return plain
+
+
+def _with_awaited_outputs(spec: JobSpec, there: Mapping[str, str]) -> JobSpec:
+    """What a job reads in an output that it waits for lies where that output does, whatever this machine has."""
+
+    def moved(place: Any) -> Any:
+        within = (here for here in there if isinstance(place, str) and f"{place}/".startswith(f"{here}/"))
+        return next((there[here] + place.removeprefix(here) for here in within), place)
+
+    def moved_data(data: DataSpec) -> dict[str, Any]:
+        return with_paths(data, lambda entry: moved(entry.source.path))
+
+    plain = spec.plain() | {"workdir": moved(spec.workdir)}
+    plain["wait_for"] = [wait | {"output": there[wait["output"]]} for wait in plain["wait_for"]]
+    if not spec.brings_code:
+        plain["model"] |= {field: moved(plain["model"][field]) for field in ("from", "tokenizer")}
+        plain |= {"data": moved_data(spec.data), "changes": with_mixtures(spec, lambda data: moved_data(data)["train"])}
+    return JobSpec.model_validate(plain)
 
 
 def settings_for_service(
@@ -68,14 +91,14 @@ def settings_for_service(
     return checked
 
 
-def _code_files(spec: JobSpec) -> dict[str, Path]:
+def _code_files(workdir: str | None) -> dict[str, Path]:
     """Without hidden files, caches, virtual environments and runs."""
     files: dict[str, Path] = {}
-    for folder, folders, names in os.walk(str(spec.workdir)):
-        is_foreign = folder != spec.workdir and not {"pyvenv.cfg", "run.json"}.isdisjoint(names)
+    for folder, folders, names in os.walk(workdir) if workdir else ():
+        is_foreign = folder != workdir and not {"pyvenv.cfg", "run.json"}.isdisjoint(names)
         folders[:] = [name for name in folders if not (is_foreign or name.startswith((".", "__pycache__")))]
         paths = (Path(folder, name) for name in names if not (is_foreign or name.startswith(".")))
-        files |= {str(path.relative_to(str(spec.workdir))): path for path in paths if path.is_file()}
+        files |= {str(path.relative_to(str(workdir))): path for path in paths if path.is_file()}
     return files
 
 

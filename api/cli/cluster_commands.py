@@ -80,6 +80,14 @@ def serve(
     webhook: Annotated[
         list[str] | None, typer.Option(metavar="URL", envvar="EVERSTEP_WEBHOOKS", help="Is told of faults and ends.")
     ] = None,
+    webhook_checkpoints: Annotated[
+        bool,
+        typer.Option(
+            "--webhook-checkpoints",
+            envvar="EVERSTEP_WEBHOOK_CHECKPOINTS",
+            help="Tell the webhooks of each checkpoint, and of its scores.",
+        ),
+    ] = False,
     join_as_node: JoinAsNode = False,
     gpus_only: Annotated[
         bool, typer.Option("--gpus-only", help="Wait for GPUs, and ask for them, while the cluster has none.")
@@ -101,9 +109,8 @@ def serve(
     from everstep.api.rest.server import read_tls
 
     _check_one_cluster(nodes, devices_per_node, ray_address)
-    settings = read_settings(
-        users_folder, root or (), read_root or (), webhook or (), int(max_upload_gb * 1e9), gpus_only, worker_groups
-    )
+    places, upload_bytes = (users_folder, root or (), read_root or ()), int(max_upload_gb * 1e9)
+    settings = read_settings(*places, webhook or (), upload_bytes, gpus_only, worker_groups, webhook_checkpoints)
     tls = read_tls(tls_cert, tls_key)
     serve_jobs(host, port, db, ray_address, nodes, devices_per_node, settings, tls, join_as_node)
 

@@ -26,9 +26,10 @@ _EVENT_STYLES = {
     **dict.fromkeys(("fault", "failed", "quarantined"), "bold red"),
     **dict.fromkeys(("recovered", "succeeded"), "bold green"),
     **dict.fromkeys(
-        ("checkpoint_damaged", "checkpoint_failed", "node_unfit", "unprotected", "tracker_failed"), "yellow"
+        ("checkpoint_damaged", "checkpoint_failed", "node_unfit", "unprotected", "tracker_failed"),
+        "yellow",
     ),
-    **dict.fromkeys(("drill", "notice", "refused", "skipped", "spike", "waiting", "yielding"), "yellow"),
+    **dict.fromkeys(("drill", "no_scores", "notice", "refused", "skipped", "spike", "waiting", "yielding"), "yellow"),
 }
 
 

@@ -47,6 +47,7 @@ def validate(
     from everstep.service.cluster.machine import divide_machine
     from everstep.service.planner.search import plan
     from everstep.service.runs import validation
+    from everstep.service.runs.waits import is_in_output, open_waits
     from everstep.service.spec.loading import load_spec
     from everstep.workers.storage.output import Output
     from everstep.workers.storage.output_lock import check_not_in_use
@@ -54,7 +55,10 @@ def validate(
     spec = load_spec(job, settings or ())
     local_nodes = divide_machine(nodes, devices_per_node) if nodes or devices_per_node else []
     check_not_in_use(Output(str(spec.output)))
-    checked = validation.validate(spec, local_nodes)
+    awaited = dict.fromkeys(wait.output for wait in open_waits(spec) if not is_in_output(wait))
+    checked = validation.validate_new(spec, local_nodes, awaited)
+    unknown = (f"It waits for the job in {output}, which only the service can check." for output in awaited)
+    checked = dataclasses.replace(checked, notes=(*checked.notes, *unknown))
     layout = plan(checked.demand, local_nodes).layout if local_nodes else None
     parameters = checked.parameters
     if as_json:
@@ -71,7 +75,8 @@ def validate(
         )
         return
     what = f"{parameters:,} parameters, and data in {checked.data_files:,} file(s)"
-    print(f"{spec.name} is valid: {f'its code runs in {spec.workdir}' if spec.brings_code else what}.")
+    what = f"its code runs in {spec.workdir}" if spec.brings_code else what if parameters else "its inputs are to come"
+    print(f"{spec.name} is valid: {what}.")
     print(f"It {'resumes the run' if checked.resumes else 'starts a new run'} in {spec.output}.")
     if layout:
         print(f"Layout: {layout}, with a micro-batch of {layout.micro_batch_size}.")

@@ -3,7 +3,8 @@
 import contextlib
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 from everstep.api.answers import Job
 from everstep.api.cli.batch_display import progress_printer
@@ -13,17 +14,25 @@ from everstep.service.cluster.machine import LOOPBACK, divide_machine
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.planner.search import NoLayoutError, plan
+from everstep.service.runs.demand import code_demand
 from everstep.service.runs.forking import holding_parent
 from everstep.service.runs.records import check_may_restart, history_of
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
+from everstep.service.runs.waits import is_in_output, open_waits
 from everstep.service.scheduler.restrictions import usable
+from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.parts import Tokenising
 from everstep.workers.processes.stop_signals import StopSignals
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import check_not_in_use
+
+if TYPE_CHECKING:
+    from everstep.service.operations.jobs import Jobs
+
+_MOST_SHOWN_EVALUATIONS = 100
 
 
 def run_job(
@@ -44,10 +53,18 @@ def run_job(
     check_not_in_use(Output(str(spec.output)))
     if spec.command and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         check_may_restart(spec, "Slurm has requeued the job.")
+    if wait := next((wait for wait in open_waits(spec) if not is_in_output(wait)), None):
+        raise InputError(
+            f"{wait.field} waits for the job in {wait.output}, and only a service can wait. Run that job first, or "
+            "submit both to a service."
+        )
     checked = validate(spec, local_nodes)
     demand = checked.demand
     if local_nodes:
         plan(demand, local_nodes)  # no more nodes will come, so what does not fit now never will
+        if spec.milestone_job:
+            with about_milestone_job():
+                plan(code_demand(milestone_spec(spec)), local_nodes)
     if not spec.brings_code:
         print("Reading the data", file=sys.stderr)
         with holding_parent(spec):
@@ -103,10 +120,23 @@ def run_job(
                     jobs.suspend(job_id)
 
         job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_need_be, pause=signals.pause)
+        if job["state"] == "succeeded" and spec.milestone_job:
+            _await_evaluations(jobs, signals, lambda: is_out_of_time(job))
         if job["state"] == "suspended" and is_stranded():
             print("error: a local node or device was lost, and the job cannot go on without it.", file=sys.stderr)
     print_outcome(job, as_json)
     return _exit_status(spec, job, signals.received, asks_for_requeue)
+
+
+def _await_evaluations(jobs: "Jobs", signals: StopSignals, is_out_of_time: Callable[[], bool]) -> None:
+    """Those that are cut short are made by the next run in that output."""
+    print("Waiting for the evaluations of its milestones", file=sys.stderr)
+    while not (signals.received or is_out_of_time()) and jobs.store.has_work():
+        signals.pause(0.5)
+    for job in reversed(jobs.store.jobs_page(None, _MOST_SHOWN_EVALUATIONS).items):
+        if job.spec.evaluates:
+            why = f" {job.status.reason}" if job.status.reason else ""
+            print(f"{job.spec.name}: {job.status.state}, in {job.spec.output}.{why}", file=sys.stderr)
 
 
 def _exit_status(spec: JobSpec, job: Job, signal: int | None, asks_for_requeue: bool) -> int:

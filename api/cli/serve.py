@@ -16,6 +16,7 @@ from everstep.service.domain.settings import Settings, default_roots, parse_grou
 from everstep.service.leader.process import LOG_FORMAT, LeaderProcess, LeaderSetup
 from everstep.service.reporting.webhooks import check_address
 from everstep.service.store.database import connect_to_database, open_database
+from everstep.workers.contract.errors import InputError
 from everstep.workers.processes.stop_signals import StopSignals
 from everstep.workers.storage.paths import lasting_location
 
@@ -30,9 +31,12 @@ def read_settings(
     max_upload_bytes: int,
     gpus_only: bool,
     worker_groups: str,
+    announces_checkpoints: bool = False,
 ) -> Settings:
     for address in webhooks:
         check_address(address)
+    if announces_checkpoints and not webhooks:
+        raise InputError("--webhook-checkpoints is given, but there is no address to tell. Add --webhook URL.")
     usual = default_roots()
     allowed = dataclasses.replace(
         usual,
@@ -45,6 +49,7 @@ def read_settings(
         secret_key=ensure_secret_key(),
         webhooks=tuple(dict.fromkeys(webhooks)),
         webhook_secret=os.environ.get("EVERSTEP_WEBHOOK_SECRET") or None,
+        announces_checkpoints=announces_checkpoints,
         gpus_only=gpus_only,
         worker_groups=parse_groups(worker_groups),
         max_upload_bytes=max_upload_bytes,

@@ -6,6 +6,7 @@ import re
 from everstep.service.domain.users import ForbiddenError, Role, Roots, User
 from everstep.service.runs.demand import device_range
 from everstep.service.runs.inputs import data_locations, read_locations
+from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.trackers.settings import needs_code_right
 from everstep.workers.contract.launch import Login
@@ -22,17 +23,35 @@ _ASK = "Ask an admin for `everstep user set {} {}`."
 
 
 def check_permit(spec: JobSpec, user: User, roots: Roots) -> None:
-    """Before anything is read, so that no answer tells of a file that the user may not see."""
+    """Before anything is read, so that no answer tells of a file that the user may not see.
+
+    `check_read_files` follows, once the files exist.
+    """
     user.require(Role.USER, "run a job")
     _check_limits(spec, user)
     _check_has_wandb_login(spec, user)
-    check_reach(spec, user, roots)
+    _check_named_places(spec, user, roots)
+
+
+def check_milestone_permit(spec: JobSpec, user: User, roots: Roots) -> None:
+    if spec.milestone_job:
+        with about_milestone_job():
+            check_permit(milestone_spec(spec), user, roots)
 
 
 def check_reach(spec: JobSpec, user: User, roots: Roots) -> None:
+    _check_named_places(spec, user, roots)
+    check_read_files(spec, user, roots)
+
+
+def _check_named_places(spec: JobSpec, user: User, roots: Roots) -> None:
     if not user.may_run_code:
         _check_brings_no_code(spec, user)
     check_output(str(spec.output), user, roots)
+    for wait in spec.wait_for:
+        roots.check(user, "wait_for", wait.output)
+    if spec.evaluates:
+        roots.check(user, "evaluates.output", spec.evaluates.output)
     if spec.brings_code:
         roots.check(user, "workdir", str(spec.workdir))
         return
@@ -42,8 +61,11 @@ def check_reach(spec: JobSpec, user: User, roots: Roots) -> None:
     for field, location in (*data_locations(spec), *inputs.items()):
         if isinstance(location, str) and is_folder(location):
             roots.check(user, field, location)
-    # A glob, or a link within an allowed folder, may lead anywhere.
-    for location in () if roots.are_open_to(user) else read_locations(spec):
+
+
+def check_read_files(spec: JobSpec, user: User, roots: Roots) -> None:
+    """A glob, or a link within an allowed folder, may lead anywhere."""
+    for location in () if spec.brings_code or roots.are_open_to(user) else read_locations(spec):
         if not roots.allows(user, location):  # not named, or a glob would list what is closed
             raise ForbiddenError(
                 f"data or model leads, by a link or a glob, outside the roots where {user.name}'s jobs may "
@@ -69,7 +91,7 @@ def _check_limits(spec: JobSpec, user: User) -> None:
     if user.max_priority is not None and spec.priority > user.max_priority:
         advice = _ASK.format(user.name, f"--max-priority {spec.priority}")
         raise ForbiddenError(f"priority is {spec.priority}, and {user.name}'s highest is {user.max_priority}. {advice}")
-    fewest = device_range(spec).min
+    fewest = 0 if spec.resources.devices == 0 else device_range(spec).min
     if user.max_devices is not None and fewest > user.max_devices:
         advice = _ASK.format(user.name, f"--max-devices {fewest}")
         raise ForbiddenError(

@@ -46,6 +46,7 @@ class CheckpointCommitter:
         self.save_seconds = 0.0
         self.error: BaseException | None = None  # of a commit, for the controller to raise
         self.verified_step = 0
+        self.needed_steps: frozenset[int] = frozenset()
 
     @property
     def newest(self) -> CheckpointId | None:
@@ -170,7 +171,7 @@ class CheckpointCommitter:
             if not (usable := self._usable()):
                 return
             ages = {found.step: self._committed_at(found) - self._generations.began_at for found in usable}
-            worthy = steps_to_keep(ages, self._retention, self.verified_step)
+            worthy = steps_to_keep(ages, self._retention, self.verified_step) | self.needed_steps
             self._generations.check_current()
             with pruning(self._output, [found for found in usable if found.step not in worthy]) as doomed:
                 with self._lock:

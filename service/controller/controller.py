@@ -35,6 +35,7 @@ from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.gpu_reports import GpuReport
+from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import (
     PROTOCOL,
@@ -97,6 +98,7 @@ class Controller:
         self._source: Source | None = None  # which PLANNING hands to LAUNCHING or FINISHING
         self._diagnosis: Diagnosis | None = None  # which RECOVERING acts on
         self._generation: Generation | None = None
+        self._protection = Protection()  # of that generation
         self._inventories: dict[str, Inventory] = {}
         self._may_be_in_memory = settings.replaces_lost_controller
         self._awaited = self._placement.granted_nodes  # a generation waits for these, and for no newcomer
@@ -168,6 +170,7 @@ class Controller:
         self._listen(timeout_seconds)
         self._standbys.keep(self._generation)
         self._requests.run(self._placement.directives.operations, self._generation, self._recorder.status.step)
+        self._recorder.scores(self._placement.directives.scores)
 
     def _report_crash(self, error: Exception) -> None:
         """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
@@ -227,13 +230,19 @@ class Controller:
             return State.RECOVERING
         if must_stop and not generation.is_ready:
             return State.HALTING
-        must_leave = self._handle_preemptions(generation) or must_stop or self._should_move(generation)
-        if must_leave and (must_stop or not self._is_preparing(generation)):
+        stops_at_once = must_stop or self._would_pass_needed_step(generation)
+        must_leave = self._handle_preemptions(generation) or stops_at_once or self._should_move(generation)
+        if must_leave and (stops_at_once or not self._is_preparing(generation)):
             return self._stop(generation)
         if self._is_checkpoint_due(generation):
             self._checkpoint_asked_at = self._clock.monotonic()
             self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
         return State.PREPARING if must_leave else State.TRAINING if generation.is_ready else State.STARTING
+
+    def _would_pass_needed_step(self, generation: Generation) -> bool:
+        """Trainers learn at their launch where to stop, so they are launched again for a step that is new."""
+        new = (step for step in self._placement.directives.needed_steps if not self._protection.is_milestone(step))
+        return generation.is_ready and not generation.runs_own_code and any(step > generation.step for step in new)
 
     def _is_preparing(self, generation: Generation) -> bool:
         return self.state in (State.TRAINING, State.PREPARING) and self._standbys.is_preparing(generation)
@@ -304,7 +313,8 @@ class Controller:
 
     def _must_save_milestone(self, source: Source) -> bool:
         every = self._settings.milestone_every_steps
-        return bool(every and source.step % every == 0 and not self._final_save.save(source))
+        is_due = source.step in self._placement.directives.needed_steps or bool(every and source.step % every == 0)
+        return is_due and not self._final_save.save(source)
 
     def _is_complete(self, source: Source) -> bool:
         config = self._sources.config
@@ -339,6 +349,7 @@ class Controller:
     def _handle(self, message: Message) -> None:
         if isinstance(message, CheckpointPart):
             self._committer.verified_step = self._recorder.verified_step
+            self._committer.needed_steps = self._placement.directives.needed_steps
             self._committer.add_part(message)
         elif isinstance(message, CheckpointFailure):
             self._committer.add_failure(message)
@@ -485,8 +496,9 @@ class Controller:
         if every and source.step % every == 0:
             self._final_save.save(source)
         protection, node_protections = choose_safeguards(self._settings, config, chosen, self._inventories)
-        protection = dataclasses.replace(
+        protection = self._protection = dataclasses.replace(
             protection,
+            needed_steps=tuple(sorted(self._placement.directives.needed_steps)),
             stops_at_spikes=self._spikes.stops_trainers,
             accepted_spike=self._spikes.accepted_batch,
             replays_until_step=self._faults.replays_until_step(chosen, source.step),

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, field
 
-from everstep.service.domain.events import Entry
+from everstep.service.domain.events import Entry, Scores
 from everstep.service.domain.job_state import DesiredState, JobStatus, Operation
 from everstep.service.health.quarantine import Strike
 from everstep.service.planner.demand import Demand
@@ -60,6 +60,8 @@ class Directives:
     operations: tuple[Operation, ...] = ()
     pause_reason: str = ""  # why the desired state is PAUSE
     strikes: tuple[Strike, ...] = ()  # the job's own, and those of any job on its devices and nodes
+    needed_steps: frozenset[int] = frozenset()  # that other jobs need saved and kept
+    scores: tuple[Scores, ...] = ()  # for the trackers, until an event says that they have them
 
 
 @dataclass(frozen=True)

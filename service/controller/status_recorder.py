@@ -11,7 +11,7 @@ from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.messages import ControllerSettings
 from everstep.service.controller.runtime import Runtime
-from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SKIPPED, Cause
+from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SCORES, SKIPPED, Cause, Scores
 from everstep.service.domain.job_state import JobState, JobStatus, Worker
 from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.health.quarantine import Strike, quarantine_message
@@ -56,6 +56,7 @@ class StatusRecorder:
         self._config, status = config, settings.status
         self._journal, self._clock, self._output = journal, runtime.clock, runtime.output
         self._tracked_step = 0
+        self._scored_by: set[str] = set()
         self._staging_nodes: set[str] = set()
         self._standby_problems: set[str] = set()
         self._trackers = settings.tracking and runtime.open_trackers(
@@ -153,6 +154,13 @@ class StatusRecorder:
             if self._trackers:
                 figures |= {f"{name}/loss": loss for name, loss in (result.sets or {}).items()}
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
+
+    def scores(self, unlogged: Sequence[Scores]) -> None:
+        for scores in (one for one in unlogged if one.job not in self._scored_by):
+            self._scored_by.add(scores.job)
+            if self._trackers:
+                self._trackers.log_scores(scores, self._clock.time())
+            self._journal.event(SCORES, scores.step, scores.message, job=scores.job, scores=scores.values)
 
     def worker_news(self, news: WorkerStarted | WorkerFailed) -> None:
         """Records that one of Ray Train's workers has started or failed."""

@@ -10,6 +10,8 @@ from typing import Any
 
 # The kinds of event that the service acts on.
 QUARANTINED, SKIPPED, ROLLED_BACK = "quarantined", "skipped", "rolled_back"
+SCORES, NO_SCORES = "scores", "no_scores"
+_SHOWN_SCORES = 5
 
 
 class EntryKind(StrEnum):
@@ -30,6 +32,24 @@ def service_event(kind: str, step: int, message: str, **details: Any) -> list[En
     event = {"time": time.time(), "kind": kind, "step": step, "message": message, **details}
     line = {"time": event["time"], "rank": None, "text": f"{kind}: {message}"}
     return [Entry(0, EntryKind.EVENT, event), Entry(0, EntryKind.LOG, line)]
+
+
+@dataclass(frozen=True)
+class Scores:
+    """The numbers that an evaluation job has written for one step of a run."""
+
+    job: str
+    step: int
+    values: dict[str, float]
+
+    @property
+    def message(self) -> str:
+        shown = [f"{name} {value:.4g}" for name, value in self.values.items()][:_SHOWN_SCORES]
+        more = f", and {len(self.values) - len(shown):,} more" * (len(self.values) > len(shown))
+        return f"Job {self.job} has evaluated step {self.step}: {', '.join(shown)}{more}."
+
+    def entries(self) -> list[Entry]:
+        return service_event(SCORES, self.step, self.message, job=self.job, scores=self.values)
 
 
 class Cause(StrEnum):

@@ -19,7 +19,7 @@ _PUBLIC_FIELDS = {
     *("time", "kind", "step", "act", "user", "job", "generation", "layout", "devices", "path"),
     *("cause", "rank", "node_id", "device", "after", "lifted", "source", "seconds", "steps_lost"),
     *("batch", "figure", "value", "usual", "action", "blames", "loss", "perplexity", "tokens", "sets"),
-    *("at_step", "set", "skip", "unskip", "from_step", "abandoned"),
+    *("at_step", "set", "skip", "unskip", "from_step", "abandoned", "scores"),
 }
 _PUBLIC_EVIDENCE = {
     *("exit_status", "ranks", "suspects", "repeats", "nvml", "notice", "lost_nodes", "links", "left_out", "epoch"),
@@ -27,6 +27,7 @@ _PUBLIC_EVIDENCE = {
 }
 _KINDS_IN_OWN_WORDS = {
     *("checkpoint", "saved", "pinned", "unpinned", "profiled", "evaluation", "updated", "rolled_back", "skipped"),
+    "scores",
     *("recovered", "resized", "unprotected", "staged_copies", "drill", "taken_over", "succeeded", "cancelled"),
 }
 _CAUSES_THAT_QUOTE_ERRORS = {Cause.USER_ERROR, Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.NETWORK}
@@ -34,6 +35,7 @@ _SUMMARIES = {
     "started": "Training began after step {step}.",
     "spike": "Batch {batch}, at step {step}, is a spike.",
     "fault": "A fault was found, with the cause {cause}.",
+    "no_scores": "Job {job} has no scores for step {step}.",
     "failed": "The job failed.",
     "suspended": "The job was suspended.",
     "refused": "What {user} asked for was refused.",
@@ -55,7 +57,8 @@ def public_reason(status: JobStatus) -> str | None:
 
 def public_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     commands = {field: _without_arguments(command) for field, command in commands_of(spec).items()}
-    return {**spec, **commands, "env": dict.fromkeys(spec.get("env", ()), HIDDEN)}
+    inner = {"milestone_job": public_spec(spec["milestone_job"])} if spec.get("milestone_job") else {}
+    return {**spec, **commands, **inner, "env": dict.fromkeys(spec.get("env", ()), HIDDEN)}
 
 
 def without_commands(text: str, spec: Mapping[str, Any]) -> str:

@@ -39,6 +39,7 @@ class Settings:
     secret_key: str = field(default_factory=secrets.token_urlsafe, repr=False)
     webhooks: tuple[str, ...] = field(default=(), repr=False)
     webhook_secret: str | None = field(default=None, repr=False)
+    announces_checkpoints: bool = False  # to the webhooks
     gpus_only: bool = False
     worker_groups: tuple[WorkerGroup, ...] = ()
     max_upload_bytes: int = 100 * 10**9  # of one file

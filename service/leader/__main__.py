@@ -42,7 +42,7 @@ _STUCK_SECONDS = 120
 class Term:
     def __init__(self, setup: LeaderSetup, engine: sa.Engine, number: int, changed: threading.Event) -> None:
         self._setup = setup
-        self._store = Store(engine, setup.settings.webhooks, number)
+        self._store = Store(engine, setup.settings.webhooks, number, setup.settings.announces_checkpoints)
         self._lead = Store(engine).lead
         self._jobs = Jobs(self._store, settings=setup.settings)
         self._jobs.changed = changed

@@ -105,6 +105,8 @@ class JobDriver:
                     grant, nodes=shares_of(grant.nodes, may_use), spares=shares_of(grant.spares, may_use)
                 )
         held, now = reservations.hold(job.id, grant.devices | may_use, nodes), time.monotonic()
+        if claim.demand.is_deviceless:  # Ray has nothing to reserve for it
+            held = {node.id for node in grant.nodes}
         recent = {node_id: at for node_id, at in self._reserved_at.items() if now - at < _SWAP_SECONDS}
         reserved = self._reserved_at = recent | dict.fromkeys(held, now)
         granted, spares = (tuple(node for node in part if node.id in reserved) for part in (grant.nodes, grant.spares))
@@ -112,6 +114,9 @@ class JobDriver:
         strikes = strikes_for_job(self._store.node_history.strikes(), job.id, granted + spares)
         directives = Directives(
             desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason, strikes
+        )
+        directives = dataclasses.replace(
+            directives, needed_steps=self._store.needed_steps(job), scores=job.unlogged_scores
         )
         if self._journal_recovery:
             self._replace_controller(job, directives, self._journal_recovery, may_use)
@@ -141,7 +146,9 @@ class JobDriver:
             may_restart=not job.spec.command or job.status.script.may_restart(job.spec.resume_command),
         )
         if self._controller is None or (last := self._controller.last) is None:
-            return claim
+            # No reservation says where a job without devices runs.
+            workers = job.status.workers if demand.is_deviceless else ()
+            return dataclasses.replace(claim, in_use=frozenset((worker.node_id, worker.device) for worker in workers))
         return dataclasses.replace(
             claim,
             unreachable=last.unreachable,

@@ -12,13 +12,14 @@ from everstep.service.cluster.tokenising import MapOnNodes
 from everstep.service.leader.amendments import amend, check_next_operation, record_notices
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults, take_output
+from everstep.service.operations.waiting import awaited_jobs, news_of
 from everstep.service.planner.demand import Demand
 from everstep.service.runs.forking import holding_parent
 from everstep.service.runs.records import record_code
 from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.runs.validation import validate
 from everstep.service.spec.schema import JobSpec
-from everstep.service.store.store import Job
+from everstep.service.store.store import AWAITING, READING, Job
 from everstep.workers.contract.config import AnyConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.parts import Progress, Tokenising
@@ -29,9 +30,9 @@ from everstep.workers.storage.store_errors import is_outage
 
 _log = logging.getLogger(__name__)
 _READERS = collections.defaultdict[str, threading.Semaphore](lambda: threading.Semaphore(2))  # by owner
-_READING = "Its data is being read."
 _RETRY_SECONDS = 0.5
 _RECHECK_SECONDS = 5
+_AWAITING_SECONDS = 1
 
 
 class Preparation:
@@ -43,7 +44,7 @@ class Preparation:
         self._closed = threading.Event()
         self._readers = _READERS[job.owner]
         self._checker: threading.Thread | None = None
-        self.reason = _READING
+        self.reason = AWAITING if job.is_waiting else READING
         self.demand_without_nodes: Demand | None = None  # so that an empty cluster can grow for it
         self.result: Future[AnyConfig] = Future()
         threading.Thread(target=self._run, name="preparation", daemon=True).start()
@@ -61,12 +62,26 @@ class Preparation:
 
     def _run(self) -> None:
         try:
+            if self._job.is_waiting:
+                self._await_others()
             with holding_parent(self._job.spec):
                 config = self._rejoin() if self._job.has_controller else self._prepare()
             self.result.set_result(config)
         except Exception as error:
             self.result.set_exception(error)
         self._jobs.changed.set()
+
+    def _await_others(self) -> None:
+        jobs, job, known = self._jobs, self._job, None
+        while True:
+            if (news := news_of(jobs.store, job.spec)) != known:  # which spares their outputs a read in each turn
+                if not (awaited := awaited_jobs(jobs.store, job.spec, jobs.owner_of(job))):
+                    break
+                known, reason = news, awaited[0].reason
+            self._wait(reason, _AWAITING_SECONDS)
+        self.reason = READING
+        with self._turn_to_read():  # it may read what the others have made
+            jobs.check(job.spec, jobs.owner_of(job), has_begun=True)
 
     def _rejoin(self) -> AnyConfig:
         self._lock = OutputLock(self._output, first=False)
@@ -113,7 +128,7 @@ class Preparation:
         while not (nodes := self._jobs.nodes):  # they decide its precision
             self.demand_without_nodes = self.demand_without_nodes or validate(spec, ()).demand
             self._wait("It waits for the cluster to have a node with devices.")
-        self.reason = _READING
+        self.reason = READING
         with self._turn_to_read():
             resolved = resolve(spec, nodes, self._tokenising())
         self._check_open()
@@ -149,9 +164,9 @@ class Preparation:
         self.reason = f"Its data is being tokenised: {progress}."
         self._check_open()
 
-    def _wait(self, reason: str) -> None:
+    def _wait(self, reason: str, seconds: float = _RETRY_SECONDS) -> None:
         self.reason = reason
-        self._closed.wait(_RETRY_SECONDS)
+        self._closed.wait(seconds)
         self._check_open()
 
     def _check_open(self) -> None:

@@ -13,6 +13,7 @@ from everstep.service.cluster.nodes import NodeList, own_host, start_watcher_on
 from everstep.service.cluster.ray_private import draining_nodes
 from everstep.service.cluster.reservations import Autoscaler, OtherWork, Reservations
 from everstep.service.domain.job_state import DesiredState, JobState
+from everstep.service.leader.follow_ups import FollowUps
 from everstep.service.leader.idle_gpus import IdleGpus
 from everstep.service.leader.job_driver import JobDriver
 from everstep.service.leader.retests import Retests
@@ -48,6 +49,7 @@ class Reconciler:
         self._watchers = GpuWatchers(own_host, start_watcher_on)
         self._idle_gpus = IdleGpus(jobs.store, self._watchers)
         self._retests = Retests(jobs.store, jobs.changed.set)
+        self._follow_ups = FollowUps(jobs)
         self._autoscaler = Autoscaler(inherits_request=detached)
         self._published: ClusterView | None = None
         self._swept_at = 0.0
@@ -86,6 +88,7 @@ class Reconciler:
             self._jobs.changed.wait(0 if self._stopping else self._pause_seconds)
         for driver in self._drivers.values():
             driver.close()
+        self._follow_ups.close()
         self._watchers.close()
 
     def _reconcile(self) -> None:
@@ -102,6 +105,7 @@ class Reconciler:
         self._ledger.note(active, reservations.holdings)
         self._idle_gpus.check(nodes, active)
         self._retests.advance(nodes, reservations.holdings)
+        self._follow_ups.advance()
         self._keep_drivers(active)
         if active:
             carry_out_drills(self._store, actors.inject)

@@ -8,17 +8,19 @@ from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from everstep.service.access.permits import check_output, check_permit
+from everstep.service.access.permits import check_milestone_permit, check_output, check_permit, check_read_files
 from everstep.service.access.vault import Vault, check_secret_names
 from everstep.service.domain.events import service_event
 from everstep.service.domain.job_state import DesiredState, JobState, NotFoundError, WrongStateError
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
 from everstep.service.operations.provenance import OwnResults
+from everstep.service.operations.waiting import awaited_jobs
 from everstep.service.planner.hardware import Node
 from everstep.service.recovery.policy import ADD_RESUME_COMMAND
 from everstep.service.runs.inputs import read_locations
-from everstep.service.runs.validation import Validated, validate
+from everstep.service.runs.validation import Validated, validate, validate_new
+from everstep.service.runs.waits import input_within
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store.cluster_records import ClusterView
@@ -81,16 +83,29 @@ class Jobs:
         return parse_spec(document | {"output": f"{roots.own_folder(caller)}/runs/{spec.name}"}, Path.cwd())
 
     def check(
-        self, spec: JobSpec, owner: User, nodes: Sequence[Node] | None = None, made: int | None = None
+        self,
+        spec: JobSpec,
+        owner: User,
+        nodes: Sequence[Node] | None = None,
+        made: int | None = None,
+        has_begun: bool = False,
     ) -> Validated:
+        """Nothing about its waits or its evaluations stops a job that has begun."""
+        is_new, roots = made is None and not has_begun, self.settings.roots
         check_secret_names(spec.secrets)
-        check_permit(spec, owner, self.settings.roots)
+        check_permit(spec, owner, roots)
+        if is_new:
+            check_milestone_permit(spec, owner, roots)
         for place in () if owner.is_admin else _outputs_that_would_clash(str(spec.output)):
             if (first := self.store.first_job_in(place)) and first.owner != owner.name:
                 raise ForbiddenError(f"output {spec.output} overlaps a run of {first.owner}'s. Choose another output.")
-        self._check_reads_no_records(spec, owner)
+        awaited = {one.wait.output: one.job.spec for one in awaited_jobs(self.store, spec, owner)} if is_new else {}
+        if not input_within(spec, awaited):
+            check_read_files(spec, owner, roots)
+            self._check_reads_no_records(spec, owner)
+        nodes = self.nodes if nodes is None else nodes
         with self.hub_access(spec, owner):
-            return validate(spec, self.nodes if nodes is None else nodes, made)
+            return validate_new(spec, nodes, awaited) if is_new else validate(spec, nodes, made)
 
     def hub_access(self, spec: JobSpec, owner: User) -> AbstractContextManager[None]:
         """In its block, this thread reaches the hub as the job would."""
@@ -146,7 +161,7 @@ class Jobs:
         job = self.get_own(job_id, caller)
         if job.status.state is JobState.SUSPENDED and job.wish is not DesiredState.PAUSE:  # which no user had stopped
             self.require_output(job)
-            self.check(job.spec, self.owner_of(job), nodes=())
+            self.check(job.spec, self.owner_of(job), nodes=(), has_begun=not job.is_waiting)
             self._check_output_is_free(job.spec)
         try:
             self.store.change(job, decide)
@@ -168,7 +183,9 @@ class Jobs:
         plain = job.spec.plain()
         plain["resources"]["devices"] = devices
         spec = parse_spec(plain, Path.cwd())
-        self.check(spec, self.owner_of(job))
+        if job.has_controller and (spec.resources.devices == 0) != (job.spec.resources.devices == 0):
+            raise WrongStateError(f"job {job.id} runs, so it cannot go to or from 0 devices. Suspend it first.")
+        self.check(spec, self.owner_of(job), has_begun=not job.is_waiting)
         resources = {"resources": spec.plain()["resources"]}
         self.store.change(job, lambda now: Change(columns={"spec": now.plain_spec | resources}))
         return self._changed(job_id)

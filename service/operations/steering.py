@@ -171,6 +171,10 @@ def _reading(output: Output) -> Iterator[None]:
 def _require_model(job: Job, deed: str) -> None:
     if job.spec.brings_code:
         raise WrongStateError(f"job {job.id} runs its own code, so it cannot be {deed}.")
+    if job.is_waiting:
+        raise WrongStateError(
+            f"job {job.id} has not got past its wait for another job, so it cannot be {deed}. Submit its spec anew."
+        )
 
 
 def _new_id() -> str:

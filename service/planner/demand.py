@@ -44,6 +44,7 @@ class Demand:
     shard_size: int | None = None
     compile: bool | None = None
     keeps_size: bool = False  # that of its first start
+    is_deviceless: bool = False  # its one process runs on a node's CPUs, and it holds nothing
 
     @property
     def shape(self) -> Architecture:

@@ -28,7 +28,8 @@ def device_range(spec: JobSpec) -> DeviceRange:
     devices = spec.resources.devices
     if isinstance(devices, DeviceRange):
         return devices
-    return DeviceRange() if devices == "auto" else DeviceRange(min=devices, max=devices)
+    ranks = devices or 1
+    return DeviceRange() if ranks == "auto" else DeviceRange(min=ranks, max=ranks)
 
 
 def code_demand(spec: JobSpec) -> Demand:
@@ -45,6 +46,7 @@ def code_demand(spec: JobSpec) -> Demand:
         gpu=resources.gpu,
         labels=labels_of(resources.labels),
         spot=resources.spot,
+        is_deviceless=resources.devices == 0,
     )
 
 

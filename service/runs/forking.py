@@ -5,9 +5,10 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from everstep.service.runs.course import auto_lr, check_outlasts_parent, row_tokens_until, rows_until
+from everstep.service.runs.course import auto_lr, check_outlasts_parent, expected_steps, row_tokens_until, rows_until
 from everstep.service.runs.dcp import dcp_folders
 from everstep.service.runs.inputs import Inputs
+from everstep.service.runs.model_inputs import open_model, open_tokenizer, tokenizer_source
 from everstep.service.runs.pinning import at_commits, pinned_record
 from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
 from everstep.service.spec.data_sources import TRAIN, entries
@@ -37,6 +38,49 @@ from everstep.workers.storage.output import Output
 
 
 @dataclass(frozen=True)
+class Origin:
+    """What a fork must agree with. It is known before the parent has begun."""
+
+    spec: JobSpec
+    model: ModelConfig
+    tokenizer: Tokenizer
+    output: str
+
+    def check_fits(self, spec: JobSpec, inputs: Inputs, step: int, is_format_3: bool = False) -> None:
+        run, own, theirs = f"the run in {self.output}", inputs.tokenizer, self.tokenizer
+        if (own.vocabulary, own.end_id) != (theirs.vocabulary, theirs.end_id):
+            raise InputError(f"model.tokenizer is not that of {run}, whose weights know no other. Use the same.")
+        self._check_model(spec, inputs.model, run, is_format_3)
+        check_outlasts_parent(stages(spec)[-1].train.steps or step + 1, step)
+        for change in until(spec, step).changes:
+            for key in [*change.set, *(LENGTHS if change.set.keys() & LENGTHS else ())]:
+                name = key.removeprefix("train.")
+                if name != key and getattr(spec.train, name) != getattr(self.spec.train, name):
+                    raise _replaced(key, change.at_step)
+
+    def _check_model(self, spec: JobSpec, model: ModelConfig, run: str, is_format_3: bool) -> None:
+        old = self.model
+        if model.architecture.lora != old.architecture.lora:
+            lora = self.spec.plain()["model"]["lora"]
+            raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
+        shapes = [
+            {found.name: found.in_module(found.shape) for found in one.architecture.parameters()}
+            for one in (old, model)
+        ]
+        if is_format_3:  # such a run also trained the parameters that text never reaches
+            shapes[0] = {
+                name: shape for name, shape in shapes[0].items() if name in shapes[1] or not model.unused_tensors
+            }
+        if name := next((name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)), None):
+            keys = [key for key in old.settings | model.settings if old.settings.get(key) != model.settings.get(key)]
+            raise InputError(
+                f"model differs from that of {run} in {', '.join(keys)}, so {name} would be "
+                f"{shapes[1].get(name, 'absent')} and not {shapes[0].get(name, 'absent')}. A fork keeps the shape of "
+                "every parameter. Correct model.from or model.overrides."
+            )
+
+
+@dataclass(frozen=True)
 class Parent:
     spec: JobSpec
     config: RunConfig
@@ -48,17 +92,9 @@ class Parent:
         return with_skips(at_commits(spec, self.config.revisions), skips)
 
     def check_fits(self, spec: JobSpec, inputs: Inputs) -> None:
-        run, step = f"the run in {self.config.output}", self.checkpoint.step
-        own, theirs = inputs.tokenizer, Tokenizer.of_run(self.config)
-        if (own.vocabulary, own.end_id) != (theirs.vocabulary, theirs.end_id):
-            raise InputError(f"model.tokenizer is not that of {run}, whose weights know no other. Use the same.")
-        self._check_model(spec, inputs.model, run)
-        check_outlasts_parent(stages(spec)[-1].train.steps or step + 1, step)
-        for change in until(spec, step).changes:
-            for key in [*change.set, *(LENGTHS if change.set.keys() & LENGTHS else ())]:
-                name = key.removeprefix("train.")
-                if name != key and getattr(spec.train, name) != getattr(self.spec.train, name):
-                    raise _replaced(key, change.at_step)
+        origin = Origin(self.spec, self.config.model, Tokenizer.of_run(self.config), self.config.output)
+        origin.check_fits(spec, inputs, self.checkpoint.step, is_format_3=self.config.transformers_version == "")
+        self._check_base(spec, inputs.model)
 
     def check_checkpoint(self) -> None:
         with self._reading_checkpoint() as files:
@@ -107,26 +143,8 @@ class Parent:
                 f"fork_from: the checkpoint of step {self.checkpoint.step} is damaged: {error}. Fork from another step."
             ) from None
 
-    def _check_model(self, spec: JobSpec, model: ModelConfig, run: str) -> None:
-        old = self.config.model
-        if model.architecture.lora != old.architecture.lora:
-            lora = self.spec.plain()["model"]["lora"]
-            raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
-        shapes = [
-            {found.name: found.in_module(found.shape) for found in one.architecture.parameters()}
-            for one in (old, model)
-        ]
-        if self.config.transformers_version == "":  # such a run also trained the parameters that text never reaches
-            shapes[0] = {
-                name: shape for name, shape in shapes[0].items() if name in shapes[1] or not model.unused_tensors
-            }
-        if name := next((name for name in shapes[0] | shapes[1] if shapes[0].get(name) != shapes[1].get(name)), None):
-            keys = [key for key in old.settings | model.settings if old.settings.get(key) != model.settings.get(key)]
-            raise InputError(
-                f"model differs from that of {run} in {', '.join(keys)}, so {name} would be "
-                f"{shapes[1].get(name, 'absent')} and not {shapes[0].get(name, 'absent')}. A fork keeps the shape of "
-                "every parameter. Correct model.from or model.overrides."
-            )
+    def _check_base(self, spec: JobSpec, model: ModelConfig) -> None:
+        old, run = self.config.model, f"the run in {self.config.output}"
         known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
         if old.architecture.lora and _base(fingerprinted(known), spec) != _base(old, self.spec):
             raise InputError(
@@ -179,6 +197,22 @@ def open_parent(spec: JobSpec) -> Parent | None:
     except OSError as error:
         raise InputError(f"fork_from.output {output.root} cannot be read: {error.strerror}.") from None
     return Parent(JobSpec.model_validate(record.spec), record.config, checkpoint)
+
+
+def check_fits_coming_parent(spec: JobSpec, inputs: Inputs, parent: JobSpec) -> None:
+    """As far as the spec of a parent tells, whose checkpoint is yet to come."""
+    assert spec.fork_from
+    if parent.brings_code:
+        raise InputError(f"fork_from.output is {parent.output}, whose job runs its own code, and cannot be forked.")
+    if parent.model.trust_remote_code and not spec.model.trust_remote_code:
+        return  # the fork's owner has not agreed to run that code
+    try:
+        model = open_model(parent.model)
+        tokenizer = open_tokenizer(parent.model, tokenizer_source(parent.model, model.source), model.settings)
+    except InputError:  # it may wait for its model too, or have another login to the hub
+        return
+    last = stages(parent)[-1].train.steps if parent.fork_from else expected_steps(parent, None)
+    Origin(parent, model, tokenizer, str(parent.output)).check_fits(spec, inputs, spec.fork_from.step or last or 0)
 
 
 def clear_for_fork(output: Output) -> None:

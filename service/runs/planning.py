@@ -54,6 +54,8 @@ def for_a_plan(document: Any) -> Any:
             "output": None,
             "changes": without_mixtures(document.get("changes") or [], _UNREAD_DATA["train"]),
             "fork_from": None,
+            "wait_for": [],
+            "milestone_job": None,
             "model": (model if isinstance(model, dict) else {"from": model}) | {"init": "random", "tokenizer": "bytes"},
             "data": (data if isinstance(data, dict) else {}) | _UNREAD_DATA,
         }

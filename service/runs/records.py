@@ -11,13 +11,13 @@ from everstep.service.domain.privacy import commands_of
 from everstep.service.recovery.policy import why_not_restarted
 from everstep.service.spec.documents import dump_document
 from everstep.service.spec.fields import shown
-from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.schema import EvaluatedSpec, JobSpec
 from everstep.workers.contract.codec import from_plain
-from everstep.workers.contract.config import CodeConfig
+from everstep.workers.contract.config import CodeConfig, Evaluated
 from everstep.workers.contract.errors import InputError
 from everstep.workers.own_code.commands import PYTHON, command_of_rank
-from everstep.workers.records.run_record import CodeRecord, RunRecord, read_any_record, write_record
-from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.records.run_record import CodeRecord, RunRecord, read_any_record, require_record, write_record
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
 from everstep.workers.storage.json_lines import read_last_line, read_lines
 from everstep.workers.storage.output import Output, check_version
 from everstep.workers.storage.path import StoragePath
@@ -103,11 +103,23 @@ def record_code(spec: JobSpec) -> CodeConfig:
     """The caller holds the output's lock."""
     earlier, output = check_code(spec), Output(str(spec.output))
     run_id = earlier.config.run_id if earlier else uuid.uuid4().hex
-    config = CodeConfig(run_id, str(spec.output), str(spec.workdir), tuple(spec.command or ()), spec.ray_train)
+    command, evaluated = tuple(spec.command or ()), find_evaluated(spec.evaluates) if spec.evaluates else None
+    config = CodeConfig(run_id, str(spec.output), str(spec.workdir), command, spec.ray_train, evaluated)
     write_run(output, CodeRecord(spec.plain(), config))
     if not earlier:  # so that nothing is inferred from what the output held before
         write_history(output, ScriptHistory())
     return config
+
+
+def find_evaluated(given: EvaluatedSpec) -> Evaluated:
+    output = Output(given.output)
+    run_id, found = require_record(output).config.run_id, find_checkpoint(output, given.step, "evaluates.step")
+    if given.generation not in (None, found.generation):
+        raise InputError(
+            f"evaluates.generation is {given.generation}, but the run has abandoned that checkpoint, and generation "
+            f"{found.generation} has saved step {given.step} again. Remove evaluates.generation."
+        )
+    return Evaluated(given.output, run_id, found)
 
 
 def _run_to_resume(spec: JobSpec) -> CodeRecord | None:

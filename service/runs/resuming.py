@@ -25,7 +25,7 @@ from everstep.workers.storage.remote_path import RemotePath
 
 _MAY_DIFFER = {
     *("output", "parallel", "resources", "checkpoint", "health", "priority", "env", "secrets", "tracking"),
-    "train.micro_batch_size",
+    *("train.micro_batch_size", "wait_for", "fork_from.wait", "milestone_job"),
 }
 _COMPARED_APART = {"changes", "data.skip"}
 

@@ -1,9 +1,10 @@
 """All checks that can be made in seconds, with no cluster started."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from types import MappingProxyType
 
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
@@ -11,16 +12,18 @@ from everstep.service.runs.course import check_outlasts_parent, expected_steps, 
 from everstep.service.runs.data_estimate import estimate_sources
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.dcp import open_dcp_parent
-from everstep.service.runs.demand import check_demand, demand_of, own_code_demand
-from everstep.service.runs.forking import open_parent
+from everstep.service.runs.demand import check_demand, code_demand, demand_of, own_code_demand
+from everstep.service.runs.forking import check_fits_coming_parent, open_parent
 from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.pinning import pinned
 from everstep.service.runs.recipe import check_recipe, notices_on_warmup
-from everstep.service.runs.records import check_code, history_of
+from everstep.service.runs.records import check_code, find_evaluated, history_of
 from everstep.service.runs.resolving import check_train, choose_precision
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import same_inputs
+from everstep.service.runs.waits import input_within
 from everstep.service.spec.changes import all_entries, stages, until
+from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.trackers.settings import check_tracking
 from everstep.workers.contract.config import Fork
@@ -44,7 +47,26 @@ class Validated:
         return self.demand.architecture.parameter_count() if self.demand.architecture else 0
 
 
-def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> Validated:
+def validate_new(spec: JobSpec, nodes: Sequence[Node], awaited: Mapping[str, JobSpec | None]) -> Validated:
+    """Of a job that has not begun. `awaited` has the outputs that it still waits for, with their jobs' specs."""
+    if spec.milestone_job:
+        with about_milestone_job():
+            check_code(milestone_spec(spec))
+    if spec.evaluates and spec.evaluates.output not in awaited:
+        find_evaluated(spec.evaluates)
+    if field := input_within(spec, awaited):
+        check_tracking(spec.tracking, str(spec.output))
+        note = f"Its inputs are checked after its wait, since {field} lies in the output of a job that it waits for."
+        return Validated(code_demand(spec), 0, False, (note,))
+    return validate(spec, nodes, awaited=awaited)
+
+
+def validate(
+    spec: JobSpec,
+    nodes: Sequence[Node],
+    made: int | None = None,
+    awaited: Mapping[str, JobSpec | None] = MappingProxyType({}),
+) -> Validated:
     check_tracking(spec.tracking, str(spec.output))
     if spec.brings_code:
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
@@ -52,11 +74,14 @@ def validate(spec: JobSpec, nodes: Sequence[Node], made: int | None = None) -> V
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
         fork, tokenizer = record.config.parent_course, lambda: Tokenizer.of_run(record.config)
     else:
-        parent = open_parent(spec)
+        coming = spec.fork_from.output if spec.fork_from and spec.fork_from.output in awaited else None
+        parent = None if coming else open_parent(spec)
         inputs = open_inputs(parent.inherited_by(spec) if parent else spec)
         if parent:
             parent.check_fits(spec, inputs)
             parent.check_checkpoint()
+        if coming and (parent_spec := awaited[coming]):
+            check_fits_coming_parent(spec, inputs, parent_spec)
         architecture, files = inputs.model.architecture, len(inputs.sample.locations)
         notes = inputs.sample.notes + inputs.notices
         fork, tokenizer = parent.outline(spec) if parent else None, lambda: inputs.tokenizer

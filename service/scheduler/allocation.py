@@ -10,6 +10,7 @@ from everstep.service.planner.ranking import WORTHWHILE_GAIN
 from everstep.service.scheduler import reasons
 from everstep.service.scheduler.admission import Admission
 from everstep.service.scheduler.claims import Claim, Devices, Grant, Shares, Standing, count_of, devices_of, shares_of
+from everstep.service.scheduler.deviceless import place_deviceless
 from everstep.service.scheduler.growth import grow
 from everstep.service.scheduler.ledger import Cluster, Ledger
 from everstep.service.scheduler.placement import Nodes, dearest_first, fit, pace_on, place_anew, place_spares
@@ -29,6 +30,16 @@ def allocate(
     now: float = 0,
 ) -> dict[str, Grant]:
     """`holdings` is what each job has reserved now, the jobs of other services included."""
+    own = {claim.job_id for claim in claims}
+    barred = frozenset().union(*(devices for job_id, devices in holdings.items() if job_id not in own))
+    grants = place_deviceless([claim for claim in claims if claim.demand.is_deviceless], nodes, barred)
+    grants |= _share_devices([claim for claim in claims if claim.job_id not in grants], nodes, holdings, shares, now)
+    return {claim.job_id: grants[claim.job_id] for claim in claims}
+
+
+def _share_devices(
+    claims: Sequence[Claim], nodes: Sequence[Node], holdings: Mapping[str, Devices], shares: Shares, now: float
+) -> dict[str, Grant]:
     ledger = Ledger(claims, Cluster(nodes), holdings, shares.quotas)
     running = {claim.job_id: grant for claim in claims if (grant := _as_it_is(ledger, claim))}
     for claim in claims:
@@ -55,7 +66,7 @@ def allocate(
         else:
             grant = handover.to_admitted(claim)
         grants[claim.job_id] = dataclasses.replace(grant, standing=_standing(claim, admission, waiting, now))
-    return {claim.job_id: grants[claim.job_id] for claim in claims}
+    return grants
 
 
 def _as_it_is(ledger: Ledger, claim: Claim) -> Grant | None:

@@ -76,6 +76,7 @@ def wanted_devices(
 ) -> list[Bundle]:
     """The total, with what jobs hold already. Quotas and groups go to minimums first, then growth, then spares."""
     has_gpus = has_gpus or any(node.gpu_memory_bytes for node in nodes)
+    claims = [claim for claim in claims if not (claim.demand.is_deviceless and matching(claim.demand, nodes))]
     staying = sorted(
         (claim for claim in claims if not claim.is_leaving and _can_be_labels(claim.demand)),
         key=lambda claim: (-claim.priority, claim.started_at is None, claim.queued_at),

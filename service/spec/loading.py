@@ -10,10 +10,12 @@ from everstep.service.spec.changes import check_one_length, with_checked_changes
 from everstep.service.spec.data_sources import absolute_data
 from everstep.service.spec.documents import MAX_BYTES, parse_document, parse_value
 from everstep.service.spec.explain import validated
+from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.own_code.commands import command_of_rank
 from everstep.workers.storage.hub import is_hub_id
+from everstep.workers.storage.locations import is_within
 from everstep.workers.storage.paths import absolute_location, lasting_location
 
 _BARE_FIELDS = {"model": "from", "data": "train"}
@@ -83,6 +85,14 @@ def _check_across_fields(spec: JobSpec) -> None:
         raise InputError("health.max_rollbacks is set, but health.on_spike is not rollback. Set that, or remove this.")
     if spec.fork_from and spec.fork_from.output == spec.output:
         raise InputError(f"fork_from.output is {spec.output}, this job's own output. Give the fork another output.")
+    _check_waits(spec)
+    if devices == 0 and (not spec.command or spec.resources.gpu or spec.resources.spares):
+        why = "beside resources.gpu or resources.spares" if spec.command else "without a command"
+        raise InputError(f"resources.devices cannot be 0 {why}. Make it at least 1, or leave it at auto.")
+    if spec.milestone_job:
+        with about_milestone_job():
+            check_kind(evaluation := milestone_spec(spec))
+            _check_across_fields(evaluation)
     if train.micro_batch_size != "auto" and train.micro_batch_size > spec.largest_batch_size:
         raise InputError(
             f"train.micro_batch_size is {train.micro_batch_size}, more than train.global_batch_size of "
@@ -95,13 +105,29 @@ def _check_across_fields(spec: JobSpec) -> None:
             raise InputError(f"env has {name!r}, which no environment can hold. Remove any = or NUL from it.")
 
 
+def _check_waits(spec: JobSpec) -> None:
+    if spec.fork_from and spec.fork_from.wait and spec.fork_from.is_dcp:
+        raise InputError("fork_from.wait is set, but a DCP checkpoint is no job's output. Name its job in wait_for.")
+    if spec.evaluates and spec.evaluates.output == spec.output:
+        raise InputError(f"evaluates.output is {spec.output}, this job's own output. Give the job another output.")
+    if any(wait.output == spec.output for wait in spec.wait_for):
+        raise InputError(f"wait_for names {spec.output}, this job's own output, so it would never start. Remove it.")
+
+
 def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
     def folder_or_hub_id(field: str, location: str) -> str:
         absolute = absolute_location(field, location, folder)
-        return location if is_hub_id(location) and not os.path.exists(absolute) else absolute
+        is_to_come = any(is_within(absolute, wait["output"]) for wait in plain["wait_for"])
+        return location if is_hub_id(location) and not (is_to_come or os.path.exists(absolute)) else absolute
 
     plain = spec.plain()
     plain["output"] = lasting_location("output", spec.output or f"runs/{spec.name}", folder)
+    for wait in plain["wait_for"]:
+        wait["output"] = lasting_location("wait_for", wait["output"], folder)
+    if spec.evaluates:
+        plain["evaluates"]["output"] = lasting_location("evaluates.output", spec.evaluates.output, folder)
+    if job := plain["milestone_job"]:
+        job["workdir"] = absolute_location("milestone_job.workdir", job["workdir"] or ".", folder)
     if spec.brings_code:
         return validated(plain | {"workdir": absolute_location("workdir", spec.workdir or ".", folder)})
     if spec.fork_from:
@@ -115,7 +141,7 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
 
 
 _ONLY_FOR_MODELS = (
-    *("model", "data", "train", "parallel", "changes", "fork_from", "checkpoint.keep_every_steps"),
+    *("model", "data", "train", "parallel", "changes", "fork_from", "milestone_job", "checkpoint.keep_every_steps"),
     *("health.verify_every_steps", "health.on_spike", "health.on_non_finite", "tracking.norms_every_steps"),
 )
 
@@ -128,6 +154,8 @@ def check_kind(spec: JobSpec) -> None:
     if spec.resume_command and not spec.command:
         how = "Ray Train resumes from its own checkpoints" if spec.ray_train else "there is no command to start again"
         raise InputError(f"resume_command is set, but {how}. Remove it.")
+    if spec.evaluates and not spec.command:
+        raise InputError("evaluates is set, but there is no command to give the model to. Add one, or remove it.")
     if not spec.brings_code:
         for field, value in (("model", spec.given_model), ("data", spec.given_data)):
             if value is None:

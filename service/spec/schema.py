@@ -1,6 +1,6 @@
 """The job spec."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
@@ -147,9 +147,9 @@ class DeviceRange(Section):
 
 
 class ResourcesSpec(Section):
-    devices: Count | DeviceRange | Auto = "auto"
+    devices: CountOrZero | DeviceRange | Auto = "auto"
     """The number of devices, or {min, max} for an elastic job. With auto, the job is elastic over the idle devices,
-    but a command keeps the size of its first start."""
+    but a command keeps the size of its first start. With 0, a command runs as one process on a node's CPUs."""
     gpu: Annotated[str, Field(max_length=63)] | None = None
     """The GPU model that the job needs, such as h100-80gb. Defaults to any."""
     labels: dict[str, str] = {}
@@ -200,10 +200,61 @@ class ForkSpec(Section):
     format: Literal["everstep", "dcp"] = "everstep"
     """What the folder holds: a run of Everstep's, or a torch.distributed.checkpoint (DCP). Reading a DCP checkpoint
     unpickles its metadata, which can run code."""
+    wait: bool = False
+    """Whether the fork waits for the job in that output to save the step or, with no step, to succeed."""
 
     @property
     def is_dcp(self) -> bool:
         return self.format == "dcp"
+
+
+class WaitSpec(Section):
+    output: Text
+    """The output of the job to wait for."""
+    step: Count | None = None
+    """The step to wait for, which that job then saves and keeps. Without one, the wait is for the job's success."""
+
+
+class Wait(NamedTuple):
+    field: str
+    output: str
+    step: int | None
+
+
+class EvaluatedSpec(Section):
+    output: Text
+    """The output of the run to evaluate."""
+    step: Count
+    """The checkpoint step to evaluate. The job waits for it."""
+    generation: CountOrZero | None = None
+    """The generation that saved the checkpoint. With one, the job does not wait, and takes no other checkpoint."""
+
+
+class MilestoneJobSpec(Section):
+    command: Annotated[list[Argument], Field(min_length=1)]
+    """The program that evaluates the model in $(EVERSTEP_MODEL), and writes JSON files to $(EVERSTEP_RESULTS)."""
+    workdir: Text | None = None
+    """The folder in which the command runs. Defaults to the spec's folder."""
+    env: dict[str, str] = {}
+    """Environment variables for the command, beside the run's own env and secrets."""
+    devices: CountOrZero = 1
+    """The number of devices, on each of which the command runs. With 0, it runs as one process on a node's CPUs."""
+    gpu: Annotated[str, Field(max_length=63)] | None = None
+    """The GPU model that the command needs, such as l40s. Defaults to any."""
+    labels: dict[str, str] = {}
+    """The Ray node labels that each of the command's nodes must have."""
+
+
+def _as_waits(value: object) -> object:
+    given = value if isinstance(value, list) else [value]
+    return [{"output": one} if isinstance(one, str | int) else one for one in given]
+
+
+Waits = Annotated[
+    list[WaitSpec],
+    Field(max_length=100),
+    BeforeValidator(_as_waits, json_schema_input_type=list[WaitSpec | str] | WaitSpec | str),
+]
 
 
 def _bare(field: str, section: type[Section]) -> BeforeValidator:
@@ -226,6 +277,12 @@ class JobSpec(Section):
     """The names of secrets stored with `everstep secret set`. The trainers get them as environment variables."""
     fork_from: ForkSpec | None = None
     """Another run's checkpoint, whose weights, optimizer state and position in the data this run begins with."""
+    wait_for: Waits = []
+    """The jobs that this one waits for, by their outputs. A string in place of an entry is short for its output."""
+    milestone_job: MilestoneJobSpec | None = None
+    """A command that evaluates each milestone and the last step, as a job of its own. Its numbers join the curves."""
+    evaluates: EvaluatedSpec | None = None
+    """The checkpoint that command evaluates, as a milestone's job does."""
     command: Annotated[list[Argument], Field(min_length=1)] | None = None
     """Your own program to run on each device, such as [python, train.py]. It replaces model, data and train."""
     resume_command: Annotated[list[Argument], Field(min_length=1)] | Literal["same"] | None = None
@@ -257,6 +314,23 @@ class JobSpec(Section):
     @property
     def brings_code(self) -> bool:
         return bool(self.command or self.ray_train)
+
+    @property
+    def waits(self) -> list[Wait]:
+        """All that must happen before the job is prepared."""
+        waits, fork = [Wait("wait_for", one.output, one.step) for one in self.wait_for], self.fork_from
+        is_awaited = fork and fork.step and not fork.is_dcp and any(wait.output == fork.output for wait in waits)
+        if fork and (fork.wait or is_awaited):
+            waits.append(Wait("fork_from", fork.output, fork.step))
+        if self.evaluates and self.evaluates.generation is None:
+            waits.append(Wait("evaluates", self.evaluates.output, self.evaluates.step))
+        return waits
+
+    @property
+    def needed_steps(self) -> set[tuple[str, int]]:
+        """The outputs and steps of the checkpoints that other jobs are to save and keep for it."""
+        named: list[Wait | EvaluatedSpec] = [*self.waits, *([self.evaluates] if self.evaluates else [])]
+        return {(one.output, one.step) for one in named if one.step}
 
     @property
     def restart_command(self) -> tuple[str, ...]:

@@ -10,6 +10,7 @@ import sqlalchemy as sa
 from pydantic import ConfigDict, with_config
 from typing_extensions import TypedDict
 
+from everstep.service.domain.events import SCORES
 from everstep.service.store.tables import StepRow, SummaryRow
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.contract.reports import NAMED_FIGURES
@@ -27,13 +28,14 @@ class Point(TypedDict):
     steps: int
     time: float | None
     curves: dict[str, list[float]]
-    """The least, the mean and the most of each. One of a source, an eval set or a layer is named FIGURE/NAME."""
+    """The least, the mean and the most of each. Scores, and those of sources, eval sets and layers, are FIGURE/NAME."""
 
 
 def point_of_step(record: Mapping[str, Any]) -> Point:
     rate = record["tokens"] / record["seconds"] if record.get("seconds") else None
     values = {name: rate if name == "tokens_per_second" else record.get(name) for name in CURVES}
-    values |= {f"{field}/{name}": value for field in NAMED_FIGURES for name, value in record.get(field, {}).items()}
+    groups = (*NAMED_FIGURES, SCORES)
+    values |= {f"{field}/{name}": value for field in groups for name, value in record.get(field, {}).items()}
     curves = {name: [value] * 3 for name, value in values.items() if value is not None and math.isfinite(value)}
     return Point(step=record["step"], steps=1, time=record.get("time"), curves=curves)
 

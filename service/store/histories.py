@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.domain.events import ROLLED_BACK, Entry, EntryKind
+from everstep.service.domain.events import NO_SCORES, ROLLED_BACK, SCORES, Entry, EntryKind, Scores
 from everstep.service.domain.privacy import public_event
 from everstep.service.store.charts import chart, summarise
 from everstep.service.store.tables import DeliveryRow, NoteRow, StepRow, SummaryRow, digest
@@ -21,6 +21,14 @@ def add_entries(connection: sa.Connection, job: int, entries: Sequence[Entry]) -
     """A rollback abandons the steps that were told before it, and none that follow it."""
     for is_rollback, run in itertools.groupby(entries, lambda entry: entry.record.get("kind") == ROLLED_BACK):
         _add(connection, job, [_abandon(connection, job, entry) if is_rollback else entry for entry in run])
+
+
+def add_scores(connection: sa.Connection, job: int, scores: Scores) -> None:
+    of_step = StepRow.job == job, StepRow.step == scores.step
+    if record := connection.scalar(sa.select(StepRow.record).where(*of_step)):
+        scored = record | {SCORES: record.get(SCORES, {}) | scores.values}
+        connection.execute(sa.update(StepRow).where(*of_step).values(record=scored))
+        summarise(connection, job, scores.step, scores.step)
 
 
 def _abandon(connection: sa.Connection, job: int, rollback: Entry) -> Entry:
@@ -50,15 +58,17 @@ def _topic(note: Entry) -> str | None:
 
 
 _ANNOUNCED = ("fault", "quarantined", "succeeded", "failed", "cancelled")
+_OF_CHECKPOINTS = ("checkpoint", SCORES, NO_SCORES)
 
 
 class Deliveries:
-    def __init__(self, transactions: Transactions, addresses: Collection[str]) -> None:
+    def __init__(self, transactions: Transactions, addresses: Collection[str], announces_checkpoints: bool) -> None:
         self._transactions = transactions
+        self._kinds = _ANNOUNCED + _OF_CHECKPOINTS * announces_checkpoints
         self.addresses = addresses
 
     def add(self, connection: sa.Connection, job: Mapping[str, str], events: Iterable[Mapping[str, Any]]) -> None:
-        for event in (public_event(event) for event in events if event.get("kind") in _ANNOUNCED):
+        for event in (public_event(event) for event in events if event.get("kind") in self._kinds):
             message = {
                 "version": 1,
                 "id": uuid.uuid4().hex,

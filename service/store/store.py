@@ -10,9 +10,9 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.domain.events import Entry, EntryKind, EventTotals
+from everstep.service.domain.events import SCORES, Entry, EntryKind, EventTotals, Scores
 from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, Operation
-from everstep.service.domain.users import ADMIN
+from everstep.service.domain.users import ADMIN, Role
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store import charts, histories
 from everstep.service.store.accounts import Accounts
@@ -20,12 +20,13 @@ from everstep.service.store.charts import Point
 from everstep.service.store.cluster_records import ClusterRecords, DrillOrders, note_events
 from everstep.service.store.histories import Deliveries
 from everstep.service.store.node_history import NodeHistory
-from everstep.service.store.tables import JobRow, NoteRow, StepRow, output_key
+from everstep.service.store.tables import JobRow, NeededStepRow, NoteRow, StepRow, UserRow, output_key
 from everstep.service.store.transactions import LeadRecord, Page, Transactions, page_of
 from everstep.workers.contract.codec import from_plain
 
 _ACTIVE = [state for state in JobState if state.is_active]
-_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts"}
+_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores"}
+READING, AWAITING = "Its data is being read.", "It waits for another job."
 
 
 class TakenError(Exception):
@@ -56,6 +57,17 @@ class Job:
     run_id: str | None = None
     base_generation: int | None = None
     taken_over_by: str | None = None
+    follow_ups: int = 0
+    unlogged_scores: tuple[Scores, ...] = ()
+
+    @property
+    def is_waiting(self) -> bool:
+        """Whether its waits for other jobs still apply, as they do until it first takes its output."""
+        return self.run_id is None and bool(self.spec.waits)
+
+    @property
+    def is_suspended(self) -> bool:
+        return self.status.state is JobState.SUSPENDED
 
     @property
     def must_stop_for_an_operation(self) -> bool:
@@ -85,14 +97,20 @@ class Change:
 
 
 class Store:
-    def __init__(self, engine: sa.Engine, webhooks: Collection[str] = (), term: int | None = None) -> None:
+    def __init__(
+        self,
+        engine: sa.Engine,
+        webhooks: Collection[str] = (),
+        term: int | None = None,
+        announces_checkpoints: bool = False,
+    ) -> None:
         """With a `term`, each write raises DeposedError once another service leads."""
         self._transactions = transactions = Transactions(engine, term)
         self.term = term or 0
         self.confirm_lead = transactions.confirm_lead
         self.accounts = Accounts(transactions)
         self.cluster = ClusterRecords(transactions)
-        self.deliveries = Deliveries(transactions, webhooks)
+        self.deliveries = Deliveries(transactions, webhooks, announces_checkpoints)
         self.drills = DrillOrders(transactions)
         self.lead = LeadRecord(transactions)
         self.node_history = NodeHistory(transactions)
@@ -106,7 +124,7 @@ class Store:
             spec=spec.plain(),
             submitted_spec=spec.plain() if idempotency_key else {},
             wish=DesiredState.RUN,
-            **_status_columns(JobStatus(reason="Its data is being read.")),
+            **_status_columns(JobStatus(reason=AWAITING if spec.waits else READING)),
             epoch=0,
             has_controller=False,
             journal_cursor=0,
@@ -117,7 +135,10 @@ class Store:
         )
         try:
             with self._transactions.writing() as connection:
-                return _job(connection.execute(insert.returning(JobRow)).one())
+                job = _job(connection.execute(insert.returning(JobRow)).one())
+                for its_key, step in {(output_key(output), step) for output, step in spec.needed_steps}:
+                    connection.execute(sa.insert(NeededStepRow).values(output_key=its_key, step=step, job=job.number))
+                return job
         except sa.exc.IntegrityError:
             raise TakenError from None
 
@@ -144,6 +165,27 @@ class Store:
 
     def paused_jobs(self) -> list[Job]:
         return self._jobs(sa.select(JobRow).where(JobRow.wish == DesiredState.PAUSE).order_by(JobRow.number))
+
+    def jobs_to_follow_up(self) -> list[Job]:
+        return self._jobs(sa.select(JobRow).where(JobRow.follow_ups > 0))
+
+    def has_work(self) -> bool:
+        """Whether any job is active, or is to be followed up."""
+        busy = sa.select(JobRow.id).where(sa.or_(JobRow.state.in_(_ACTIVE), JobRow.follow_ups > 0))
+        return bool(self._transactions.rows(busy.limit(1)))
+
+    def needed_steps(self, job: Job) -> frozenset[int]:
+        """Those that jobs of its owner's or an admin's need. One that has failed may be submitted again."""
+        own_key = sa.select(JobRow.output_key).where(JobRow.number == job.number).correlate(None).scalar_subquery()
+        admins = sa.select(UserRow.name).where(UserRow.role == Role.ADMIN)
+        query = (
+            sa.select(NeededStepRow.step)
+            .join(JobRow)
+            .where(NeededStepRow.output_key == own_key, JobRow.taken_over_by.is_(None))
+            .where(JobRow.state.not_in([JobState.SUCCEEDED, JobState.CANCELLED]))
+            .where(sa.or_(JobRow.owner == job.owner, JobRow.owner.in_(admins)))
+        )
+        return frozenset(row.step for row in self._transactions.rows(query))
 
     def ended_among(self, job_ids: Collection[str]) -> set[str]:
         ended = sa.select(JobRow.id).where(JobRow.id.in_(job_ids), JobRow.state.not_in(_ACTIVE))
@@ -196,25 +238,43 @@ class Store:
 
         All is one transaction, so that no journal entry is stored twice or skipped.
         """
-        row = sa.update(JobRow).where(JobRow.number == job.number)
         with self._transactions.writing() as connection:
-            locked = connection.execute(row.values(epoch=JobRow.epoch).returning(JobRow)).one()
-            current = _job(locked)
-            change = decide(current)
-            columns = self._add_entries(connection, current, change.entries) | change.columns
-            if change.status:
-                columns |= _status_columns(change.status)
-            if change.status and change.status.state.is_active != current.status.state.is_active:
-                ends = current.status.state.is_active
-                columns |= {"held_output_key": None if ends else locked.output_key}
-                columns |= {"ended_at": time.time() if ends else None}
-            try:
-                if columns:
-                    connection.execute(row.values(columns))
-            except sa.exc.IntegrityError:
-                if columns.get("held_output_key"):
-                    raise TakenError from None
-                raise
+            self._change(connection, job, decide)
+
+    def followed_up(self, job: Job, other: Job | None = None, decide: Callable[[Job], Change] | None = None) -> None:
+        """Notes that the news which `job` was read with has been acted on, and changes `other` in one transaction."""
+        with self._transactions.writing() as connection:
+            if other and decide:
+                self._change(connection, other, decide)
+            self._change(connection, job, lambda now: Change(columns={"follow_ups": now.follow_ups - job.follow_ups}))
+
+    def add_scores(self, job: Job, scores: Scores) -> None:
+        """To its curves, if it has made that step."""
+        with self._transactions.writing() as connection:
+            self._change(connection, job, lambda _: Change())  # so that no steps are summarised meanwhile
+            histories.add_scores(connection, job.number, scores)
+
+    def _change(self, connection: sa.Connection, job: Job, decide: Callable[[Job], Change]) -> None:
+        row = sa.update(JobRow).where(JobRow.number == job.number)
+        locked = connection.execute(row.values(epoch=JobRow.epoch).returning(JobRow)).one()
+        current = _job(locked)
+        change = decide(current)
+        columns = self._add_entries(connection, current, change.entries) | change.columns
+        if change.status:
+            columns |= _status_columns(change.status)
+        if change.status and change.status.state.is_active != current.status.state.is_active:
+            ends = current.status.state.is_active
+            columns |= {"held_output_key": None if ends else locked.output_key}
+            columns |= {"ended_at": time.time() if ends else None}
+        if _calls_for_follow_up(current, change):
+            columns["follow_ups"] = current.follow_ups + 1
+        try:
+            if columns:
+                connection.execute(row.values(columns))
+        except sa.exc.IntegrityError:
+            if columns.get("held_output_key"):
+                raise TakenError from None
+            raise
 
     def _add_entries(self, connection: sa.Connection, job: Job, entries: Sequence[Entry]) -> dict[str, Any]:
         """Gives the columns that they change."""
@@ -229,6 +289,8 @@ class Store:
             columns["tally"] = dataclasses.asdict(job.tally.counting(events))
         if answered := {event["act"] for event in events if "act" in event}:
             columns |= acts_column(operation for operation in job.acts if operation.id not in answered)
+        if logged := {event["job"] for event in events if event.get("kind") == SCORES}:
+            columns |= scores_column(scores for scores in job.unlogged_scores if scores.job not in logged)
         return columns
 
     def _jobs(self, query: sa.Select[JobRow]) -> list[Job]:
@@ -237,6 +299,20 @@ class Store:
 
 def acts_column(acts: Iterable[Operation]) -> dict[str, Any]:
     return {"acts": [dataclasses.asdict(operation) for operation in acts]}
+
+
+def scores_column(unlogged: Iterable[Scores]) -> dict[str, Any]:
+    return {"unlogged_scores": [dataclasses.asdict(scores) for scores in unlogged]}
+
+
+def _calls_for_follow_up(job: Job, change: Change) -> bool:
+    state = change.status.state if change.status else job.status.state
+    stops = state is not job.status.state and not state.is_active
+    if job.plain_spec.get("evaluates"):
+        return stops and state is not JobState.SUSPENDED
+    has_saved = any(entry.record.get("kind") in ("checkpoint", "started") for entry in change.entries)
+    has_milestones = bool(job.plain_spec.get("milestone_job")) and (stops or has_saved)
+    return has_milestones or "unlogged_scores" in change.columns or (stops and bool(job.unlogged_scores))
 
 
 def _status_columns(status: JobStatus) -> dict[str, Any]:
@@ -253,4 +329,5 @@ def _job(row: sa.Row[Any]) -> Job:
         queued_at=columns["queued_at"] or columns["created_at"],
         tally=from_plain(EventTotals, columns["tally"] or {}),
         acts=tuple(from_plain(Operation, operation) for operation in columns["acts"] or ()),
+        unlogged_scores=tuple(Scores(**scores) for scores in columns["unlogged_scores"] or ()),
     )

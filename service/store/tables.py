@@ -47,6 +47,18 @@ class JobRow(Base):
     run_id: Mapped[str | None] = mapped_column(String(64))
     base_generation: Mapped[int | None]
     taken_over_by: Mapped[str | None] = mapped_column(String(32))  # the next job that took its output
+    follow_ups: Mapped[int] = mapped_column(server_default="0", index=True)  # news that the leader has yet to act on
+    unlogged_scores: Mapped[list[dict[str, Any]] | None] = mapped_column(JSON)  # which its trackers still lack
+
+
+class NeededStepRow(Base):
+    """A checkpoint in another output that a job needs."""
+
+    __tablename__ = "needed_steps"
+
+    output_key: Mapped[str] = mapped_column(String(64), primary_key=True)
+    step: Mapped[int] = mapped_column(BigInteger, primary_key=True)
+    job: Mapped[int] = mapped_column(ForeignKey("jobs.number"), primary_key=True)
 
 
 class StepRow(Base):

@@ -3,9 +3,11 @@
 import contextlib
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
+from time import time as wall_time
 
+from everstep.service.domain.events import Scores
 from everstep.service.spec.sections import TrackingSpec
 from everstep.service.trackers.feed import Feed, Point, Tracker
 from everstep.service.trackers.hosted import MlflowRun, WandbRun
@@ -15,6 +17,7 @@ from everstep.workers.contract.launch import Login
 from everstep.workers.storage.output import Output
 
 _CLOSE_SECONDS = 15.0
+_ENDED_RUN_SECONDS = 90.0  # in which to connect too
 _CREDENTIAL = re.compile(r"(WANDB|MLFLOW)_\w*(KEY|TOKEN|PASSWORD)")
 
 
@@ -46,12 +49,20 @@ class Trackers:
         if settings.mlflow:
             may_use_login = Login.MLFLOW not in withheld_logins
             trackers.append(MlflowRun(settings.mlflow, name, run_id, environment, may_use_login))
+        self._trackers = trackers
         self._feeds = [Feed(tracker, self._tell) for tracker in trackers]
 
     def log(self, step: int, time: float, values: Mapping[str, float]) -> None:
         point = Point(step, time, dict(values))
         for feed in self._feeds:
             feed.add(point)
+
+    def log_scores(self, scores: Scores, time: float) -> None:
+        for feed, tracker in zip(self._feeds, self._trackers, strict=True):
+            # To MLflow a name may be a path, and then a score `a` beside `a/b` would fail every later request.
+            slash = "." if isinstance(tracker, MlflowRun) else "/"
+            values = {f"scores/{name.replace('/', slash)}": value for name, value in scores.values.items()}
+            feed.add(Point(scores.step, time, values))
 
     def rewind(self, step: int) -> None:
         """The steps after `step` are abandoned, and will be logged again."""
@@ -70,3 +81,21 @@ class Trackers:
             problem = problem.replace(credential, "***")
         with contextlib.suppress(Exception):
             self._on_problem(problem)
+
+
+def log_to_ended_run(
+    settings: TrackingSpec,
+    withheld_logins: tuple[Login, ...],
+    name: str,
+    run_id: str,
+    output: str,
+    environment: Mapping[str, str],
+    all_scores: Sequence[Scores],
+) -> list[str]:
+    """For a run that has no controller, in a process of its own. Returns the trackers' problems."""
+    problems: list[str] = []
+    trackers = Trackers(settings, withheld_logins, name, run_id, Output(output), environment, problems.append)
+    for scores in all_scores:
+        trackers.log_scores(scores, wall_time())
+    trackers.close(_ENDED_RUN_SECONDS)
+    return problems

@@ -18,15 +18,16 @@ from alembic.autogenerate import compare_metadata
 from alembic.config import Config
 from alembic.migration import MigrationContext
 
-from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind, Scores
 from everstep.service.domain.home import ensure_token, find_token
 from everstep.service.domain.job_state import JobState, JobStatus, Worker
 from everstep.service.domain.users import ADMIN, User
 from everstep.service.leader.election import SILENCE_SECONDS, Election, name_of_process
 from everstep.service.planner.hardware import cpu_node
+from everstep.service.spec.loading import parse_spec
 from everstep.service.store import database
 from everstep.service.store.database import connect_to_database, open_database
-from everstep.service.store.store import Change, Store, TakenError
+from everstep.service.store.store import Change, Store, TakenError, scores_column
 from everstep.service.store.tables import Base
 from everstep.service.store.transactions import DeposedError, Transactions
 from everstep.workers.contract.errors import InputError
@@ -277,3 +278,19 @@ def test_token_that_no_request_could_carry_is_refused(tmp_path, monkeypatch, con
     (tmp_path / "token").write_text(content)
     with pytest.raises(InputError, match=words):
         ensure_token()
+
+
+def test_needed_steps_and_scores_are_kept_with_their_follow_ups(store, tmp_path):
+    run = store.add_job(tiny_spec(tmp_path), None)
+    document = {"name": "e", "command": ["true"], "evaluates": {"output": run.spec.output, "step": 4}}
+    evaluation, scores = store.add_job(parse_spec(document, tmp_path), None), Scores("e", 4, {"acc": 0.5})
+    assert (store.needed_steps(run), store.needed_steps(evaluation)) == ({4}, set())
+    store.update(run, entries=[Entry(step, EntryKind.STEP, {"step": step}) for step in range(1, 9)])
+    store.update(evaluation, JobStatus(JobState.SUCCEEDED))
+    (ended,) = store.jobs_to_follow_up()
+    store.add_scores(run, scores)
+    store.followed_up(ended, run, lambda _: Change(columns=scores_column([scores])))
+    assert [(job.id, job.unlogged_scores) for job in store.jobs_to_follow_up()] == [(run.id, (scores,))]
+    assert [point["curves"] for point in store.chart(run, None, None, 2)] == [{"scores/acc": [0.5] * 3}, {}]
+    store.update(run, entries=scores.entries())
+    assert (store.job(run.id).unlogged_scores, store.needed_steps(run)) == ((), set())

@@ -226,8 +226,7 @@ class Trainers:
         self._clock.after(seconds, self._end_step, seconds, slow)
 
     def _is_milestone(self):
-        step, every = self.step + 1, self.launch.protection.milestone_every_steps
-        return step == self.launch.run.train.steps or bool(every and step % every == 0)
+        return self.step + 1 == self.launch.run.train.steps or self.launch.protection.is_milestone(self.step + 1)
 
     def _is_replayed(self):
         protection, step = self.launch.protection, self.step + 1

@@ -16,14 +16,16 @@ from everstep.service.controller.controller import Controller
 from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import EntryKind
 from everstep.service.domain.users import ADMIN
+from everstep.service.leader.follow_ups import FollowUps
 from everstep.service.leader.job_driver import JobDriver
 from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.hardware import cpu_node
-from everstep.service.scheduler.allocation import allocate
+from everstep.service.scheduler.allocation import allocate, devices_of
 from everstep.service.spec.loading import parse_spec
 from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
 from everstep.workers.agent.agent import Agent
+from everstep.workers.contract.config import CodeConfig
 from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import LoopStarted, StepRecord, TrainerFinished, TrainersReady
 from everstep.workers.contract.snapshots import ShardId, SnapshotId
@@ -74,7 +76,7 @@ class ScriptedAgent(Agent):
 
 
 class SharingAgent(Agent):
-    """A real agent, whose trainers are forks of the tests' warm parent."""
+    """A real agent, whose trainers are forks of the tests' warm parent. A command has a parent of its own."""
 
     def __init__(self, settings, launches, parent):
         self.launches, self._shared_parent = launches, copy.copy(parent)
@@ -86,7 +88,7 @@ class SharingAgent(Agent):
         return super().launch(epoch, launch, *arguments)
 
     def _start_parent(self):
-        return self._shared_parent
+        return super()._start_parent() if isinstance(self._settings.config, CodeConfig) else self._shared_parent
 
 
 class _Handle:
@@ -111,6 +113,7 @@ class Rayless:
         self.folder, self.output, self._parent = folder, Output(folder / "out"), parent
         self.nodes = [cpu_node("node", "127.0.0.1", devices, 1 << 34)]
         self.jobs = Jobs(Store(open_database(f"sqlite:///{folder}/jobs.db")), self.nodes)
+        self._follow_ups = FollowUps(self.jobs)
         self.launches, self.held, self._drivers, self._actors = {}, {}, {}, {}
         for module in (ray_agents, actor):
             monkeypatch.setattr(module, "ray", self)
@@ -166,14 +169,24 @@ class Rayless:
         self.wait_until(lambda: not self.status_of(job_id).state.is_active, "the job to stop")
         return self.status_of(job_id)
 
-    def close(self):
+    def restart(self):
+        """The next leader has only the database, and the actors that live on."""
+        self._end_leader()
+        self._drivers, self._follow_ups = {}, FollowUps(self.jobs)
+
+    def _end_leader(self):
+        self._follow_ups.close()
         for driver in self._drivers.values():
             driver.close()
+
+    def close(self):
+        self._end_leader()
         for handle in [*self._actors.values()]:
             self.kill(handle)
 
     def reconcile(self):
         active = self.jobs.store.active_jobs()
+        self._follow_ups.advance()
         for job in active:
             if job.id not in self._drivers or self._drivers[job.id].has_ended:
                 self._drivers[job.id] = JobDriver(self.jobs, job, detached=True)
@@ -190,8 +203,8 @@ class Rayless:
         return self.held.get(job_id, frozenset())
 
     def hold(self, job_id, devices, nodes):
-        self.held[job_id] = devices
-        return {node_id for node_id, _ in devices}
+        self.held[job_id] = devices & devices_of(nodes.values())
+        return {node_id for node_id, _ in self.held[job_id]}
 
     # As the module `ray`.
 

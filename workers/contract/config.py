@@ -8,6 +8,7 @@ from typing import Any
 
 from everstep.workers.contract.architecture import Architecture, Parameter, Role
 from everstep.workers.contract.data_config import DataConfig, Inherited
+from everstep.workers.contract.snapshots import CheckpointId
 
 
 class Precision(StrEnum):
@@ -243,6 +244,15 @@ class RunConfig:
 
 
 @dataclass(frozen=True)
+class Evaluated:
+    """The checkpoint that a command evaluates."""
+
+    output: str
+    run_id: str
+    checkpoint: CheckpointId
+
+
+@dataclass(frozen=True)
 class CodeConfig:
     """Of a job that brings its own code. It has either a `command` or a `ray_train`."""
 
@@ -251,6 +261,7 @@ class CodeConfig:
     workdir: str
     command: tuple[str, ...] = ()
     ray_train: str | None = None
+    evaluates: Evaluated | None = None
 
 
 AnyConfig = RunConfig | CodeConfig

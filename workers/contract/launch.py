@@ -27,6 +27,7 @@ class Protection:
     replay_every_steps: int | None = None
     keeps_verified: bool = False  # the snapshot of the last step that a replay has confirmed
     milestone_every_steps: int | None = None  # the trainers stop there, until the checkpoint is committed
+    needed_steps: tuple[int, ...] = ()  # further milestones, which other jobs wait for
     stops_at_spikes: bool = False  # before the update
     accepted_spike: int = 0  # the batch of one at which the job was suspended, and which is now trained
     replays_until_step: int = 0  # each step up to it, while a device is under suspicion
@@ -39,6 +40,10 @@ class Protection:
         if not (every := self.replay_every_steps):
             return None
         return step if step <= self.replays_until_step else ceil_div(step, every) * every
+
+    def is_milestone(self, step: int) -> bool:
+        every = self.milestone_every_steps
+        return step in self.needed_steps or bool(every and step % every == 0)
 
     def is_sampled(self, step: int) -> bool:
         return bool(self.sample_passes) and step > self.replays_until_step and self.next_replay(step) == step

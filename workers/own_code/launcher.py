@@ -9,13 +9,15 @@ import os
 import runpy
 import select
 import signal
+import subprocess
 import sys
 import time
 import traceback
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from multiprocessing.connection import Connection
 from pathlib import Path
 from types import ModuleType
+from typing import NoReturn
 
 import numpy as np
 import torch
@@ -26,6 +28,7 @@ from everstep.workers.contract.reports import Phase, TrainersReady
 from everstep.workers.contract.snapshots import Address
 from everstep.workers.own_code.attachment import Attachment, attach, hand_over
 from everstep.workers.own_code.commands import PYTHON, command_of_rank
+from everstep.workers.own_code.evaluation import evaluate
 from everstep.workers.own_code.workdir import local_workdir
 from everstep.workers.parallel.mesh import open_store
 from everstep.workers.processes.environment import THREADS
@@ -108,10 +111,12 @@ def _run(config: CodeConfig, attachment: Attachment) -> None:
         return
     if rank == 0 and launch.source is None:  # or the library says so, once it has the state
         attachment.link.send(TrainersReady(launch.generation, time.time()))
+    if config.evaluates:
+        _end_with(evaluate(config, _run_as_child))
     program, *arguments = command_of_rank(config.command)
     arguments = arguments[1:] if program == PYTHON and arguments[:1] == ["-u"] else arguments
     if program != PYTHON or not _names_source(arguments):
-        _become(sys.executable if program == PYTHON else program, arguments)
+        _become(_executable(program), arguments)
     torch.set_num_threads(int(os.environ[THREADS].partition(",")[0]))
     np.random.seed()  # or all forks would draw the same numbers
     torch.default_generator.seed()
@@ -147,9 +152,27 @@ def _run_as_main(arguments: list[str]) -> None:
 def _become(program: str, arguments: Sequence[str]) -> None:
     signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # which Python ignores
     signal.signal(signal.SIGUSR1, signal.SIG_IGN)  # which asks for a stack
+    os.execvp(program, [program, *arguments])
+
+
+def _executable(program: str) -> str:
     if os.path.isfile(program) and os.sep in program and not os.access(program, os.X_OK):
         os.chmod(program, 0o755)  # an upload keeps no modes
-    os.execvp(program, [program, *arguments])
+    return sys.executable if program == PYTHON else program
+
+
+def _run_as_child(command: Sequence[str], variables: Mapping[str, str]) -> int:
+    program, *arguments = command_of_rank(command)
+    return subprocess.call([_executable(program), *arguments], env={**os.environ, **variables})
+
+
+def _end_with(status: int) -> NoReturn:
+    """A negative one is the signal that ended a child."""
+    if status < 0:
+        with contextlib.suppress(OSError):  # SIGKILL has no handler
+            signal.signal(-status, signal.SIG_DFL)
+        os.kill(os.getpid(), -status)
+    sys.exit(status)
 
 
 def _lead_own_group(rendezvous: Address, listener: int | None) -> None:

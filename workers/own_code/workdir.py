@@ -2,7 +2,6 @@
 
 import hashlib
 import os
-import shutil
 from pathlib import Path
 
 from filelock import FileLock
@@ -10,7 +9,7 @@ from filelock import FileLock
 from everstep.workers.contract.config import CodeConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.files import cache_folder
-from everstep.workers.storage.paths import storage_path
+from everstep.workers.storage.paths import copy_files, storage_path
 
 
 def local_workdir(config: CodeConfig) -> Path:
@@ -25,9 +24,5 @@ def local_workdir(config: CodeConfig) -> Path:
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with storage_path(folder).replacing_folder() as copy:
-                for file in source.files():
-                    target = Path(str(copy), str(file).removeprefix(f"{source}/"))
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    with file.reading() as content, open(target, "wb") as written:
-                        shutil.copyfileobj(content, written)
+                copy_files(source, copy)
     return folder

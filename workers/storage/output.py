@@ -27,10 +27,20 @@ class Output:
         self.pins = self.root / "pins"
         self.spec = self.root / "spec.yaml"
         self.tensorboard = self.root / "tensorboard"
+        self.milestones = self.root / "milestones"
 
     @property
     def generation_settings(self) -> StoragePath:
         return self.tokenizer / "generation_config.json"
+
+    @property
+    def results(self) -> StoragePath:
+        """What the command of an evaluation has written."""
+        return self.root / "results"
+
+    @property
+    def scores(self) -> StoragePath:
+        return self.root / "scores.json"
 
     def written(self) -> list[StoragePath]:
         """All that a run writes."""

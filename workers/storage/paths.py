@@ -1,6 +1,8 @@
 """From a path or URL to the place that it names."""
 
+import contextlib
 import os
+import shutil
 from pathlib import Path
 
 from everstep.workers.contract.errors import InputError
@@ -35,3 +37,13 @@ def lasting_location(field: str, typed: str, folder: Path = Path()) -> str:
     if location.startswith(_PRIVATE_TO_A_PROCESS):
         raise InputError(f"{field} is {location}, which only one process could see. Give a folder or an s3:// URL.")
     return location
+
+
+def copy_files(source: StoragePath, destination: StoragePath) -> None:
+    """Each replaces any file of its name. Of callers that race, one wins."""
+    for file in source.files():
+        target = destination / str(file).removeprefix(f"{source}/")
+        target.parent.make_folder(parents=True)
+        target.remove()
+        with contextlib.suppress(FileExistsError), file.reading() as content, target.writing() as written:
+            shutil.copyfileobj(content, written)

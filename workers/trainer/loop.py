@@ -178,8 +178,7 @@ class Trainer:
         )
 
     def _is_milestone(self, step: int) -> bool:
-        every = self._protection.milestone_every_steps
-        return step == self._train.steps or (every is not None and step % every == 0)
+        return step == self._train.steps or self._protection.is_milestone(step)
 
     def _stops_at_spike(self, step: int, agreed: Agreement) -> bool:
         excess, protection = self._spikes.check(step, agreed.loss, agreed.grad_norm), self._protection

@@ -1,4 +1,4 @@
-"""Users' grants; a job's submitted spec, its checked operation, and its own part of its output; nodes' histories."""
+"""Users' grants; a job's submitted spec, checked operation, part of its output, and follow-ups; nodes' histories."""
 
 import sqlalchemy as sa
 from alembic import op
@@ -26,6 +26,15 @@ def upgrade() -> None:
         for node in view.get("nodes", ()):
             node["matmul_flops"] = node.pop("product_flops", None)
         op.execute(cluster.update().values(view=view))
+    op.add_column("jobs", sa.Column("follow_ups", sa.Integer, nullable=False, server_default="0"))
+    op.create_index("ix_jobs_follow_ups", "jobs", ["follow_ups"])
+    op.add_column("jobs", sa.Column("unlogged_scores", sa.JSON))
+    op.create_table(
+        "needed_steps",
+        sa.Column("output_key", sa.String(64), primary_key=True),
+        sa.Column("step", sa.BigInteger, primary_key=True),
+        sa.Column("job", sa.Integer, sa.ForeignKey("jobs.number"), primary_key=True),
+    )
     op.add_column("drills", sa.Column("generation", sa.Integer))
     op.create_table(
         "node_events",

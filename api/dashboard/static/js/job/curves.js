@@ -28,6 +28,7 @@ const CURVES = [
   { name: "lr", title: "Learning rate", colour: "series-1", format: precise, ticks: ".1e", isRare: true },
   { name: "expert_load", title: "Expert load", colour: "series-2", format: precise, isRare: true },
   { ...LOSS, name: "eval_losses", title: "Held-out loss by set", hasParts: true, isRare: true },
+  { ...LOSS, name: "scores", title: "Scores", hasParts: true, isRare: true, mayBeLogarithmic: false },
   { ...LOSS, name: "source_losses", title: "Loss by source", hasParts: true, isRare: true },
   { ...LOSS, name: "max_logit", title: "Largest logit", colour: "series-3", isRare: true },
   { ...LOSS, name: "z_loss", title: "z-loss", colour: "series-6", isRare: true },

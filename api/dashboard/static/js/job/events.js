@@ -33,6 +33,7 @@ const LOOKS = new Map([
   ["suspended", ["plain", "pause"]],
   ["cancelled", ["plain", "barred"]],
   ["failed", ["bad", "cross"]],
+  ["scores", ["good", "check"]],
   ["succeeded", ["good", "check"]],
 ]);
 const FILTERS = {
@@ -41,7 +42,7 @@ const FILTERS = {
   Spikes: ["spike", "skipped"],
   Operations: ["updated", "rolled_back", "saved", "pinned", "unpinned", "profiled", "refused"],
   Resizes: ["started", "resized", "waiting", "suspended"],
-  Checkpoints: ["checkpoint", "checkpoint_failed", "checkpoint_damaged"],
+  Checkpoints: ["checkpoint", "checkpoint_failed", "checkpoint_damaged", "scores", "no_scores"],
 };
 
 export function eventMark(kind) {

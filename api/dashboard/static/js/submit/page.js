@@ -107,7 +107,7 @@ async function specNamedBy(query) {
   const step = query.get("step") ? Number(query.get("step")) : null;
   const ending = step === null ? "-fork" : `-fork-${step}`;
   const name = spec.name.slice(0, MOST_NAME_CHARACTERS - ending.length) + ending;
-  return { ...spec, name, output: spec.output + ending, fork_from: { output: spec.output, step } };
+  return { ...spec, name, output: spec.output + ending, wait_for: [], fork_from: { output: spec.output, step } };
 }
 
 function approval({ output, parameters, data_files: files, resumes, notes }) {
