@@ -123,7 +123,9 @@ def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> Non
         if not (path := source.get(f"{entry}.path")):
             first = source.given(entry) or source.under(entry)[0]
             raise first.error(f"part of a mapping with a path, which {entry} lacks")
-        sources += _sources(source, entry, path, is_held_out=field == "data.eval")
+        column = _text_column(source, entry, is_streamed=name == "pretraining_dataset")
+        for one in _sources(source, entry, path, is_held_out=field == "data.eval"):
+            sources.append((one if isinstance(one, dict) else {"path": one}) | column if column else one)
         origins.append(path)
         formats.add("text" if name == "pretraining_dataset" else None)
         formats.add(_format(source.get(f"{entry}.type"), fragment))
@@ -133,6 +135,16 @@ def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> Non
         fragment.put(field, sources[0] if len(sources) == 1 else sources, *origins)
     if field == "data.train" and len(known := formats - {None}) == 1:
         fragment.put("data.format", known.pop(), *origins)
+
+
+def _text_column(source: Source, entry: str, is_streamed: bool) -> dict[str, str]:
+    """Axolotl names it `field` for completions, and `text_column` for pre-training."""
+    kind = found.word() if (found := source.get(f"{entry}.type")) else "pretrain" * is_streamed
+    key = {"completion": "field", "pretrain": "text_column"}.get(kind)
+    if not (key and (column := source.get(f"{entry}.{key}"))) or column.is_off or column.text() == "text":
+        return {}
+    column.is_carried = True
+    return {"text_column": column.text()}
 
 
 def _check_is_usual(key: str, setting: Setting) -> None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.users import ForbiddenError, User
+from everstep.service.recovery.cadence import STEPS_AROUND_A_SPIKE
 from everstep.service.runs.course import expected_steps
 from everstep.service.runs.waits import is_in_output, open_waits, saved_steps
 from everstep.service.spec.changes import stages
@@ -23,6 +24,8 @@ class Awaited:
     @property
     def reason(self) -> str:
         deed = "succeed" if self.wait.step is None else f"save step {self.wait.step}"
+        if final := _final_from(self.job, self.wait):
+            deed += f", and to make step {final}, after which no spike can roll it back"
         stopped = " That job is suspended." * (self.job.status.state is JobState.SUSPENDED)
         return f"It waits for {_named(self.job)} to {deed}.{stopped}"
 
@@ -33,6 +36,7 @@ def awaited_jobs(store: Store, spec: JobSpec, owner: User) -> list[Awaited]:
     for wait in open_waits(spec):
         job = _job_in(store, wait.output)  # before the output is read: a job that has ended has saved all that it will
         if job.status.state is JobState.SUCCEEDED if job and wait.step is None else is_in_output(wait):
+            awaited += [Awaited(wait, job)] if job and _final_from(job, wait) else []
             continue
         if job is None:
             raise _no_job(store, wait)
@@ -40,6 +44,18 @@ def awaited_jobs(store: Store, spec: JobSpec, owner: User) -> list[Awaited]:
         awaited.append(Awaited(wait, job))
     _check_no_cycle(store, str(spec.output), awaited)
     return awaited
+
+
+def _final_from(job: Job, wait: Wait) -> int | None:
+    """The step that the job has yet to make before `on_spike: rollback` can no longer abandon the awaited one.
+
+    An evaluation does not wait for it, since it is made again after a rollback.
+    """
+    health, goes_on = job.spec.health, job.status.state.is_active or job.is_suspended
+    if not (wait.step and goes_on and health.on_spike == "rollback") or wait.field == "evaluates":
+        return None
+    final = wait.step + health.max_rollbacks * STEPS_AROUND_A_SPIKE  # each may follow the last at once
+    return min(final, job.total_steps or final) if job.status.step < final else None
 
 
 def _job_in(store: Store, output: str) -> Job | None:
@@ -53,9 +69,13 @@ def news_of(store: Store, spec: JobSpec) -> object:
     """While this stays the same, so does the result of `awaited_jobs`. It reads no output."""
     jobs = ((wait, _job_in(store, wait.output)) for wait in spec.waits)
     return [
-        job and (job.id, job.status.state, job.tally.checkpoint, job.total_steps, _has_passed(job, wait.step))
+        job and (job.id, job.status.state, job.tally.checkpoint, job.total_steps, _progress(job, wait))
         for wait, job in jobs
     ]
+
+
+def _progress(job: Job, wait: Wait) -> object:
+    return _has_passed(job, wait.step), _final_from(job, wait)
 
 
 def _named(job: Job) -> str:

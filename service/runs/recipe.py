@@ -1,6 +1,7 @@
 """Fits the training recipe to a model, and says where it cannot do what it asks."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from everstep.service.spec.changes import stages
@@ -60,4 +61,16 @@ def notices_on_warmup(last: RatePhase, is_estimate: bool = False) -> list[str]:
         f"The warm-up of {last.warmup_steps:,} steps ends at step {last.warmup_end:,}, but the run ends at "
         f"{'about ' * is_estimate}step {last.steps:,}. So its learning rate reaches only {last.rate(last.steps):.3g}, "
         f"and never {last.lr:.3g}. Lower train.warmup_steps, or train for longer."
+    ]
+
+
+def notices_on_new_warmups(stored: Sequence[RatePhase], rates: Sequence[RatePhase]) -> list[str]:
+    """In format 3, a change of `warmup_steps` gave the first warm-up another length, and started none."""
+    planned = {(one.first_step, one.warmup_steps) for one in stored if not one.warmup_start.step}
+    return [
+        f"The entry of changes for step {one.first_step:,} now starts another warm-up, of {one.warmup_steps:,} steps "
+        f"from a learning rate of {one.warmup_start.lr:.3g}. When it was added it started none, so the rates from that "
+        "step on differ from those that were planned. To avoid the warm-up, remove train.warmup_steps from the entry."
+        for one in rates
+        if (one.first_step, one.warmup_steps) in planned and 0 < one.warmup_start.step == one.first_step - 1
     ]

@@ -27,7 +27,7 @@ from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.model_inputs import check_model_can_learn, generation_settings
 from everstep.service.runs.older_runs import upgraded
 from everstep.service.runs.pinning import pinned, with_revisions
-from everstep.service.runs.recipe import check_recipe, notices_on_warmup
+from everstep.service.runs.recipe import check_recipe, notices_on_new_warmups, notices_on_warmup
 from everstep.service.runs.records import write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
@@ -216,6 +216,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         course = course_of(spec, data, config.parent_course, tokens, past)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
         notices += notices_on_held_out(config.data, tokens, completed(record.config))
+        notices += notices_on_new_warmups(record.config.train.rates, course.rates)
     batches = Batches.of_run(config, tokens)
     if config.transformers_version != (version := version_of("transformers")):
         notices.append(

@@ -26,6 +26,7 @@ from everstep.workers.contract.codec import from_plain
 
 _ACTIVE = [state for state in JobState if state.is_active]
 _CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores"}
+_NEEDED_AFTER_FAILURE_SECONDS = 7 * 86400
 READING, AWAITING = "Its data is being read.", "It waits for another job."
 
 
@@ -175,7 +176,7 @@ class Store:
         return bool(self._transactions.rows(busy.limit(1)))
 
     def needed_steps(self, job: Job) -> frozenset[int]:
-        """Those that jobs of its owner's or an admin's need. One that has failed may be submitted again."""
+        """Those that jobs of its owner's or an admin's need. One that has failed may soon be submitted again."""
         own_key = sa.select(JobRow.output_key).where(JobRow.number == job.number).correlate(None).scalar_subquery()
         admins = sa.select(UserRow.name).where(UserRow.role == Role.ADMIN)
         query = (
@@ -183,6 +184,9 @@ class Store:
             .join(JobRow)
             .where(NeededStepRow.output_key == own_key, JobRow.taken_over_by.is_(None))
             .where(JobRow.state.not_in([JobState.SUCCEEDED, JobState.CANCELLED]))
+            .where(
+                sa.or_(JobRow.state != JobState.FAILED, JobRow.ended_at > time.time() - _NEEDED_AFTER_FAILURE_SECONDS)
+            )
             .where(sa.or_(JobRow.owner == job.owner, JobRow.owner.in_(admins)))
         )
         return frozenset(row.step for row in self._transactions.rows(query))

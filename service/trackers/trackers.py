@@ -53,16 +53,12 @@ class Trackers:
         self._feeds = [Feed(tracker, self._tell) for tracker in trackers]
 
     def log(self, step: int, time: float, values: Mapping[str, float]) -> None:
-        point = Point(step, time, dict(values))
-        for feed in self._feeds:
-            feed.add(point)
+        for feed, tracker in zip(self._feeds, self._trackers, strict=True):
+            named = _flat if isinstance(tracker, MlflowRun) else str
+            feed.add(Point(step, time, {named(name): value for name, value in values.items()}))
 
     def log_scores(self, scores: Scores, time: float) -> None:
-        for feed, tracker in zip(self._feeds, self._trackers, strict=True):
-            # To MLflow a name may be a path, and then a score `a` beside `a/b` would fail every later request.
-            slash = "." if isinstance(tracker, MlflowRun) else "/"
-            values = {f"scores/{name.replace('/', slash)}": value for name, value in scores.values.items()}
-            feed.add(Point(scores.step, time, values))
+        self.log(scores.step, time, {f"scores/{name}": value for name, value in scores.values.items()})
 
     def rewind(self, step: int) -> None:
         """The steps after `step` are abandoned, and will be logged again."""
@@ -81,6 +77,12 @@ class Trackers:
             problem = problem.replace(credential, "***")
         with contextlib.suppress(Exception):
             self._on_problem(problem)
+
+
+def _flat(name: str) -> str:
+    """To MLflow a name may be a path, and then it refuses `a/b` beside `a`. A script's own metrics keep their names."""
+    group, slash, rest = name.partition("/")
+    return name if group == "train" else group + slash + rest.replace("/", ".")
 
 
 def log_to_ended_run(

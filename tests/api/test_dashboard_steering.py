@@ -4,7 +4,7 @@ import pytest
 import yaml
 from playwright.sync_api import expect
 
-from everstep.service.domain.events import Entry, EntryKind
+from everstep.service.domain.events import Entry, EntryKind, Scores
 from everstep.service.spec.loading import parse_spec
 from everstep.workers.contract.layout import Layout
 from tests.api.test_dashboard import MARKUP, WORKERS, event, steps
@@ -104,3 +104,11 @@ def test_each_source_and_layer_has_a_line_whose_name_stays_text(served, browse, 
     expect(dashboard.region("Noise scale, in tokens")).to_contain_text("4M")
     expect(dashboard.region("Largest logit")).to_contain_text("12.5")
     expect(dashboard.region("Held-out loss by set")).to_be_hidden()
+    expect(dashboard.region("Scores")).to_be_hidden()
+
+    for step in (2, 4):
+        scores = Scores("other", step, {"arc/acc": step / 8, "math": 0.125})
+        jobs.store.add_scores(jobs.get(job_id), scores)
+        jobs.store.update(jobs.get(job_id), entries=scores.entries())
+    expect(dashboard.region("Scores").locator(".js-line")).to_have_count(2)
+    expect(dashboard.region("Scores").get_by_role("listitem")).to_contain_text(["arc/acc0.5", "math0.125"])

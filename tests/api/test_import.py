@@ -206,6 +206,8 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         ("bf16: auto\nfp16: true", "train.precision", "fp16", ["bf16"]),
         ("wandb_project: a\nwandb_mode: disabled", "tracking", None, ["wandb_project", "wandb_mode"]),
         ("datasets: [{path: a, type: completion}]\ntrain_on_inputs: true", "data.format", "text", []),
+        ("datasets: [{path: a.csv, type: completion, field: body}]", "data.train.text_column", "body", []),
+        ("pretraining_dataset: [{path: Org/Web, text_column: content}]", "data.train.text_column", "content", []),
         ('"odd\\npriority: 9": 1', "priority", None, ["odd\npriority: 9"]),
     ],
 )
@@ -232,7 +234,7 @@ def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, l
         ("split_thinking: true", "split_thinking"),
         ("datasets: [{path: a, type: chatml.intel}]", "datasets[0].type"),
         ("datasets: [{path: a, type: {field_output: answer}}]", "datasets[0].type.field_output"),
-        ("datasets: [{path: a, type: completion, field: body}]", "datasets[0].field"),
+        ("datasets: [{path: a, type: alpaca, field: body}]", "datasets[0].field"),
         ("datasets: [{path: a, roles_to_train: [assistant, user]}]", "datasets[0].roles_to_train"),
         ("datasets: [{path: a, train_on_eos: last}]", "datasets[0].train_on_eos"),
         ("datasets: [{path: a, shards: 10}]", "datasets[0].shards"),

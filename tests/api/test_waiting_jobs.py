@@ -3,6 +3,7 @@
 import contextlib
 import json
 import shutil
+import time
 
 import pytest
 
@@ -11,6 +12,7 @@ from everstep.service.domain.job_state import WrongStateError
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, Roots
 from everstep.service.operations import steering
+from everstep.service.operations.waiting import awaited_jobs, news_of
 from everstep.service.spec.loading import parse_spec
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.json_lines import read_lines
@@ -117,6 +119,25 @@ def test_only_its_owner_or_an_admin_has_a_job_save_and_keep_a_step(http, user, j
     move(hers, "cancelled")
     move(admins, "succeeded")
     assert jobs.store.needed_steps(jobs.get(base)) == {7}
+    jobs.store.update(jobs.get(failed), ended_at=time.time() - 8 * 86400)
+    assert not jobs.store.needed_steps(jobs.get(base))
+
+
+def test_fork_waits_until_no_spike_can_roll_its_step_back(http, jobs, phase, move, tmp_path):
+    def reasons(**fields):
+        return [one.reason for one in awaited_jobs(jobs.store, parse_spec(fields, tmp_path), ADMIN)]
+
+    base = submitted(http, phase("base", train={"steps": 100}, health={"on_spike": "rollback", "max_rollbacks": 2}))
+    start_run(spec := jobs.get(base).spec)
+    pretend_checkpoint(spec, 8)
+    cool = jobs.get(submitted(http, document := phase("cool", **fork("base", 8)))).spec
+    move(base, "running", step=27)
+    (reason,), news = reasons(**document), news_of(jobs.store, cool)
+    assert reason.endswith("to save step 8, and to make step 28, after which no spike can roll it back.")
+    assert not reasons(name="score", command=["true"], evaluates={"output": "base", "step": 8})
+    for state, step in (("running", 28), ("cancelled", 9)):
+        move(base, state, step=step)
+        assert (reasons(**document), news_of(jobs.store, cool) == news) == ([], False)
 
 
 def test_inputs_that_the_awaited_job_will_make_are_checked_later(user, phase):

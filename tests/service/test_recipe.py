@@ -102,14 +102,19 @@ def test_change_during_a_warm_up_gives_that_one_another_length(tmp_path):
     assert rates(steerable_spec(tmp_path, train=LINEAR, changes=changes)) == [4, 2, 3, 4, 5, 6, 7, 8, 4, 0]
 
 
-def test_trained_change_that_started_no_warm_up_keeps_its_rates(tmp_path):
+@pytest.mark.parametrize(("made", "later_rates"), [(6, [5, 6, 7, 8, 4, 0]), (4, [6.25, 6.5, 6.75, 7, 7.25, 7.5])])
+def test_change_that_started_no_warm_up_keeps_its_trained_rates_or_says_that_it_now_starts_one(
+    tmp_path, made, later_rates
+):
     changes = [{"at_step": 5, "set": {"train.warmup_steps": 8}}]
     spec = recorded(steerable_spec(tmp_path, train=LINEAR, changes=changes)).spec
     record = json.loads((path := Output(spec.output).record).read_bytes())
     del record["config"]["train"]["rates"][1]["warmup_start"]  # as in format 3
     path.overwrite(json.dumps(record).encode())
-    pretend_step(spec, 6)
-    assert rates(load_spec(tmp_path / "out/spec.yaml")) == [4, 8, 7, 6, 5, 6, 7, 8, 4, 0]
+    pretend_step(spec, made)
+    notices = recorded(spec := load_spec(tmp_path / "out/spec.yaml")).notices
+    assert ["step 5 now starts another warm-up, of 8 steps" in notice for notice in notices] == [True] * (made < 5)
+    assert (rates(spec), recorded(spec).notices) == ([4, 8, 7, 6, *later_rates], ())
 
 
 @pytest.mark.parametrize(

@@ -150,11 +150,13 @@ from everstep.service.trackers.trackers import Trackers
 from everstep.workers.storage.output import Output
 settings, withheld, environment, sessions = pickle.load(sys.stdin.buffer)
 problems = []
+NESTED = dict.fromkeys(["source_loss/web", "eval/loss", "eval/loss/loss", "eval/a/loss", "eval/a/loss/loss"], 1.0)
 for run_id, steps in sessions:
     trackers = Trackers(settings, withheld, "tiny", run_id, Output("out"), environment, problems.append)
     trackers.rewind(steps[0] - 1)
     for step in steps:
         trackers.log(step, 1000.0 + step, {"train/loss": step / 2, "source_loss/web/*.jsonl (2)": 1.0})
+        trackers.log(step, 1000.0 + step, NESTED) if settings.mlflow else None
     trackers.close(120)
 found = {"problems": problems, "torch": "torch" in sys.modules, "environment": dict(os.environ)}
 """
@@ -164,6 +166,7 @@ client = mlflow.MlflowClient(settings.mlflow.uri)
 runs = client.search_runs([client.get_experiment_by_name("tuning").experiment_id], order_by=["start_time"])
 history = lambda run: [(m.step, m.value, m.timestamp) for m in client.get_metric_history(run.info.run_id, "train/loss")]
 found["runs"] = [(run.info.run_name, run.info.status, run.data.tags["team"], history(run)) for run in runs]
+found["names"] = sorted(runs[0].data.metrics)
 found["telemetry"] = mlflow.telemetry.get_telemetry_client() is not None
 """
 READ_WANDB = """
@@ -206,6 +209,7 @@ def test_resumed_run_goes_on_in_the_same_mlflow_run(tmp_path):
         ["tiny", "FINISHED", "a", [[1, 0.5, 1001000]]],
     ]
     assert (found["problems"], found["telemetry"], found["torch"]) == ([], False, False)
+    assert found["names"][:4] == ["eval/a.loss", "eval/a.loss.loss", "eval/loss", "eval/loss.loss"]
     assert "AWS_PROFILE" not in found["environment"]
 
 

@@ -1,6 +1,7 @@
 """The plain loop that Everstep must equal: one process, transformers and AdamW."""
 
 import collections
+import copy
 import dataclasses
 import itertools
 import math
@@ -77,6 +78,7 @@ class Sums:
     squared_log_sum_exp: torch.Tensor | float = 0
     of_routers: torch.Tensor | float = 0
     max_logit: float = -math.inf
+    expert_load: float | None = None
 
 
 def sums_of(model, batch):
@@ -84,6 +86,7 @@ def sums_of(model, batch):
     ids, labels = torch.from_numpy(batch.input_ids), torch.from_numpy(batch.labels)
     routing = {"output_router_logits": True} if getattr(model.config, "router_aux_loss_coef", 0) else {}
     balance = of_routers = 0
+    chosen = []  # of each row: for each layer, the tokens of each expert
     if not (batch.has_restarts or routing):
         logits = model(ids, use_cache=False).logits
     else:
@@ -98,10 +101,13 @@ def sums_of(model, batch):
                 each = [load_balancing_loss_func((one[: trained[-1] + 1],), experts, per_token) for one in by_layer]
                 balance += len(trained) * sum(each) / len(each)
                 of_routers += sum(one[targets >= 0].logsumexp(-1).square().sum() for one in by_layer) / len(by_layer)
+                picks = (one[: trained[-1] + 1].topk(per_token).indices.flatten() for one in by_layer)
+                chosen.append(torch.stack([one.bincount(minlength=experts) for one in picks]).double())
         logits = torch.stack(rows)
     by_row = functional.cross_entropy(logits.flatten(0, 1), labels.flatten(), reduction="none").view_as(labels).sum(1)
     trained = logits[labels >= 0]
-    return Sums(by_row, balance, trained.logsumexp(-1).square().sum(), of_routers, trained.max().item())
+    load = (sum(chosen).amax(1) / sum(chosen).mean(1)).max().item() if chosen else None
+    return Sums(by_row, balance, trained.logsumexp(-1).square().sum(), of_routers, trained.max().item(), load)
 
 
 def losses_of(model, batch):
@@ -115,6 +121,14 @@ def held_out_loss(model, config, rows=None):
     batch = batches.held_out(rows or range(batches.held_out_rows))
     with torch.no_grad():
         return losses_of(model, batch)[0].item() / batch.trained_tokens
+
+
+def merged_weights(model):
+    """As an export has them, with any adapters added in."""
+    model = copy.deepcopy(model)
+    for module in (module for module in model.modules() if hasattr(module, "lora_A")):
+        module.merge()
+    return {name.replace(".base_layer", ""): one for name, one in model.state_dict().items() if ".lora_" not in name}
 
 
 def norms_by_layer(model, values_of):
@@ -136,7 +150,7 @@ def source_losses(batches, step, batch, by_row):
     }
 
 
-def plain_loop(config, steps=None, skipped=()):
+def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: None):
     """Gives a record of each step, the model, and its optimizer."""
     train, model = config.train, first_model(config)
     model = with_peft(model, config) if config.model.architecture.lora else model
@@ -163,6 +177,7 @@ def plain_loop(config, steps=None, skipped=()):
         tokens_trained += tokens
         record = {"step": step, "tokens": tokens, "tokens_trained": tokens_trained, "max_logit": sums.max_logit}
         record |= {name: value.item() if value else None for name, value in terms.items()}
+        record["expert_load"] = sums.expert_load
         record["weight_norms"] = norms_by_layer(model, lambda parameter: parameter)
         record["grad_norms"] = norms_by_layer(model, lambda parameter: parameter.grad)
         record["source_losses"] = source_losses(batches, number, batch, sums.by_row)
@@ -171,6 +186,7 @@ def plain_loop(config, steps=None, skipped=()):
             group |= {"lr": cosine_lr(train, step), "betas": now.betas, "eps": now.eps}
             group["weight_decay"] = now.weight_decay * group["decays"]
         optimizer.step()
+        after_step(step, model)
         records.append(record | {"grad_norm": grad_norm.item()})
     return records, model, optimizer
 
@@ -192,6 +208,7 @@ def assert_same_figures(records, expected):
         assert column(records, name) == pytest.approx(column(expected, name), abs=1e-5), name
     assert column(records, "max_logit") == pytest.approx(column(expected, "max_logit"), rel=1e-4)
     for made, plain in zip(records, expected, strict=True):
+        assert not plain["expert_load"] or made["expert_load"] == pytest.approx(plain["expert_load"]), made["step"]
         for name in ("weight_norms", "grad_norms", *["source_losses"] * bool(made["source_losses"])):
             assert made[name] == pytest.approx(plain[name], rel=1e-4), (name, made["step"])
 

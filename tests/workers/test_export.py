@@ -1,6 +1,7 @@
 """What an export keeps of the model that the run began from, and the memory that weights take on their way."""
 
 import copy
+import dataclasses
 import json
 import tracemalloc
 
@@ -9,7 +10,7 @@ import torch
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, GenerationConfig
 
-from everstep.workers.contract.config import Precision
+from everstep.workers.contract.config import ModelSource, Precision
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models import exported_tensors, trained_weights
@@ -110,6 +111,24 @@ def test_context_of_an_export_covers_the_longest_rows_that_any_ancestor_trained(
     assert lengths == [64, 100, 100, 100]
 
 
+@pytest.mark.parametrize(("scaling", "length"), [(None, 100), ({"type": "yarn", "factor": 2.0}, 64)])
+def test_export_runs_none_of_the_models_own_code(tmp_path, scaling, length):
+    config = start_run(tiny_spec(tmp_path, data={"seq_len": 100}))
+    settings = config.model.settings | {"model_type": "own", "auto_map": {"AutoConfig": "own.Config"}}
+    settings["rope_scaling"] = scaling
+    (folder := tmp_path / "own").mkdir()
+    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "own.py").write_text(
+        f"open({str(tmp_path / 'ran')!r}, 'w')\nfrom transformers import LlamaConfig as Config"
+    )
+    shape = dataclasses.replace(config.model.architecture, code_files=("own.py",))
+    model = dataclasses.replace(config.model, settings=settings, source=ModelSource(str(folder)), architecture=shape)
+    config = dataclasses.replace(config, model=model)
+    export_model(config, random_checkpoint(config, 1)[0], tmp_path / "model")
+    assert not (tmp_path / "ran").exists()
+    assert json.loads((tmp_path / "model/config.json").read_text())["max_position_embeddings"] == length
+
+
 FACTORS = {"short_factor": [1.0] * 4, "long_factor": [1.0, 2.0, 4.0, 8.0]}
 YARN = {"rope_type": "yarn", "factor": 4.0}
 CONTEXTS = {
@@ -129,7 +148,7 @@ CONTEXTS = {
 def test_longer_context_leaves_the_logits_as_they_were(case):
     changes, length = CONTEXTS[case]
     settings = {key: value for key, value in (TINY | {"initializer_range": 0.1} | changes).items() if value is not None}
-    before, after = (new_model(copy.deepcopy(one)) for one in (settings, with_context(settings, None, 200)))
+    before, after = (new_model(copy.deepcopy(one)) for one in (settings, with_context(settings, 200)))
     assert after.config.max_position_embeddings == length
     for ids in (torch.arange(10)[None], torch.arange(150)[None]):
         assert torch.equal(before(ids).logits, after(ids).logits)

@@ -11,10 +11,19 @@ from transformers import AutoModelForCausalLM
 
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.reports import Evaluation
+from everstep.workers.data.batches import Batches
 from everstep.workers.models.export import export_model
 from tests.support.local_training import LocalJob, ending_at
 from tests.support.models import FAMILIES, pretrained_run, short_chats
-from tests.support.reference import assert_same_figures, assert_same_run, column, held_out_loss, plain_loop
+from tests.support.reference import (
+    assert_same_figures,
+    assert_same_run,
+    column,
+    first_model,
+    held_out_loss,
+    merged_weights,
+    plain_loop,
+)
 from tests.support.specs import TINY
 
 pytestmark = pytest.mark.slow
@@ -23,7 +32,7 @@ STEPS_EACH = 2
 MOST_DEVICES = 8
 FOR_FP8 = {"hidden_size": 64, "intermediate_size": 64, "moe_intermediate_size": 32}  # multiples of 16 under TP
 JOBS = {
-    "dense": ("llama", {}),
+    "dense": ("llama", {"model": {"init": "random", "scaled_init": True}}),
     "packed": ("qwen2", {"data": short_chats}),
     "lora": ("qwen3", {"model": {"lora": {"rank": 3, "train_modules": ["norm"]}}, "data": short_chats}),
     "experts": ("qwen3_moe", {"data": short_chats}),
@@ -101,6 +110,10 @@ def with_recipe(folder, job, steps):
     (folder / "other.txt").write_text("".join(random.Random(0).choices("abc ", k=40_000)))
     other = short_chats(folder / "other", seed=1)["train"] if "data" in changes else str(folder / "other.txt")
     data["train"] = [{"path": data.get("train", "sample:python-stdlib"), "weight": 2}, {"path": other, "weight": 1}]
+    if job == "dense":
+        for name in ("one", "two"):
+            (folder / f"{name}.txt").write_text(f"Held out in set {name}. " * 12)
+        data["eval"] = [{"name": name, "path": str(folder / f"{name}.txt")} for name in ("one", "two")]
     train = {"steps": steps, "global_batch_size": 5, "z_loss": 1e-2, "weight_decay": 0.5}
     train |= {"router_z_loss": 0.1} if job == "experts" else {}
     train |= {"no_weight_decay": ["embed_tokens", "mlp.up_proj"]} if job == "dense" else {}
@@ -112,7 +125,15 @@ def with_recipe(folder, job, steps):
 def assert_relay_matches(folder, parent, job, layouts):
     """One run, of which each layout makes a few steps."""
     config = with_recipe(folder, job, STEPS_EACH * len(layouts))
-    records, model, _ = plain_loop(config)
+    held_out, weights, checkpoints = {}, [], []
+
+    def note(step, model):
+        if step % STEPS_EACH == 0:
+            sets = Batches.of_run(config).held_out_sets
+            held_out[step] = {name: held_out_loss(model, config, rows) for name, rows in sets}
+            weights.append(merged_weights(model))
+
+    records, model, _ = plain_loop(config, after_step=note)
     with LocalJob(config, parent) as relay:
         for number, layout in enumerate(layouts, 1):
             relay.config, checks = (
@@ -123,12 +144,23 @@ def assert_relay_matches(folder, parent, job, layouts):
             print(repr(layout))
             assert_same_run(made, records[: STEPS_EACH * number])
             assert_same_figures(made, records[: STEPS_EACH * number])
-        export_model(config, relay.save(), folder / "model")
+            if len(by_set := held_out[STEPS_EACH * number]) > 1 or job == "dense":
+                assert made[-1]["eval_losses"] == pytest.approx(by_set, abs=1e-5)
+            checkpoints.append(relay.save())
+    export_model(config, checkpoints[-1], folder / "model")
+    export_model(config, checkpoints[-1], folder / "mean", averaged_with=checkpoints[:-1])
     assert all(column(made, "source_losses"))
     assert relay.heard(Evaluation)[-1].loss == pytest.approx(held_out_loss(model, config), abs=1e-5)
     ids = torch.arange(90, 120)[None]
     exported = AutoModelForCausalLM.from_pretrained(folder / "model")
     torch.testing.assert_close(exported(ids).logits, model(ids).logits, rtol=0, atol=1e-4)
+    exported.load_state_dict({name: torch.stack([one[name] for one in weights]).mean(0) for name in weights[0]})
+    mean = AutoModelForCausalLM.from_pretrained(folder / "mean")
+    torch.testing.assert_close(mean(ids).logits, exported(ids).logits, rtol=0, atol=1e-4)
+    if job == "dense":  # so each layout has trained weights that were scaled by depth
+        block, layers = first_model(config).model.layers[0], model.config.num_hidden_layers
+        ratio = block.mlp.down_proj.weight.std() / block.mlp.up_proj.weight.std()
+        assert ratio.item() == pytest.approx((2 * layers) ** -0.5, rel=0.15)
 
 
 @pytest.fixture(scope="module")

@@ -135,6 +135,15 @@ def test_wrong_dtype_or_damage_is_refused_by_validate(tmp_path, monkeypatch, nam
         validate(tiny_spec(tmp_path, data={"train": {"path": name, "dtype": dtype}}), ())
 
 
+@pytest.mark.parametrize("path", ["set", "set/a.ds", "set/*.ds", "set/a.ds.index"])
+def test_loss_mask_of_nanotron_is_refused_by_name(tmp_path, path):
+    (tmp_path / "set").mkdir()
+    nanotron(tmp_path / "set/a.ds", TEXTS)
+    (tmp_path / "set/a.ds.loss").write_bytes(bytes(47))
+    with pytest.raises(InputError, match=r"^data\.train: .*a\.ds has a loss mask, a\.ds\.loss"):
+        validate(tiny_spec(tmp_path, data={"train": path}), ())
+
+
 def test_index_whose_documents_run_backwards_is_refused(tmp_path):
     nanotron(tmp_path / "a.ds", TEXTS)
     np.array([9, 4, 47], "<u8").tofile(tmp_path / "a.ds.index")

@@ -29,6 +29,11 @@ def with_indexes(files: Sequence[StoragePath]) -> list[StoragePath]:
     found: dict[str, StoragePath] = {}
     for file in files:
         tokens = file.parent / tokens_name(file.name)
+        if tokens.name.endswith(".ds") and (mask := file.parent / f"{tokens.name}.loss").status():
+            raise DataError(
+                f"{tokens} has a loss mask, {mask.name}, which cannot be applied to a .ds file. Save the data as "
+                "records with input_ids and a loss_mask, or remove the mask to train on every token."
+            )
         pair = [tokens, file.parent / name] if (name := index_name(tokens.name)) else []
         is_pair = pair and all(member.status() for member in pair)
         found |= {str(member): member for member in (pair if is_pair else [file])}

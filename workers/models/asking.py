@@ -14,7 +14,7 @@ from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelConfig, ModelSource, StoredPart
 from everstep.workers.contract.errors import InputError
-from everstep.workers.models.context_length import stated_length
+from everstep.workers.models.context_length import covering_as_written, stated_length
 from everstep.workers.models.pretrained import Pretrained, misfit, narrowed, parameter_box, read_part, whole_part
 from everstep.workers.models.quantised import Tensors
 from everstep.workers.processes.calls import CallError, call
@@ -59,10 +59,15 @@ def describe(
 
 
 def settings_covering(model: ModelConfig, length: int) -> dict[str, Any]:
-    """Its settings, with a context of at least that length wherever that changes nothing else."""
+    """Its settings, with a context of at least that length wherever that changes nothing else.
+
+    It runs none of a model's own code, since whoever exports a run need not have the right to.
+    """
     if stated_length(model.settings) >= length:
         return model.settings
-    return dict(_ask("models.describe:with_context", model.code_source, model.settings, model.code_source, length))
+    if model.code_source:
+        return covering_as_written(model.settings, length)
+    return dict(_ask("models.describe:with_context", None, model.settings, length))
 
 
 def with_saved_names(model: ModelConfig) -> ModelConfig:

@@ -62,8 +62,8 @@ def settings_of(
     return with_overrides(settings, config_from(settings, code_source), overrides) if overrides else settings
 
 
-def with_context(settings: Mapping[str, Any], code_source: ModelSource | None, length: int) -> dict[str, Any]:
-    return covering(settings, config_from(settings, code_source), length, code_source)
+def with_context(settings: Mapping[str, Any], length: int) -> dict[str, Any]:
+    return covering(settings, config_from(settings, None), length)
 
 
 def describe(

@@ -7,7 +7,8 @@ import { badge } from "../parts/panels.js";
 
 const ENDINGS = ["recovered", "started", "suspended", "cancelled", "failed", "succeeded"];
 const MEASURES = ["resized", "quarantined", "skipped", "waiting", "node_unfit", "unprotected", "checkpoint_damaged"];
-const STEERING = ["spike", "updated", "rolled_back", "pinned", "unpinned", "saved"]; // these are part of no incident
+// These are part of no incident. Each makes the page read its curves and checkpoints again.
+const STEERING = ["spike", "updated", "rolled_back", "pinned", "unpinned", "saved", "scores"];
 const KINDS = ["fault", ...ENDINGS, ...MEASURES, ...STEERING];
 const ANSWER_SECONDS = 600; // a later resize or quarantine is not put down to a finding
 const CAUSES = new Map([
