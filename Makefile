@@ -21,8 +21,8 @@ run: install
 
 # What the tests start or drive. One follows every connection of a run, and others cut links between network namespaces.
 tools: .tools/bin/weed
-	for name in strace ip curl jq chromium prometheus promtool /usr/lib/postgresql/*/bin/postgres; do command -v $$name >/dev/null || { \
-	  apt-get update -qq && apt-get install -y -qq --no-install-recommends strace iproute2 curl jq chromium prometheus postgresql; exit; }; done
+	for name in strace ip curl jq chromium prometheus promtool /usr/sbin/pgbouncer /usr/lib/postgresql/*/bin/postgres; do command -v $$name >/dev/null || { \
+	  apt-get update -qq && apt-get install -y -qq --no-install-recommends strace iproute2 curl jq chromium prometheus postgresql pgbouncer; exit; }; done
 
 .tools/bin/weed:
 	micromamba create --quiet --yes --prefix $(CURDIR)/.tools --channel conda-forge \

@@ -1,6 +1,7 @@
 """The arguments and the plain output that several commands share. Slow imports wait until a command runs."""
 
 import json
+import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
@@ -35,8 +36,13 @@ def connect() -> "Client":
 
 
 def print_export(step: int, average: str | None, path: object, as_json: bool) -> None:
+    from everstep.workers.models.adapter import notes_on_adapter
+    from everstep.workers.storage.paths import storage_path
+
     what = f"The mean of steps {average}" if average else f"Step {step}"
     print(json.dumps({"step": step, "path": str(path)}) if as_json else f"{what} is in {path}.")
+    for note in notes_on_adapter(storage_path(str(path))):
+        print(f"note: {note}", file=sys.stderr)
 
 
 def print_listing(

@@ -4,18 +4,17 @@ import errno
 import os
 import random
 import socket
-from pathlib import Path
 
 import psutil
 
 from everstep.service.planner.hardware import Node, cpu_node, gpu_node
 from everstep.workers.agent.gpus import visible_gpus
 from everstep.workers.contract.errors import InputError
+from everstep.workers.processes.cgroups import memory_groups
 
 LOOPBACK = "127.0.0.1"
 _USABLE_MEMORY = 0.9
 _QUIET_PORTS = 20000, 30000
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def divide_machine(nodes: int | None, devices_per_node: int | None) -> list[Node]:
@@ -49,5 +48,4 @@ def unused_port(host: str = LOOPBACK) -> int:
 
 
 def _memory_bytes() -> int:
-    limits = [Path(path).read_text().strip() for path in _CGROUP_LIMITS if os.path.exists(path)]
-    return min([psutil.virtual_memory().total, *(int(limit) for limit in limits if limit.isdigit())])
+    return min([psutil.virtual_memory().total, *filter(None, (group.limit_bytes for group in memory_groups()))])

@@ -29,6 +29,7 @@ from everstep.service.trackers.settings import check_tracking
 from everstep.workers.contract.config import Fork
 from everstep.workers.data.timetable import completed
 from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.models.adapter import NOT_FOR_VLLM
 from everstep.workers.records.run_record import RunRecord
 from everstep.workers.state.checkpoints import steps_made
 from everstep.workers.storage.output import Output
@@ -92,6 +93,7 @@ def validate(
     check_train(spec)
     check_recipe(spec, architecture)
     notes += _notes_on_warmup(spec, fork, tokenizer, architecture.vocab_size)
+    notes += [NOT_FOR_VLLM] if spec.model.lora and spec.model.lora.train_modules else []
     demand = demand_of(spec, architecture, precision)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, files, record is not None, tuple(notes))

@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ OUTAGES = (OperationalError, InterfaceError, InternalError, sa.exc.TimeoutError)
 
 _EXAMPLE = "Give a URL such as sqlite:///everstep.db, in a folder that exists, or postgresql://user@host/everstep."
 _MIGRATION_LOCK = 8470
+_IDLE_SECONDS = 10
 _POSTGRESQL_PATIENCE = {"connect_timeout": "5", "tcp_user_timeout": "10000", "keepalives_idle": "5"}
 
 
@@ -43,13 +45,25 @@ def connect_to_database(url: str) -> sa.Engine:
             json_serializer=_strict_json,
             json_deserializer=_read_json,
             hide_parameters=True,
+            # Behind PgBouncer each transaction may get another session, which lacks what an earlier one prepared.
+            connect_args={"prepare_threshold": None} if address.drivername == "postgresql+psycopg" else {},
         )
     except ImportError as error:
         raise InputError(f"--db needs a driver that is not installed: {error}. {_EXAMPLE}") from None
     except (SQLAlchemyError, ValueError):  # their words would show a password
         raise InputError(f"--db is not the URL of a database. {_EXAMPLE}") from None
-    sa.event.listen(engine, "connect", _set_up_sqlite if engine.dialect.name == "sqlite" else _set_up_postgresql)
+    if engine.dialect.name == "sqlite":
+        sa.event.listen(engine, "connect", _set_up_sqlite)
     return engine
+
+
+@contextlib.contextmanager
+def transaction(engine: sa.Engine) -> Iterator[sa.Connection]:
+    """A service that freezes within one does not hold its locks for ever."""
+    with engine.begin() as connection:
+        if engine.dialect.name == "postgresql":  # not for the session, which a pooler would pass on to others
+            connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = '{_IDLE_SECONDS}s'")
+        yield connection
 
 
 def _complete(address: sa.URL) -> sa.URL:
@@ -65,7 +79,7 @@ def _complete(address: sa.URL) -> sa.URL:
 def _migrate(engine: sa.Engine) -> None:
     config = Config()
     config.set_main_option("script_location", str(Path(__file__).with_name("migrations")).replace("%", "%%"))
-    with engine.begin() as connection:
+    with transaction(engine) as connection:
         # Whole or not at all, and by one service at a time.
         is_sqlite = engine.dialect.name == "sqlite"
         connection.exec_driver_sql(
@@ -92,9 +106,3 @@ def _read_json(text: str | bytes) -> Any:
 def _set_up_sqlite(connection: Any, _: object) -> None:
     for pragma in ("busy_timeout=30000", "journal_mode=WAL", "foreign_keys=ON"):
         connection.execute(f"PRAGMA {pragma}")
-
-
-def _set_up_postgresql(connection: Any, _: object) -> None:
-    # A service that freezes within a transaction must not hold its locks for ever.
-    connection.cursor().execute("SET idle_in_transaction_session_timeout = '10s'")
-    connection.commit()

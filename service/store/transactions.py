@@ -9,6 +9,7 @@ from typing import Any, Generic, TypeVar
 
 import sqlalchemy as sa
 
+from everstep.service.store.database import transaction
 from everstep.service.store.tables import LeadRow
 
 _SURE_SECONDS = 2  # far less than a follower waits
@@ -21,11 +22,14 @@ class DeposedError(Exception):
 class Transactions:
     def __init__(self, engine: sa.Engine, term: int | None = None) -> None:
         self._engine = engine
+        # Outside a transaction, a reader that freezes holds no lock, and no session of a pooler's.
+        is_postgresql = engine.dialect.name == "postgresql"
+        self._reader = engine.execution_options(isolation_level="AUTOCOMMIT") if is_postgresql else engine
         self._term = term
         self._led_at = -math.inf
 
     def reading(self) -> sa.Connection:
-        return self._engine.connect()
+        return self._reader.connect()
 
     def rows(self, query: sa.Executable) -> Sequence[Any]:
         with self.reading() as connection:
@@ -39,7 +43,7 @@ class Transactions:
     @contextlib.contextmanager
     def writing(self) -> Iterator[sa.Connection]:
         began = time.monotonic()
-        with self._engine.begin() as connection:
+        with transaction(self._engine) as connection:
             if self._term is not None:
                 # The row stays locked, so nobody takes the lead before this is committed.
                 beat = sa.update(LeadRow).where(LeadRow.term == self._term).values(beat=LeadRow.beat + 1)

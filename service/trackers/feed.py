@@ -18,6 +18,10 @@ class Point:
     values: Mapping[str, float]
 
 
+class RefusedNamesError(Exception):
+    """The tracker has taken all values but those of some names, which it never will."""
+
+
 class Tracker(Protocol):
     """Its methods may block or raise. It connects in `send`, so that connecting is retried too."""
 
@@ -87,6 +91,8 @@ class Feed:
             return
         try:
             self._tracker.send(points, rewound_to)
+        except RefusedNamesError as error:
+            self._tell_once("refused", f"refuses {error}. It gets all other metrics, and steps.jsonl has all.")
         except BaseException:
             if rewound_to is not None:
                 self._note_rewind(rewound_to)

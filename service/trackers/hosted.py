@@ -1,5 +1,6 @@
 """A job's run in Weights & Biases and in MLflow. Their libraries are loaded only for a job that uses them."""
 
+import collections
 import hashlib
 import importlib
 import os
@@ -11,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from everstep.service.spec.sections import MlflowSpec, WandbSpec
-from everstep.service.trackers.feed import Point
+from everstep.service.trackers.feed import Point, RefusedNamesError
 from everstep.workers.storage.path import StoragePath
 
 _REFUSED_BY_MLFLOW = re.compile(r"[^\w. :/-]")  # in a metric's name, which may hold a source's glob
@@ -117,12 +118,24 @@ class WandbRun:
 
 _KEY_TAG = "everstep.run"
 _METRICS_IN_A_REQUEST = 1000
+_MOST_NAME_BYTES = 250
+_MOST_NAMED = 5
 _DEFAULTS = {
     "MLFLOW_ALLOW_FILE_STORE": "true",
     "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "0",  # its own retries would hide an outage for minutes
     "MLFLOW_HTTP_REQUEST_TIMEOUT": "30",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
 }
+
+
+def _name_for_mlflow(name: str) -> str:
+    """MLflow takes a relative path in its normal form, of up to 250 characters."""
+    parts = _REFUSED_BY_MLFLOW.sub("_", name).split("/")
+    path = re.sub(r"^\.\.", "__", "/".join(part if part.strip(".") else "_" * max(1, len(part)) for part in parts))
+    if len(encoded := path.encode()) <= _MOST_NAME_BYTES:
+        return path
+    ending = f"_{_key_of(name)}"
+    return encoded[: _MOST_NAME_BYTES - len(ending)].decode(errors="ignore") + ending
 
 
 class MlflowRun:
@@ -140,16 +153,33 @@ class MlflowRun:
         self._mlflow: Any = None
         self._client: Any = None
         self._id: str | None = None
+        self._refused: set[str] = set()
 
     def send(self, points: Sequence[Point], rewound_to: int | None) -> None:
         self._id = self._id or self._open()
-        metrics = [
-            self._mlflow.entities.Metric(_REFUSED_BY_MLFLOW.sub("_", name), value, round(point.time * 1000), point.step)
-            for point in points
-            for name, value in point.values.items()
-        ]
-        for start in range(0, len(metrics), _METRICS_IN_A_REQUEST):
-            self._client.log_batch(self._id, metrics[start : start + _METRICS_IN_A_REQUEST], synchronous=True)
+        by_name = collections.defaultdict[str, list[Any]](list)
+        for point in points:
+            for name in point.values.keys() - self._refused:
+                figures = point.values[name], round(point.time * 1000), point.step
+                by_name[name].append(self._mlflow.entities.Metric(_name_for_mlflow(name), *figures))
+        # One name that MLflow refuses fails a whole request.
+        if self._is_taken([metric for metrics in by_name.values() for metric in metrics]):
+            return
+        if refused := [name for name in sorted(by_name) if not self._is_taken(by_name[name])]:
+            self._refused.update(refused)
+            raise RefusedNamesError(", ".join(refused[:_MOST_NAMED]))
+
+    def _is_taken(self, metrics: Sequence[Any]) -> bool:
+        try:
+            for start in range(0, len(metrics), _METRICS_IN_A_REQUEST):
+                self._client.log_batch(self._id, metrics[start : start + _METRICS_IN_A_REQUEST], synchronous=True)
+        except self._mlflow.MlflowException as error:
+            # A store in a folder has a file for each name, and so cannot hold both `a` and `a/b`.
+            is_clash = isinstance(error.__context__, FileExistsError | IsADirectoryError | NotADirectoryError)
+            if error.error_code == "INVALID_PARAMETER_VALUE" or is_clash:
+                return False
+            raise
+        return True
 
     def finish(self) -> None:
         if self._id:

@@ -49,6 +49,8 @@ def test_every_object_and_rays_pods_pass_strict_validation_and_restricted_securi
         cluster.create(document)
     ray = objects["RayCluster", "everstep"]
     pods = [kuberay.head_pod(ray), *(kuberay.worker_pod(ray, group) for group in ray["spec"]["workerGroupSpecs"])]
+    if ray["spec"]["enableInTreeAutoscaling"]:
+        pods[0]["spec"]["containers"].append(kuberay.autoscaler_container(ray))
     for pod in pods:
         pod["metadata"] |= {"generateName": "ray-", "namespace": name}
         cluster.create({"apiVersion": "v1", "kind": "Pod", **pod})

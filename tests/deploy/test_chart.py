@@ -26,6 +26,7 @@ OTHERS = {
     "url": "s3://other",
     "endpoint": "http://other",
     "mountPath": "/other",
+    "nodeCidrs": ["10.7.0.0/16"],
     "rdmaResources": {"rdma/other": 1},
     "resources": {"limits": {"memory": "7Gi"}},
     **dict.fromkeys(["size", "memory", "sharedMemory"], "77Gi"),
@@ -72,6 +73,7 @@ def test_every_value_has_an_effect():
         "storage": {"s3": {"url": "s3://bucket"}},
         "ingress": {"enabled": True, "host": "host"},
         "monitoring": {"serviceMonitor": {"enabled": True, "tokenSecret": "token"}},
+        "networkPolicy": {"nodeCidrs": ["10.0.0.0/16"]},
         "workerGroups": {"plain": {}},
     }
     on_sqlite, on_postgres = everything, merged(everything, {"database": {"urlSecret": "database"}})
@@ -100,6 +102,11 @@ def test_every_value_has_an_effect():
         ({"workerGroups": {"gpu": {"memory": "8192Mi"}}}, "must be less than its memory"),
         ({"workerGroups": {"gpu": {"gpus": 0, "accelerator": "H100"}}}, "but no gpus"),
         ({"workerDefaults": {"graceSeconds": 5}}, "graceSeconds"),
+        ({"image": {"repository": ""}}, "no image is published"),
+        ({"ray": {"clusterLabels": {"kueue.x-k8s.io/queue-name": "a"}}}, "Kueue refuses"),
+        ({"workerDefaults": {"hostNetwork": True}}, "Set networkPolicy.nodeCidrs"),
+        ({"workerDefaults": {"hostNetwork": True, "onePerMachine": False}}, "the same ports"),
+        ({"workerDefaults": {"extraResources": {"cpu": 3}}}, "cpus, memory or gpus"),
         ({"userId": 0}, "userId"),
         ({"service": {"replicas": 2}}, "Set database.urlSecret"),
         ({"storage": {"volume": {"enabled": False}}}, "no storage to share"),
@@ -142,6 +149,33 @@ def test_gpu_worker_has_a_machine_to_itself_with_what_nccl_needs_and_time_to_lea
     assert selected(apart["labelSelector"]) == {"gpu", "spot"}
     assert container["lifecycle"]["preStop"]["exec"]["command"][-1] == "--timeout=100"
     assert pod["spec"]["terminationGracePeriodSeconds"] == 110
+
+
+def test_workers_tolerate_the_usual_taints_of_their_kind_of_machine():
+    keys = {role: [one["key"] for one in pod["spec"]["tolerations"]] for role, pod in pods_of(production()).items()}
+    assert (keys["head"], keys["gpu"]) == ([], ["nvidia.com/gpu", "sku"])
+    assert keys["spot"] == [*keys["gpu"], "kubernetes.azure.com/scalesetpriority", "cloud.google.com/gke-spot"]
+    assert pods_of(render(example("cpu")))["cpu"]["spec"]["tolerations"] == []
+
+
+def test_a_shared_clusters_settings_add_to_the_charts_own():
+    apart = {"requiredDuringSchedulingIgnoredDuringExecution": [{"topologyKey": "rack"}]}
+    group = {"hostNetwork": True, "priorityClassName": "high", "affinity": {"podAntiAffinity": apart}}
+    group["podLabels"] = {"app.kubernetes.io/component": "mine"}
+    changes = {"workerGroups": {"gpu": group}, "networkPolicy": {"nodeCidrs": ["10.0.0.0/16"]}}
+    objects = render(merged(example("shared"), changes))
+    pod = pods_of(objects)["gpu"]
+    spec, labels = pod["spec"], pod["metadata"]["labels"]
+    assert objects["RayCluster", "everstep"]["metadata"]["labels"]["kueue.x-k8s.io/queue-name"] == "training"
+    assert (labels["team"], labels["app.kubernetes.io/component"]) == ("research", "worker")
+    assert (spec["priorityClassName"], spec["schedulerName"]) == ("high", "default-scheduler")
+    assert (spec["hostNetwork"], spec["dnsPolicy"]) == (True, "ClusterFirstWithHostNet")
+    (terms,) = spec["affinity"]["podAntiAffinity"].values()
+    assert [term["topologyKey"] for term in terms] == ["rack", "kubernetes.io/hostname"]
+    assert "nodeAffinity" in spec["affinity"]
+    assert [side["ephemeral-storage"] for side in spec["containers"][0]["resources"].values()] == ["500Gi"] * 2
+    (rule,) = objects["NetworkPolicy", "everstep-own-pods"]["spec"]["ingress"]
+    assert rule["from"][-1] == {"ipBlock": {"cidr": "10.0.0.0/16"}}
 
 
 def selected(selector):

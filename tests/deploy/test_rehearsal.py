@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 
+from tests.support import kuberay
 from tests.support.pod_cluster import pod_cluster
 from tests.support.pod_image import build_image
 from tests.support.postgres import Postgres
@@ -151,3 +152,16 @@ def rehearse(release, head_loss):
     run.suspend()
     cluster.wait_until_ready(head, *workers, *upgraded)
     return run
+
+
+@pytest.mark.long
+def test_autoscalers_sidecar_starts_as_a_user_that_the_image_does_not_know(tmp_path):
+    with installed(tmp_path, userId=4321) as release:
+        release.upgrade()
+        head = release.start_head()
+        release.cluster.wait_until_ready(head)
+        sidecar = kuberay.autoscaler_container(release.ray_cluster)
+        head._start(sidecar, [*sidecar["command"], *sidecar["args"]]).wait(120)
+        # It passes the head's check of its token, opens its log, and gets as far as Kubernetes, which is not here.
+        assert list(head.folder.glob("tmp/ray/session_2*/logs/monitor.log"))
+        assert "load_k8s_secrets" in head.log.read_text() or "kubernetes.default" in head.log.read_text()

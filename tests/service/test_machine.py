@@ -11,6 +11,7 @@ from everstep.service.cluster import machine
 from everstep.service.cluster.machine import divide_machine
 from everstep.workers.agent.gpus import used_memory_bytes, visible_gpus, wait_for_memory
 from everstep.workers.contract.errors import InputError
+from everstep.workers.processes.cgroups import MemoryGroup
 
 UUIDS = ["GPU-aa10", "GPU-aa21", "GPU-bb32", "GPU-cc43"]
 
@@ -130,9 +131,11 @@ def test_without_a_driver_the_cores_are_divided(monkeypatch, nodes, each, expect
 
 
 def test_nodes_share_the_containers_memory_limit(monkeypatch, tmp_path):
-    (tmp_path / "unlimited").write_text("max\n")
-    (tmp_path / "limit").write_text("1000000\n")
-    monkeypatch.setattr(machine, "_CGROUP_LIMITS", [tmp_path / name for name in ("unlimited", "limit", "absent")])
+    for name, limit in (("unlimited", "max\n"), ("limited", "1000000\n")):
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "memory.max").write_text(limit)
+    groups = [MemoryGroup(tmp_path / name, False) for name in ("unlimited", "limited", "absent")]
+    monkeypatch.setattr(machine, "memory_groups", lambda: groups)
     assert [node.host_memory_bytes for node in divide_machine(2, None)] == [450_000, 450_000]
 
 

@@ -213,6 +213,27 @@ def test_resumed_run_goes_on_in_the_same_mlflow_run(tmp_path):
     assert "AWS_PROFILE" not in found["environment"]
 
 
+LOG_ODD_NAMES = """
+import mlflow
+trackers = Trackers(settings, withheld, "tiny", "a", Output("out"), environment, problems.append)
+names = ["train/loss", "a", "a/b", "/abs", "x//y/", "../up", "..x", "é" * 300, "é" * 300 + "2", "z"]
+for step in (1, 2):
+    trackers.log(step, 1000.0 + step, dict.fromkeys(names, step))
+trackers.close(120)
+client = mlflow.MlflowClient(settings.mlflow.uri)
+(run,) = client.search_runs([client.get_experiment_by_name("everstep").experiment_id])
+found["metrics"] = run.data.metrics
+"""
+
+
+def test_a_name_that_mlflow_refuses_holds_up_no_other(tmp_path):
+    found = in_a_controller(tmp_path, {"mlflow": {"uri": str(tmp_path / "store")}}, {}, [], LOG_ODD_NAMES)
+    assert list(found["metrics"].values()) == [2] * 9
+    assert {"train/loss", "_/abs", "x/_/y/_", "__/up", "__x", "z"} < found["metrics"].keys()
+    (problem,) = found["problems"]
+    assert problem.startswith(("MLflow refuses a. It gets all other", "MLflow refuses a/b. It gets all other"))
+
+
 def test_mlflow_server_gets_the_token_and_its_refusal_does_not_show_it(tmp_path):
     tokens = []
 

@@ -6,11 +6,12 @@ import subprocess
 import yaml
 
 from tests.support.programs import program
-from tests.support.specs import ROOT
+from tests.support.specs import ROOT, merged
 
 CHART = ROOT / "deploy/helm/everstep"
 EXAMPLES = sorted((CHART / "examples").glob("*.yaml"))
 NAMESPACE = "training"
+_REQUIRED = {"image": {"repository": "everstep"}}
 
 
 class HelmError(Exception):
@@ -19,7 +20,7 @@ class HelmError(Exception):
 
 def helm(*arguments, values=None):
     command = [program("helm"), *map(str, arguments), "--values", "-"]
-    done = subprocess.run(command, input=json.dumps(values or {}), capture_output=True, text=True)
+    done = subprocess.run(command, input=json.dumps(merged(_REQUIRED, values or {})), capture_output=True, text=True)
     if done.returncode:
         raise HelmError(done.stdout + done.stderr)
     return done.stdout

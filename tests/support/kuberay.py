@@ -1,4 +1,4 @@
-"""The pods that KubeRay 1.6 makes of a RayCluster, as far as the chart's options go. The autoscaler's is left out."""
+"""The pods that KubeRay 1.6 makes of a RayCluster, as far as the chart's options go."""
 
 import copy
 
@@ -18,6 +18,21 @@ def head_pod(cluster):
         environment["RAY_enable_autoscaler_v2"] = str(cluster["spec"]["autoscalerOptions"]["version"] == "v2").lower()
     group = cluster["spec"]["headGroupSpec"] | {"groupName": "headgroup"}
     return _pod(cluster, group, parameters | {"head": "true"}, environment)
+
+
+def autoscaler_container(cluster):
+    """The head's sidecar, which `head_pod` leaves out."""
+    name, namespace, options = cluster["metadata"]["name"], cluster["metadata"]["namespace"], cluster["spec"]
+    token = {"secretKeyRef": {"name": options["authOptions"]["secretName"], "key": "auth_token"}}
+    environment = [{"name": "RAY_AUTH_MODE", "value": "token"}, {"name": "RAY_AUTH_TOKEN", "valueFrom": token}]
+    return {
+        "name": "autoscaler",
+        "image": options["headGroupSpec"]["template"]["spec"]["containers"][0]["image"],
+        "command": SHELL,
+        "args": [f"ray kuberay-autoscaler --cluster-name {name} --cluster-namespace {namespace}"],
+        "env": environment + options["autoscalerOptions"]["env"],
+        **{key: options["autoscalerOptions"][key] for key in ("securityContext", "volumeMounts")},
+    }
 
 
 def worker_pod(cluster, group):

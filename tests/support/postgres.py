@@ -49,6 +49,24 @@ class Postgres:
             connection.execute(f"CREATE DATABASE {name}")
         return self._url(name)
 
+    @contextlib.contextmanager
+    def pooled(self, url):
+        """Gives the URL of that database behind a PgBouncer that has two sessions, and lends one for a transaction."""
+        port = unused_port()
+        settings = {"listen_addr": "127.0.0.1", "listen_port": port, "unix_socket_dir": "", "pool_mode": "transaction"}
+        settings |= {"auth_type": "scram-sha-256", "auth_file": "users", "default_pool_size": 2}
+        settings |= {"server_round_robin": 1}
+        lines = ["[databases]", f"* = host=127.0.0.1 port={self._port}", "[pgbouncer]"]
+        (self._folder / "pool.ini").write_text("\n".join([*lines, *(f"{k} = {v}" for k, v in settings.items()), ""]))
+        (self._folder / "users").write_text(f'"everstep" "{PASSWORD}"\n')
+        pooled = url.replace(f":{self._port}/", f":{port}/")
+        with subprocess.Popen([program("pgbouncer"), "--quiet", "pool.ini"], **self._options) as pooler:
+            try:
+                wait_for(lambda: pooler.poll() is not None or self._answers(pooled), "PgBouncer")
+                yield pooled
+            finally:
+                pooler.kill()
+
     def close(self):
         self.crash()
         shutil.rmtree(self._folder)
@@ -56,7 +74,7 @@ class Postgres:
     def _url(self, database):
         return f"postgresql://everstep:{PASSWORD}@127.0.0.1:{self._port}/{database}"
 
-    def _answers(self):
+    def _answers(self, url=None):
         assert self._process.poll() is None, (self._folder / "log").read_text()
-        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(self._url("postgres")):
+        with contextlib.suppress(psycopg.OperationalError), psycopg.connect(url or self._url("postgres")):
             return True

@@ -8,7 +8,7 @@ from tests.support.specs import ROOT
 
 
 def program(name):
-    folders = [str(ROOT / ".tools/bin"), os.environ["PATH"], *glob.glob("/usr/lib/postgresql/*/bin")]
+    folders = [str(ROOT / ".tools/bin"), os.environ["PATH"], "/usr/sbin", *glob.glob("/usr/lib/postgresql/*/bin")]
     found = shutil.which(name, path=os.pathsep.join(folders))
     assert found, f"{name} is not installed. `make tools` installs it."
     return found

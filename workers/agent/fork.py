@@ -9,7 +9,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 
 from everstep.workers.contract.launch import RankAssignment
-from everstep.workers.processes import progress
+from everstep.workers.processes import memory_guard, progress
 from everstep.workers.processes.environment import visible_devices
 from everstep.workers.processes.warm_parent import WarmParent
 from everstep.workers.state.slots import SharedMemory
@@ -21,6 +21,7 @@ class Fork:
     def __init__(
         self, parent: WarmParent, device: str, node_devices: tuple[str, ...], listener: socket.socket | None = None
     ) -> None:
+        memory_guard.guard_descendants()
         self.node_devices = node_devices
         self.progress = SharedMemory("progress", progress.SIZE_BYTES)
         self.stacks = SharedMemory("stacks", mmap.PAGESIZE)

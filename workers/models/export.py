@@ -12,7 +12,7 @@ from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.models.adapter import adapter_settings, adapter_tensors
+from everstep.workers.models.adapter import ADAPTER, SETTINGS, adapter_settings, adapter_tensors
 from everstep.workers.models.asking import settings_covering
 from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors
 from everstep.workers.models.pretrained import Pretrained
@@ -26,7 +26,6 @@ from everstep.workers.storage.path import StoragePath, T
 from everstep.workers.storage.paths import storage_path
 
 MAX_FILE_VALUES = 1 << 30
-ADAPTER = "adapter"
 IDENTITY = "everstep.json"
 _STORED_AS = {
     Precision.FP32: ("F32", "float32"),
@@ -86,7 +85,7 @@ def model_files(
     files = _weight_files(model_tensors(config.model, stored_as, open_base, dtype is not None), open_weights)
     if shape.lora and not averaged_with:  # no adapter of that rank gives the mean
         files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", adapter_tensors(shape), open_weights))
-        files.append(_json_file(f"{ADAPTER}/adapter_config.json", adapter_settings(config.model, shape.lora)))
+        files.append(_json_file(SETTINGS, adapter_settings(config.model, shape.lora)))
     for name in shape.code_files:
         if code := hub.find_file(config.model.source, name):  # unless the config names another repository's
             files.append(_small_file(name, code.read_bytes()))

@@ -9,14 +9,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from everstep.workers.processes import memory_guard
+from everstep.workers.processes.cgroups import memory_groups, read_figure
+
 _SET_PARENT_DEATH_SIGNAL = 1
 _SET_CHILD_SUBREAPER = 36
 _MOST_OPEN_FILES = 1 << 20
-_OOM_COUNTERS = ("/sys/fs/cgroup/memory.events", "/proc/vmstat")  # a container's own, or else the machine's
-_CGROUP_MEMORY = (
-    ("sys/fs/cgroup", "memory.max", "memory.current", ""),
-    ("sys/fs/cgroup/memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-)
 
 
 @dataclass(frozen=True)
@@ -38,26 +36,20 @@ def state_of_process(pid: int) -> ProcessState | None:
     return ProcessState(found[1] in "Tt", int(found[2], 16)) if found else None
 
 
-def count_oom_kills() -> int:
-    for path in _OOM_COUNTERS:
-        with contextlib.suppress(OSError):
-            if found := re.search(r"^oom_kill (\d+)", Path(path).read_text(), re.MULTILINE):
-                return int(found[1])
-    return 0
+def count_oom_kills(root: Path = Path("/")) -> int:
+    """In this process's control group or, if it has none of its own, on the machine."""
+    groups = memory_groups(root)
+    own = groups[:-1] if groups and groups[0].is_version_1 else groups  # the top would take a walk of the whole tree
+    counted = next((count for group in own if (count := group.oom_kills()) is not None), None)
+    by_kernel = read_figure(root / "proc/vmstat", "oom_kill") if counted is None else counted
+    return (by_kernel or 0) + memory_guard.count_kills()
 
 
 def available_memory_bytes(root: Path = Path("/")) -> int:
-    """What processes could still take, on the machine and within the container's limit. File caches count as free."""
-
-    def figure(path: str, name: str = "") -> int:
-        return int(re.findall(rf"^{name}\W*(\d+)", (root / path).read_text(), re.MULTILINE)[0])
-
-    available = figure("proc/meminfo", "MemAvailable") << 10
-    for folder, limit, usage, prefix in _CGROUP_MEMORY:
-        with contextlib.suppress(OSError, IndexError):  # no such control group, or no limit
-            caches = sum(figure(f"{folder}/memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive"))
-            available = min(available, figure(f"{folder}/{limit}") - figure(f"{folder}/{usage}") + caches)
-    return available
+    """What processes could still take, on the machine and within every limit above them. File caches count as free."""
+    in_groups = (group.available_bytes() for group in memory_groups(root))
+    on_machine = (read_figure(root / "proc/meminfo", "MemAvailable") or 0) << 10
+    return min([on_machine, *(available for available in in_groups if available is not None)])
 
 
 def raise_open_files_limit() -> None:
@@ -78,7 +70,7 @@ def adopt_orphans() -> None:
 def volunteer_for_oom_kill() -> None:
     """Short of memory, the kernel should take a trainer and not the agent that holds the snapshots."""
     with contextlib.suppress(OSError):
-        Path("/proc/self/oom_score_adj").write_text("1000")
+        Path("/proc/self/oom_score_adj").write_text(str(memory_guard.VOLUNTEER))
 
 
 @contextlib.contextmanager

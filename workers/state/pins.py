@@ -82,7 +82,8 @@ def _keep(output: Output, checkpoint: CheckpointId, kind: str, until: float | No
     (mark := _mark(output, checkpoint, kind)).overwrite(
         json.dumps({"version": FORMAT_VERSION, "until": until}).encode()
     )
-    if _mark(output, checkpoint, _PRUNING).status() or not CheckpointFiles(output, checkpoint).manifest.status():
+    manifest = CheckpointFiles(output, checkpoint).manifest  # listed, as NFS may remember a file that has gone
+    if _mark(output, checkpoint, _PRUNING).status() or manifest.name not in manifest.parent.names():
         mark.remove()
         raise InputError(f"the checkpoint of step {checkpoint.step} has just been pruned. Use a later one.")
 

@@ -1,4 +1,8 @@
-"""A place on a file system."""
+"""A place on a file system.
+
+An NFS client remembers for up to a minute that a name was missing, unless its folder is opened meanwhile. So nothing
+here is called missing before that is done: another node may just have written a claim or a checkpoint.
+"""
 
 import contextlib
 import glob
@@ -7,9 +11,9 @@ import os
 import shutil
 import stat
 import uuid
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from pathlib import PosixPath
-from typing import ClassVar
+from typing import Any, ClassVar, Self
 
 from everstep.workers.storage.files import create_file, replace_file, sync_path
 from everstep.workers.storage.path import FileStatus, R, Sink, StoragePath, T
@@ -18,15 +22,18 @@ from everstep.workers.storage.path import FileStatus, R, Sink, StoragePath, T
 class LocalPath(PosixPath):
     is_remote: ClassVar[bool] = False
 
+    def exists(self, **options: bool) -> bool:
+        return super().exists(**options) or (self._look_again() and super().exists(**options))
+
     def status(self) -> FileStatus | None:
-        if not os.path.isfile(self):
+        if not (os.path.isfile(self) or (self._look_again() and os.path.isfile(self))):
             return None
         found = self.stat()
         return FileStatus(found.st_size, f"{found.st_mtime_ns}-{found.st_ctime_ns}")
 
     def names(self) -> list[str]:
         try:
-            return sorted(os.listdir(self))
+            return sorted(self._freshly(lambda: os.listdir(self)))
         except FileNotFoundError:
             return []
 
@@ -39,15 +46,23 @@ class LocalPath(PosixPath):
         return sizes
 
     def files(self) -> list[StoragePath]:
-        return [path for path in sorted(self.rglob("*")) if path.is_file()]
+        return [path for path in sorted(self.rglob("*")) if path.is_file()] if self.exists() else []
+
+    def glob(self, pattern: str, **options: Any) -> Generator[Self, None, None]:
+        if self.exists():
+            yield from super().glob(pattern, **options)
+
+    def read_bytes(self) -> bytes:
+        with self.reading() as file:
+            return file.read()
 
     def read_into(self, buffer: memoryview, start: int) -> int:
-        with open(self, "rb") as file:
+        with self.reading() as file:
             file.seek(start)
             return file.readinto(buffer)
 
     def reading(self) -> io.BufferedReader:
-        return open(self, "rb")
+        return self._freshly(lambda: open(self, "rb"))
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[Sink]:
@@ -97,3 +112,18 @@ class LocalPath(PosixPath):
 
     def map(self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         return [request(item) for item in items]
+
+    def _freshly(self, look: Callable[[], R]) -> R:
+        try:
+            return look()
+        except FileNotFoundError:
+            self._look_again()
+            return look()
+
+    def _look_again(self) -> bool:
+        """Opens the nearest folder above it that is known to exist."""
+        for folder in self.parents:
+            with contextlib.suppress(OSError, ValueError):
+                os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+                return True
+        return False

@@ -7,6 +7,8 @@ import functools
 import io
 import os
 import posixpath
+import random
+import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +18,9 @@ from typing import Any, ClassVar
 from everstep.workers.storage.connections import Connection, connect
 from everstep.workers.storage.path import FileStatus, R, Sink, StoragePath, T
 from everstep.workers.storage.remote_streams import BLOCK_BYTES, REQUESTS_AT_ONCE, Download, S3Upload, Upload
-from everstep.workers.storage.store_errors import StoreError, store_error, translated
+from everstep.workers.storage.store_errors import ConflictError, StoreError, store_error, translated
 
+_CONFLICT_PAUSES_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6)
 _VERSION_FIELDS = ("ETag", "etag", "generation", "LastModified", "Last-Modified", "last_modified", "mtime", "created")
 
 
@@ -113,7 +116,7 @@ class RemotePath:
         if not self._connection().creates_safely:
             self.parent.check_create()
         try:
-            self._call("pipe_file", content, mode="create")
+            self._put_if_absent(content)
         except FileExistsError:
             if self.read_bytes() != content:  # a request whose answer was lost is sent again, and meets itself
                 raise
@@ -165,6 +168,14 @@ class RemotePath:
         with ThreadPoolExecutor(REQUESTS_AT_ONCE, "store") as threads:
             return list(threads.map(request, items))
 
+    def _put_if_absent(self, content: bytes) -> None:
+        for pause_seconds in _CONFLICT_PAUSES_SECONDS:
+            with contextlib.suppress(ConflictError):
+                self._call("pipe_file", content, mode="create")
+                return
+            time.sleep(random.uniform(0.5, 1) * pause_seconds)  # rivals must not keep meeting
+        self._call("pipe_file", content, mode="create")
+
     def _begin_upload(self) -> Upload | S3Upload:
         if not self.bucket_url.startswith("s3://"):
             return Upload(str(self), self._call("open", "wb", block_size=BLOCK_BYTES))
@@ -176,7 +187,7 @@ class RemotePath:
         try:
             for content in (b"first", b"second"):
                 with contextlib.suppress(FileExistsError):
-                    self._call("pipe_file", content, mode="create")
+                    self._put_if_absent(content)
             kept = self.read_bytes()
         except StoreError as error:
             if error.errno == errno.ENOTSUP:

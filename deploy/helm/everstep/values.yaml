@@ -1,6 +1,6 @@
 image:
-  # Holds TAG-cpu and TAG-cuda, the two targets of docker/Dockerfile.
-  repository: everstep
+  # Required: no image is published. It holds TAG-cpu and TAG-cuda, the two targets of docker/Dockerfile.
+  repository: ""
   # Default: the chart's appVersion. A change replaces every pod.
   tag: ""
   pullPolicy: IfNotPresent
@@ -59,6 +59,10 @@ service:
     limits: {memory: 4Gi}
   nodeSelector: {}
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  schedulerName: ""
+  podLabels: {}
 
 ingress:
   enabled: false
@@ -71,6 +75,8 @@ networkPolicy:
   enabled: true
   # NetworkPolicy peers that may reach the API, Prometheus among them. Default: all.
   apiFrom: []
+  # The addresses of machines whose workers have hostNetwork. No pod selector matches those.
+  nodeCidrs: []
 
 monitoring:
   serviceMonitor:
@@ -86,6 +92,9 @@ monitoring:
   labels: {}
 
 ray:
+  # Of the RayCluster, such as kueue.x-k8s.io/queue-name.
+  clusterLabels: {}
+  clusterAnnotations: {}
   autoscaling:
     # Without it, each group has minReplicas pods.
     enabled: true
@@ -111,6 +120,10 @@ ray:
       limits: {memory: 8Gi}
     nodeSelector: {}
     tolerations: []
+    affinity: {}
+    priorityClassName: ""
+    schedulerName: ""
+    podLabels: {}
 
 # A group takes from here each field that it does not set.
 workerDefaults:
@@ -136,13 +149,22 @@ workerDefaults:
   networkInterface: eth0
   # Resources of an RDMA device plugin, such as {rdma/ib: 1}.
   rdmaResources: {}
+  # Further resources, each both requested and a limit, such as {ephemeral-storage: 500Gi, hugepages-2Mi: 5Gi}.
+  extraResources: {}
+  # The machine's own network. It needs the privileged Pod Security Standard, and networkPolicy.nodeCidrs.
+  hostNetwork: false
   # NCCL's settings, for one.
   env: {}
   # Ray labels, which jobs may require and the autoscaler knows.
   labels: {}
   podAnnotations: {}
   nodeSelector: {}
+  # Beside those of the usual taints of GPU and spot machines.
   tolerations: []
+  affinity: {}
+  priorityClassName: ""
+  schedulerName: ""
+  podLabels: {}
 
 # Set a group to null to remove it.
 workerGroups:

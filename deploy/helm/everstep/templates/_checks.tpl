@@ -1,6 +1,13 @@
 {{/* The rules that span values, which the schema could not explain. */}}
 
 {{- define "everstep.check" -}}
+{{- if not .Values.image.repository }}
+{{- fail "image.repository is not set, and no image is published. Build docker/Dockerfile, push it to your registry, and name it." }}
+{{- end }}
+{{- $isElastic := eq (get .Values.ray.clusterAnnotations "kueue.x-k8s.io/elastic-job") "true" }}
+{{- if and (hasKey .Values.ray.clusterLabels "kueue.x-k8s.io/queue-name") .Values.ray.autoscaling.enabled (not $isElastic) }}
+{{- fail "Kueue refuses a RayCluster that autoscales, unless it is an elastic job. Turn ray.autoscaling.enabled off, or set kueue.x-k8s.io/elastic-job to \"true\" in ray.clusterAnnotations." }}
+{{- end }}
 {{- if gt (len (include "everstep.name" .)) 40 }}
 {{- fail (printf "The name %s has over 40 characters, which KubeRay would cut. Give the release a shorter one." (include "everstep.name" .)) }}
 {{- end }}
@@ -29,6 +36,14 @@
 {{- end }}
 {{- if ge (include "everstep.mebibytes" .sharedMemory | int) (include "everstep.mebibytes" .memory | int) }}
 {{- fail (printf "workerGroups.%s has sharedMemory %s, which must be less than its memory, %s." .name .sharedMemory .memory) }}
+{{- end }}
+{{- if and .hostNetwork (not .onePerMachine) }}
+{{- fail (printf "workerGroups.%s has hostNetwork, so two of its pods on a machine would want the same ports. Set onePerMachine." .name) }}
+{{- end }}
+{{- range $name := list "cpu" "memory" "nvidia.com/gpu" }}
+{{- if hasKey $.extraResources $name }}
+{{- fail (printf "workerGroups.%s has %s in extraResources. Set the group's cpus, memory or gpus instead." $.name $name) }}
+{{- end }}
 {{- end }}
 {{- if and .accelerator (not .gpus) }}
 {{- fail (printf "workerGroups.%s has the accelerator %s, but no gpus." .name .accelerator) }}

@@ -32,6 +32,16 @@ securityContext:
 {{- define "everstep.placement" -}}
 nodeSelector: {{ toJson .nodeSelector }}
 tolerations: {{ toJson .tolerations }}
+{{- range $field, $value := pick . "affinity" "priorityClassName" "schedulerName" }}
+{{- if $value }}
+{{ $field }}: {{ toJson $value }}
+{{- end }}
+{{- end }}
+{{- end }}
+
+{{/* Takes the root, a component and the values of its role. The chart's own labels win, as selectors need them. */}}
+{{- define "everstep.podLabels" -}}
+{{ merge (include "everstep.labelsOf" (initial .) | fromYaml) (last .).podLabels | toJson }}
 {{- end }}
 
 {{/* Takes the root and the role's own variables. */}}

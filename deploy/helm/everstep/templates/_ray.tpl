@@ -25,8 +25,7 @@ rayStartParams:
   no-monitor: "true"
 template:
   metadata:
-    labels:
-      {{- include "everstep.labelsOf" (list . "head") | nindent 6 }}
+    labels: {{ include "everstep.podLabels" (list . "head" $head) }}
     annotations:
       cluster-autoscaler.kubernetes.io/safe-to-evict: "false"
       karpenter.sh/do-not-disrupt: "true"

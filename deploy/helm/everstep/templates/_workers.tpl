@@ -4,19 +4,38 @@
 {{- mergeOverwrite $labels .labels | toJson }}
 {{- end }}
 
+{{/* Takes a group's values. */}}
+{{- define "everstep.usualTolerations" -}}
+{{- if .gpus }}
+- {key: nvidia.com/gpu, operator: Exists}
+- {key: sku, operator: Equal, value: gpu, effect: NoSchedule}
+{{- end }}
+{{- if .spot }}
+- {key: kubernetes.azure.com/scalesetpriority, operator: Equal, value: spot, effect: NoSchedule}
+- {key: cloud.google.com/gke-spot, operator: Exists, effect: NoSchedule}
+{{- end }}
+{{- end }}
+
 {{/* Takes the root, and a group's values with its defaults, its name and its replicas. */}}
 {{- define "everstep.workerGroup" -}}
 {{- $ := first . }}
 {{- $group := last . }}
 {{- $image := printf "%s:%s-%s" $.Values.image.repository (include "everstep.tag" $) (empty $group.gpus | ternary "cpu" "cuda") }}
-{{- $limits := merge (dict "memory" $group.memory) $group.rdmaResources }}
+{{- $limits := merge (dict "memory" $group.memory) $group.rdmaResources $group.extraResources }}
 {{- if $group.gpus }}
 {{- $_ := set $limits "nvidia.com/gpu" $group.gpus }}
-{{- $_ = set $group "tolerations" (append $group.tolerations (dict "key" "nvidia.com/gpu" "operator" "Exists" "effect" "NoSchedule")) }}
+{{- end }}
+{{- $_ := set $group "tolerations" (concat $group.tolerations (include "everstep.usualTolerations" $group | fromYamlArray) | default list) }}
+{{- if $group.onePerMachine }}
+{{- $affinity := deepCopy $group.affinity }}
+{{- $rule := "requiredDuringSchedulingIgnoredDuringExecution" }}
+{{- $workers := dict "matchLabels" (include "everstep.labelsOf" (list $ "worker") | fromYaml) }}
+{{- $terms := append (dig "podAntiAffinity" $rule list $affinity) (dict "topologyKey" "kubernetes.io/hostname" "labelSelector" $workers) }}
+{{- $_ = set $group "affinity" (mergeOverwrite $affinity (dict "podAntiAffinity" (dict $rule $terms))) }}
 {{- end }}
 {{- $env := dict "NCCL_SOCKET_IFNAME" $group.networkInterface "GLOO_SOCKET_IFNAME" $group.networkInterface "NCCL_DEBUG" "WARN" }}
 {{- /* SIGTERM comes after preStop, which has done the waiting. */}}
-{{- $_ := set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" "3" -}}
+{{- $_ = set $env "RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S" "3" -}}
 groupName: {{ quote $group.name }}
 replicas: {{ int $group.replicas }}
 minReplicas: {{ int $group.minReplicas }}
@@ -29,8 +48,7 @@ rayStartParams:
   labels-file: /tmp/node-labels.json
 template:
   metadata:
-    labels:
-      {{- include "everstep.labelsOf" (list $ "worker") | nindent 6 }}
+    labels: {{ include "everstep.podLabels" (list $ "worker" $group) }}
     annotations: {{ toJson $group.podAnnotations }}
   spec:
     {{- include "everstep.pod" $ | nindent 4 }}
@@ -42,14 +60,9 @@ template:
     runtimeClassName: {{ quote . }}
     {{- end }}
     terminationGracePeriodSeconds: {{ int $group.graceSeconds }}
-    {{- if $group.onePerMachine }}
-    affinity:
-      podAntiAffinity:
-        requiredDuringSchedulingIgnoredDuringExecution:
-          - topologyKey: kubernetes.io/hostname
-            labelSelector:
-              matchLabels:
-                {{- include "everstep.labelsOf" (list $ "worker") | nindent 16 }}
+    {{- if $group.hostNetwork }}
+    hostNetwork: true
+    dnsPolicy: ClusterFirstWithHostNet
     {{- end }}
     initContainers:
       - name: node-labels

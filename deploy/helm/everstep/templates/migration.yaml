@@ -11,8 +11,7 @@ spec:
   backoffLimit: 3
   template:
     metadata:
-      labels:
-        {{- include "everstep.labelsOf" (list . "migration") | nindent 8 }}
+      labels: {{ include "everstep.podLabels" (list . "migration" .Values.service) }}
     spec:
       {{- include "everstep.pod" . | nindent 6 }}
       {{- include "everstep.placement" .Values.service | nindent 6 }}

@@ -14,6 +14,9 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "everstep.labels" . | nindent 14 }}
+        {{- range .Values.networkPolicy.nodeCidrs }}
+        - ipBlock: {cidr: {{ quote . }}}
+        {{- end }}
 ---
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy

@@ -8,7 +8,10 @@
 apiVersion: ray.io/v1
 kind: RayCluster
 metadata:
-  {{- include "everstep.metadata" (list . "") | nindent 2 }}
+  {{- $metadata := include "everstep.metadata" (list . "") | fromYaml }}
+  {{- $_ := merge $metadata.labels .Values.ray.clusterLabels }}
+  {{- with .Values.ray.clusterAnnotations }}{{ $_ = set $metadata "annotations" . }}{{ end }}
+  {{- toYaml $metadata | nindent 2 }}
 spec:
   rayVersion: {{ index .Chart.Annotations "everstep.io/ray-version" | quote }}
   authOptions:
@@ -22,6 +25,11 @@ spec:
     version: v2
     idleTimeoutSeconds: {{ int .Values.ray.autoscaling.idleSeconds }}
     {{- include "everstep.container" . | nindent 4 }}
+    # The sidecar has none of the head's variables, and the image has no account for another userId.
+    env:
+      - {name: HOME, value: /home/everstep}
+      - {name: USER, value: everstep}
+      - {name: RAY_USAGE_STATS_ENABLED, value: "0"}
     volumeMounts:
       - {name: tmp, mountPath: /tmp}
       - {name: home, mountPath: /home/everstep}
@@ -35,6 +43,9 @@ spec:
     {{- range $field, $value := $own }}{{ $_ := set $group $field $value }}{{ end }}
     {{- $_ := set $group "name" $name }}
     {{- include "everstep.checkGroup" $group }}
+    {{- if and $group.hostNetwork $.Values.networkPolicy.enabled (not $.Values.networkPolicy.nodeCidrs) }}
+    {{- fail (printf "workerGroups.%s has hostNetwork, so the NetworkPolicy would keep it from the head. Set networkPolicy.nodeCidrs." $name) }}
+    {{- end }}
     {{- $_ = set $group "replicas" (get $live $name | default 0 | max $group.minReplicas | min $group.maxReplicas) }}
     - {{ include "everstep.workerGroup" (list $ $group) | indent 6 | trim }}
     {{- end }}

@@ -35,8 +35,7 @@ spec:
       {{- include "everstep.labelsOf" (list . "service") | nindent 6 }}
   template:
     metadata:
-      labels:
-        {{- include "everstep.labelsOf" (list . "service") | nindent 8 }}
+      labels: {{ include "everstep.podLabels" (list . "service" $service) }}
     spec:
       {{- include "everstep.pod" . | nindent 6 }}
       {{- include "everstep.placement" $service | nindent 6 }}

@@ -1,0 +1,76 @@
+"""Ends one trainer just before the kernel would end its whole container, and with it the agent and the snapshots."""
+
+import contextlib
+import functools
+import os
+import signal
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from everstep.workers.processes.cgroups import MemoryGroup, memory_groups, read_figure
+
+VOLUNTEER = 1000  # the `oom_score_adj` of trainers
+_MARGIN_SHARE, _LEAST_MARGIN_BYTES, _MOST_MARGIN_BYTES = 0.02, 64 << 20, 4 << 30
+_FASTEST_GROWTH_BYTES_A_SECOND = 20 << 30
+_SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.0
+
+
+class MemoryGuard:
+    def __init__(self, group: MemoryGroup) -> None:
+        self._group = group
+        self._kills, self._last_victim = 0, 0
+        self._lock = threading.Lock()
+
+    @property
+    def kills(self) -> int:
+        with self._lock:  # whoever sees the count rise also sees the signal pending
+            return self._kills
+
+    def keep_watch(self) -> None:
+        while True:
+            time.sleep(self.check())
+
+    def check(self) -> float:
+        """Returns the seconds until it must look again."""
+        limit, available = self._group.limit_bytes, self._group.available_bytes()
+        if limit is None or available is None:
+            return _LONGEST_PAUSE_SECONDS
+        room_bytes = available - min(_MOST_MARGIN_BYTES, max(_LEAST_MARGIN_BYTES, limit * _MARGIN_SHARE))
+        if room_bytes < 0:
+            self._end_largest()
+        else:
+            self._last_victim = 0
+        return min(_LONGEST_PAUSE_SECONDS, max(_SHORTEST_PAUSE_SECONDS, room_bytes / _FASTEST_GROWTH_BYTES_A_SECOND))
+
+    def _end_largest(self) -> None:
+        """The agent of each job on the node picks the same process, and only the one that owns it acts."""
+        pids = self._group.pids()
+        volunteers = [pid for pid in pids if read_figure(Path(f"/proc/{pid}/oom_score_adj")) == VOLUNTEER]
+        if not volunteers or self._last_victim in pids:  # which is still giving its memory back
+            return
+        largest = max(volunteers, key=lambda pid: read_figure(Path(f"/proc/{pid}/status"), "RssAnon") or 0)
+        self._last_victim = largest
+        with contextlib.suppress(psutil.Error, ProcessLookupError), self._lock:
+            if psutil.Process() in psutil.Process(largest).parents():
+                os.kill(largest, signal.SIGKILL)
+                self._kills += 1
+
+
+_guards: list[MemoryGuard] = []
+
+
+@functools.cache
+def guard_descendants() -> None:
+    """It does nothing where the kernel ends one process at a time."""
+    groups = memory_groups()
+    for group in groups if any(group.kills_all_at_once for group in groups) else ():
+        if group.limit_bytes:
+            _guards.append(guard := MemoryGuard(group))
+            threading.Thread(target=guard.keep_watch, name="memory guard", daemon=True).start()
+
+
+def count_kills() -> int:
+    return sum(guard.kills for guard in _guards)
