@@ -18,6 +18,7 @@ from everstep.service.spec.data_sources import TRAIN, Entry, read_template, temp
 from everstep.service.spec.loading import load_document, parse_spec
 from everstep.service.spec.schema import JobSpec, Waits
 from everstep.service.spec.sections import DataSpec
+from everstep.service.spec.updates import split_settings
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.file_formats import index_name, paired
@@ -83,12 +84,13 @@ def settings_for_service(
     service: Transport, spec: JobSpec, settings: Mapping[str, Any], folder: Path, on_progress: OnProgress | None = None
 ) -> dict[str, Any]:
     """The `set` of a change to the job with that spec. Relative paths start at `folder`."""
-    checked = checked_settings(spec, settings, folder)
+    steering, others = split_settings(settings)
+    checked = checked_settings(spec, steering, folder) if steering else {}
     if TRAIN in checked:
         uploader = _Uploader(service, on_progress or (lambda *_: None))
         data = DataSpec(train=checked[TRAIN])
         checked[TRAIN] = with_paths(data, functools.partial(_path_there, spec, service, uploader))["train"]
-    return checked
+    return checked | others
 
 
 def _code_files(workdir: str | None) -> dict[str, Path]:

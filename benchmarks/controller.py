@@ -126,7 +126,7 @@ class Cluster:
         self.work_at_step, self.waits_at_step, self._waits = {}, {}, 0
         self.controller = self.work_at_crash = self.recovery_seconds = None
 
-    def start(self, node):
+    def start(self, node, config):
         self._last_agent = Agent(self)
         return self._last_agent
 

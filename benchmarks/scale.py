@@ -27,7 +27,7 @@ from benchmarks import plain_runs
 from benchmarks.simulation import LLAMA_405B
 from everstep.service.controller.actor import OBJECTS_BETWEEN_COLLECTIONS
 from everstep.service.controller.generation import Generation
-from everstep.service.controller.messages import ControllerSettings
+from everstep.service.controller.messages import Policy
 from everstep.service.controller.ray_agents import RayAgents
 from everstep.service.controller.safeguards import choose_safeguards
 from everstep.service.planner.search import Plan
@@ -162,7 +162,7 @@ def launch(config, before, after):
     plan = Plan(after, nodes[: after.devices // NODE_RANKS])
     with mock.patch("ray.put", send), counting() as counts:
         generation = Generation(2, plan, choose_source(inventories, None, lambda _: True, 0, True), config, 0, time)
-        safeguards = choose_safeguards(ControllerSettings("job", 1, config, ""), config, plan, inventories)
+        safeguards = choose_safeguards(Policy(), config, plan, inventories)
         launches = generation.launches(*safeguards, inventories, 0)
         for arguments in launches.values():
             agents.call(agent, "launch", 1, *arguments)

@@ -26,11 +26,13 @@ def update(
     settings: Annotated[
         list[str] | None, typer.Option("--set", metavar="FIELD=VALUE", help="Such as train.lr=1e-4.")
     ] = None,
-    at_step: Annotated[int | None, typer.Option(min=1, help="By default the next that has not been made.")] = None,
+    at_step: Annotated[
+        int | None, typer.Option(min=1, help="By default the first that the trainers can take it at.")
+    ] = None,
     unskip: Unskipped = None,
     as_json: AsJson = False,
 ) -> None:
-    """Change the rate, optimizer settings, length, batch size or mixture of a job, from some step on."""
+    """Change a job from some step on: its rate, length, data, priority, or any field that a resume may change."""
     from everstep.api.cli.display import showing_transfers
     from everstep.service.spec.documents import parse_value
 

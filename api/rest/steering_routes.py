@@ -23,7 +23,7 @@ Unskipped = Annotated[
 
 class Update(BaseModel, extra="forbid"):
     set: Annotated[dict[str, Any], Field(description='Such as {"train.lr": 1e-4}.')] = {}
-    at_step: Annotated[Count | None, Field(description="By default the next that has not been made.")] = None
+    at_step: Annotated[Count | None, Field(description="By default the first that can still change.")] = None
     unskip: Unskipped = []
 
 
@@ -42,7 +42,7 @@ def steering_routes(jobs: Jobs) -> APIRouter:
 
     @router.post("/update", openapi_extra=takes(Update, or_yaml=True))
     def update_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
-        """Adds an entry to the spec's `changes`. The event `updated` follows, or `refused`."""
+        """Changes any field that a resume may change. The event `updated` follows, or `refused`."""
         asked = read_json_or_yaml(body, Update)
         return job_answer(steering.update(jobs, job_id, asked.set, asked.at_step, caller, asked.unskip), caller)
 

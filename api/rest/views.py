@@ -1,6 +1,7 @@
 """Makes the API's answers from the service's values, and pages them."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
@@ -8,7 +9,13 @@ from pydantic_core import to_jsonable_python as plain
 
 from everstep.api import answers
 from everstep.service.domain.job_state import JobState
-from everstep.service.domain.privacy import before_details, public_event, public_reason, without_commands
+from everstep.service.domain.privacy import (
+    before_details,
+    public_event,
+    public_reason,
+    public_settings,
+    without_commands,
+)
 from everstep.service.domain.users import User
 from everstep.service.operations.nodes import NodeStanding
 from everstep.service.scheduler.restrictions import Bar
@@ -56,7 +63,7 @@ def job_answer(job: Job, caller: User) -> answers.Job:
         recovery_seconds=job.tally.recovery_seconds,
         faults=job.tally.faults,
         checkpoint=plain(job.tally.checkpoint),
-        acts=plain(job.acts),
+        acts=[plain(replace(one, settings=one.settings and public_settings(one.settings))) for one in job.acts],
         run_id=job.run_id,
         taken_over_by=job.taken_over_by,
     )

@@ -11,7 +11,7 @@ from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
-from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
 from everstep.workers.state.pins import pruning
@@ -30,7 +30,7 @@ class CheckpointCommitter:
     ) -> None:
         self._config = config
         self._output, self._export_model = runtime.output, runtime.export_model
-        self._retention = retention
+        self.retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
         self._generations = generations
         self._journal = journal
@@ -38,6 +38,8 @@ class CheckpointCommitter:
         self._inherited, self._last_inherited_generation = set(self._committed), generations.newest
         self._parts: dict[CheckpointId, dict[str, CheckpointPart]] = {}  # by the name of the index
         self._commits: list[tuple[int, Future[None]]] = []
+        self._milestones: frozenset[SnapshotId] = frozenset()  # that trainers have reached
+        self._damaged: set[CheckpointId] = set()
         self._looked_at: CheckpointId | None = None
         self._thread = runtime.new_worker("committer")
         self._lock = threading.RLock()
@@ -57,6 +59,15 @@ class CheckpointCommitter:
     def newest_step(self) -> int:
         return newest.step if (newest := self.newest) else 0
 
+    @property
+    def owed_milestone(self) -> int | None:
+        """Holds the step of the first milestone that is not committed. No later step is committed before it."""
+        owed = (one for one in self._milestones if self._generations.counts(one.generation, one.step))
+        return min((one.step for one in owed if one.step > self.newest_step), default=None)
+
+    def note_milestone(self, taken: SnapshotId) -> None:
+        self._milestones = frozenset(one for one in (*self._milestones, taken) if one.step > self.newest_step)
+
     def has_checkpoint_until(self, step: int) -> bool:
         return any(found.step <= step for found in self._usable())
 
@@ -70,7 +81,7 @@ class CheckpointCommitter:
             try:
                 CheckpointFiles(self._output, checkpoint).check_present()
             except DamagedStateError as error:
-                self.mark_damaged(checkpoint, str(error))
+                self._give_up(checkpoint, str(error))
                 return False
             self._looked_at = checkpoint
         return True
@@ -80,7 +91,7 @@ class CheckpointCommitter:
         self._generations.check_current()
         if (manifest := CheckpointFiles(self._output, checkpoint).manifest).exists():
             return True
-        self.mark_damaged(checkpoint, f"{manifest} is missing")
+        self._give_up(checkpoint, f"{manifest} is missing")
         return False
 
     def saved_step(self) -> int | None:
@@ -117,6 +128,7 @@ class CheckpointCommitter:
     def mark_damaged(self, checkpoint: CheckpointId, problem: str) -> None:
         with self._lock:
             self._committed = [other for other in self._committed if other != checkpoint]
+        self._damaged.add(checkpoint)
         self.damage.append(problem)
         message = f"The checkpoint of step {checkpoint.step} is damaged and is skipped: {problem}."
         self._journal.event("checkpoint_damaged", checkpoint.step, message)
@@ -128,6 +140,16 @@ class CheckpointCommitter:
         """Waits for the commits and the export that are under way."""
         self._thread.submit(lambda: None).result()
 
+    def _give_up(self, checkpoint: CheckpointId, problem: str) -> None:
+        """A predecessor that woke before this controller's first claim may have pruned it for a later one."""
+        listed = list_checkpoints(self._output, self._generations)
+        if listed and checkpoint not in listed and listed[-1] > checkpoint and listed[-1] not in self._damaged:
+            with self._lock:
+                self._committed = [found for found in listed if found not in self._damaged]
+            self._inherited.update(listed)
+        else:
+            self.mark_damaged(checkpoint, problem)
+
     def _note_error(self, commit: Future[None]) -> None:
         self.error = self.error or commit.exception()
 
@@ -136,6 +158,8 @@ class CheckpointCommitter:
 
     def _commit(self, checkpoint: CheckpointId, parts: list[CheckpointPart]) -> None:
         if checkpoint.step <= self.newest_step or not self._generations.counts(checkpoint.generation, checkpoint.step):
+            return
+        if checkpoint.step > (self.owed_milestone or checkpoint.step):
             return
         files = CheckpointFiles(self._output, checkpoint)
         try:
@@ -171,7 +195,7 @@ class CheckpointCommitter:
             if not (usable := self._usable()):
                 return
             ages = {found.step: self._committed_at(found) - self._generations.began_at for found in usable}
-            worthy = steps_to_keep(ages, self._retention, self.verified_step) | self.needed_steps
+            worthy = steps_to_keep(ages, self.retention, self.verified_step) | self.needed_steps
             self._generations.check_current()
             with pruning(self._output, [found for found in usable if found.step not in worthy]) as doomed:
                 with self._lock:

@@ -2,9 +2,11 @@
 
 import contextlib
 import dataclasses
+import functools
 import traceback
 from collections.abc import Callable
 
+from everstep.service.controller.amender import Amender
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.device_health import DeviceHealth
 from everstep.service.controller.fault_handler import FaultHandler
@@ -12,7 +14,8 @@ from everstep.service.controller.final_save import FinalSave
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import JobLog, Journal, journal_path
-from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, StatusReport
+from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, Policy, StatusReport
+from everstep.service.controller.milestones import answer_milestones
 from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.output_watch import WatchedGenerations
 from everstep.service.controller.placement import Placement
@@ -25,20 +28,21 @@ from everstep.service.controller.spike_handler import SpikeHandler
 from everstep.service.controller.standbys import Standbys
 from everstep.service.controller.states import LISTEN_SECONDS, TRANSITIONS, State
 from everstep.service.controller.status_recorder import StatusRecorder
-from everstep.service.domain.events import Cause
+from everstep.service.controller.stored_run import StoredRun
+from everstep.service.domain.events import Cause, change_the_run
 from everstep.service.domain.job_state import DesiredState, JobState
 from everstep.service.health.diagnosis import WRONG_RESULTS, Diagnosis, Distrust, diagnose_gpu
 from everstep.service.planner.search import NoLayoutError, Plan
-from everstep.service.recovery.cadence import RetentionPolicy, checkpoint_interval_seconds
+from everstep.service.recovery.cadence import checkpoint_interval_seconds
 from everstep.service.recovery.policy import RESUME_STARTS_OVER, why_state_cannot_follow
 from everstep.service.recovery.sources import Source
 from everstep.service.scheduler.allocation import devices_of
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.gpu_reports import GpuReport
-from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import (
     PROTOCOL,
+    ChangeHeard,
     CheckpointFailure,
     CheckpointPart,
     Evaluation,
@@ -59,7 +63,8 @@ from everstep.workers.contract.reports import (
     WorkerFailed,
     WorkerStarted,
 )
-from everstep.workers.records.run_record import require_config
+from everstep.workers.contract.snapshots import SnapshotId
+from everstep.workers.records.run_record import RunRecord, require_any_record
 from everstep.workers.storage.generations import SupersededError
 
 _MAX_ENTRIES_A_REPORT = 5000
@@ -71,34 +76,32 @@ class Controller:
         self.state = State.TAKING_OVER if settings.replaces_lost_controller else State.WAITING
         self._settings = settings
         self._output, self._clock = output, clock = runtime.output, runtime.clock
-        config = require_config(output)  # an earlier controller may have skipped a batch
+        record = require_any_record(output)  # an earlier controller may have changed it
+        config, policy = record.config, settings.policy
         self._output_lock = runtime.lock_output(output)
         self._generations = generations = WatchedGenerations(output, config.run_id)
         self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
-        rolls_back = settings.on_spike == "rollback"
-        retention = RetentionPolicy(settings.checkpoints_kept, settings.milestone_every_steps, rolls_back)
-        self._committer = committer = CheckpointCommitter(runtime, config, retention, generations, journal)
-        self._recorder = recorder = StatusRecorder(
-            runtime, config, settings, journal, generations, committer.newest_step
-        )
+        self._run = run = StoredRun(record, output, generations)
+        self._committer = committer = CheckpointCommitter(runtime, config, policy.retention, generations, journal)
+        self._recorder = recorder = StatusRecorder(runtime, run, settings, journal, generations, committer.newest_step)
         self._log = JobLog(journal, recorder.status.log_bytes, lambda total: recorder.update(log_bytes=total))
         self._fleet = Fleet(agents, clock, settings.epoch)
-        self._monitor = Monitor(self._fleet, clock, settings.hang_timeout_seconds)
+        self._monitor = Monitor(self._fleet, clock, policy.hang_timeout_seconds)
         self._final_save = FinalSave(self._fleet, committer, runtime)
-        self._sources = sources = SourceSelector(config, output, committer, generations, recorder)
+        self._sources = sources = SourceSelector(run, committer, generations, recorder)
         self._restarts = RestartGuard(settings, output, recorder)
         self._placement = placement = Placement(directives, clock, self._restarts.sized)
         self._unhalted = settings.inherited_devices
         placement.in_use |= settings.inherited_devices - devices_of(directives.spares)
         self._device_health = DeviceHealth(placement, recorder, journal, clock)
-        self._faults = FaultHandler(sources, placement, self._device_health, recorder, clock, settings.skips_non_finite)
+        self._faults = FaultHandler(sources, placement, self._device_health, recorder, clock, policy.skips_non_finite)
         self._standbys = Standbys(self._fleet, placement, recorder, runtime, settings.epoch)
         self._requests = Requests(self._fleet, committer, journal)
-        self._spikes = SpikeHandler(settings.on_spike, settings.max_rollbacks, output, sources, journal)
+        self._spikes = SpikeHandler(policy, output, sources, journal)
+        self._amender = Amender(run, self._fleet, recorder, self._follow)
         self._source: Source | None = None  # which PLANNING hands to LAUNCHING or FINISHING
         self._diagnosis: Diagnosis | None = None  # which RECOVERING acts on
         self._generation: Generation | None = None
-        self._protection = Protection()  # of that generation
         self._inventories: dict[str, Inventory] = {}
         self._may_be_in_memory = settings.replaces_lost_controller
         self._awaited = self._placement.granted_nodes  # a generation waits for these, and for no newcomer
@@ -122,7 +125,11 @@ class Controller:
         told = tuple(entries[:_MAX_ENTRIES_A_REPORT])
         slowdowns = tuple(self._placement.slowdowns.items())
         suspends_itself = self._suspends_itself or bool(self._spikes.suspension)
-        return StatusReport(status, told, in_use, self._unreachable, slowdowns, suspends_itself, crash, self._unhalted)
+        record = stored if change_the_run(told) and isinstance(stored := self._run.stored, RunRecord) else None
+        of_devices = in_use, self._unreachable, slowdowns
+        return StatusReport(
+            status, told, *of_devices, suspends_itself, crash, self._unhalted, self._amender.missed, record
+        )
 
     def await_event(self) -> None:
         """Blocks until the journal has a new event, so that the service need not poll often."""
@@ -171,6 +178,15 @@ class Controller:
         self._standbys.keep(self._generation)
         self._requests.run(self._placement.directives.operations, self._generation, self._recorder.status.step)
         self._recorder.scores(self._placement.directives.scores)
+        training = self._generation if self.state is State.TRAINING else None
+        self._amender.run(self._placement.directives, training, self._generation)
+
+    def _follow(self, policy: Policy, is_rollback: bool) -> None:
+        self._settings = dataclasses.replace(self._settings, policy=policy)
+        self._committer.retention, self._faults.skips_non_finite = policy.retention, policy.skips_non_finite
+        self._monitor.hang_timeout_seconds = policy.hang_timeout_seconds
+        self._spikes.follow(policy)
+        self._spikes.accepted_batch *= not is_rollback
 
     def _report_crash(self, error: Exception) -> None:
         """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
@@ -203,7 +219,7 @@ class Controller:
 
     def _keep_agents(self) -> None:
         in_use = self._placement.nodes_in_use
-        self._fleet.keep(self._placement.held, also=in_use | self._inherited)
+        self._fleet.keep(self._placement.held, in_use | self._inherited, self._run.config)
         self._monitor.links.readmit()
         warm = {node.id for node in self._placement.directives.spares} & self._fleet.ready
         self._recorder.update(spares=tuple(sorted(warm - in_use)))
@@ -218,7 +234,7 @@ class Controller:
             self._device_health.find_stragglers(generation)
         must_stop = desired is not DesiredState.RUN or self._faults.failure
         has_lost_output = self._generations.is_deleted and self._restarts.needs_output
-        if generation.has_finished or desired is DesiredState.CANCEL or has_lost_output:
+        if generation.has_finished or desired is DesiredState.CANCEL or has_lost_output or self._amender.rollback:
             self._has_code_succeeded = generation.has_succeeded
             return State.HALTING
         if self._restarts.history.rank_state_devices not in (0, generation.plan.layout.devices):
@@ -230,18 +246,19 @@ class Controller:
             return State.RECOVERING
         if must_stop and not generation.is_ready:
             return State.HALTING
-        stops_at_once = must_stop or self._would_pass_needed_step(generation)
+        saves_milestones = answer_milestones(generation, self._committer, self._fleet)
+        stops_at_once = must_stop or not saves_milestones or self._would_pass_needed_step(generation)
         must_leave = self._handle_preemptions(generation) or stops_at_once or self._should_move(generation)
         if must_leave and (stops_at_once or not self._is_preparing(generation)):
             return self._stop(generation)
         if self._is_checkpoint_due(generation):
             self._checkpoint_asked_at = self._clock.monotonic()
-            self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
+            self._fleet.signal(generation.node_ids[:1], Signal.CHECKPOINT)
         return State.PREPARING if must_leave else State.TRAINING if generation.is_ready else State.STARTING
 
     def _would_pass_needed_step(self, generation: Generation) -> bool:
         """Trainers learn at their launch where to stop, so they are launched again for a step that is new."""
-        new = (step for step in self._placement.directives.needed_steps if not self._protection.is_milestone(step))
+        new = (step for step in self._placement.directives.needed_steps if not generation.protection.is_milestone(step))
         return generation.is_ready and not generation.runs_own_code and any(step > generation.step for step in new)
 
     def _is_preparing(self, generation: Generation) -> bool:
@@ -253,7 +270,7 @@ class Controller:
         return bool(generation.under_notice)
 
     def _should_move(self, generation: Generation) -> bool:
-        if isinstance(config := self._sources.config, RunConfig):
+        if isinstance(config := self._run.config, RunConfig):
             steps_left = config.train.steps - generation.step
             self._placement.note_steps(generation.plan.layout, generation.step_seconds, steps_left)
         if self.state in (State.PREPARING, State.STOPPING) or self._placement.should_share_rows_anew(generation.plan):
@@ -276,6 +293,7 @@ class Controller:
         if self._generations.is_deleted:
             reason = f"Its output {self._output.root} was deleted, so no step is saved."
             return self._end(JobState.FAILED, f"{reason} Submit the spec again to train from the first step.")
+        self._amender.roll_back()
         source = self._source = self._choose_source()
         if source is None:
             return State.WAITING
@@ -285,6 +303,10 @@ class Controller:
         if self._committer.damage and source.state is None:
             advice = f"Restore the file, or remove {self._output.checkpoints} to train again from the first step."
             return self._end(JobState.FAILED, f"Every checkpoint is damaged: {self._committer.damage[-1]}. {advice}")
+        is_given_up = self._faults.failure and self._final_save.problem
+        if source.step == self._committer.owed_milestone and not is_given_up:
+            self._final_save.save(source)
+            return self._keep_saving()
         if self._faults.failure or desired is not DesiredState.RUN or self._is_complete(source):
             return State.FINISHING
         if mismatch := why_state_cannot_follow(self._placement.demand, self._restarts.history):
@@ -292,8 +314,10 @@ class Controller:
                 return State.SAVING
             self._suspends_itself = True
             return self._end(JobState.SUSPENDED, mismatch)
-        if self._must_save_milestone(source):
+        if source.step in self._placement.directives.needed_steps and not self._final_save.save(source):
             return self._keep_saving()
+        if self._amender.awaits_new_demand(self._placement.directives):
+            return State.WAITING
         may_launch = self._awaited <= self._fleet.ready and self._clock.monotonic() >= self._faults.restart_at
         return State.LAUNCHING if may_launch else State.WAITING
 
@@ -311,13 +335,8 @@ class Controller:
             self._recorder.waiting(f"It waits for its output folder: {self._final_save.problem}.")
         return State.SAVING
 
-    def _must_save_milestone(self, source: Source) -> bool:
-        every = self._settings.milestone_every_steps
-        is_due = source.step in self._placement.directives.needed_steps or bool(every and source.step % every == 0)
-        return is_due and not self._final_save.save(source)
-
     def _is_complete(self, source: Source) -> bool:
-        config = self._sources.config
+        config = self._run.config
         return source.step >= config.train.steps if isinstance(config, RunConfig) else self._has_code_succeeded
 
     def _listen(self, timeout_seconds: float) -> None:
@@ -378,7 +397,10 @@ class Controller:
         if isinstance(message, Evaluation):
             self._recorder.evaluation(message)
         elif generation and isinstance(message, Spike):
-            self._spikes.handle(message)
+            may_go_on = not self._amender.has_change_under_way(generation, message.step)
+            self._spikes.handle(message, functools.partial(self._fleet.signal, generation.node_ids), may_go_on)
+        elif isinstance(message, ChangeHeard):
+            self._amender.hear(message)
         elif isinstance(message, Recomputed):
             self._recorder.recomputed(message)
         elif generation and isinstance(message, StagedCopies):
@@ -389,8 +411,11 @@ class Controller:
             self._restarts.hear(message)
         elif generation and isinstance(message, WorkerStarted | WorkerFailed):
             self._recorder.worker_news(message)
-        elif isinstance(message, StepRecord) and self._recorder.step(message, generation):
-            self._faults.note_progress(generation)
+        elif isinstance(message, StepRecord):
+            if message.milestone:
+                self._committer.note_milestone(SnapshotId(message.generation, message.step))
+            if self._recorder.step(message, generation):
+                self._faults.note_progress(generation)
 
     def _recover(self) -> State:
         generation, noticed_at = self._generation, self._clock.time()
@@ -410,7 +435,7 @@ class Controller:
             self._recorder.trained_until(self._clock.time())
         if self.state is not State.STOPPING:
             told = generation.node_ids if generation.runs_own_code else generation.node_ids[:1]
-            self._fleet.call("signal", {node_id: [Signal.STOP] for node_id in told})
+            self._fleet.signal(told, Signal.STOP)
         return State.STOPPING
 
     def _halt_generation(self) -> State:
@@ -423,6 +448,8 @@ class Controller:
         return State.PLANNING
 
     def _halt(self) -> None:
+        if self._generation:
+            self._generation.is_halted = True
         self._inventories = self._fleet.halt()
         self._listen(0)
         if self._inherited <= self._inventories.keys():
@@ -444,7 +471,7 @@ class Controller:
 
     def _awaits_old_trainers(self) -> bool:
         """An upgrade is no fault, so an earlier release's trainers may finish their step and its snapshot."""
-        reports = self._fleet.reports if isinstance(self._sources.config, RunConfig) else {}
+        reports = self._fleet.reports if isinstance(self._run.config, RunConfig) else {}
         busy = [
             node_id
             for node_id, report in reports.items()
@@ -452,11 +479,11 @@ class Controller:
         ]
         if busy and self._old_trainers_end_by is None:
             self._old_trainers_end_by = self._clock.monotonic() + _LAST_STEP_SECONDS
-            self._fleet.call("signal", {node_id: [Signal.STOP] for node_id in busy})
+            self._fleet.signal(busy, Signal.STOP)
         return bool(busy) and self._clock.monotonic() < (self._old_trainers_end_by or 0)
 
     def _is_checkpoint_due(self, generation: Generation) -> bool:
-        if self._settings.checkpoint_every_steps or not generation.is_ready:
+        if self._settings.policy.checkpoint_every_steps or not generation.is_ready:
             return False
         devices, seconds_run = generation.plan.layout.devices, self._clock.time() - self._began_at
         interval = checkpoint_interval_seconds(
@@ -487,27 +514,26 @@ class Controller:
         return State.STARTING if self._generation else State.WAITING
 
     def _launch(self, chosen: Plan, source: Source) -> None:
-        every = self._settings.checkpoint_every_steps
+        every = self._settings.policy.checkpoint_every_steps
         self._journal.flush_steps()  # the nodes that could report them again may not be in the next generation
         self._generations.check_current()
-        with self._restarts.starting(self._sources.config, chosen.layout.devices) as config:
+        with self._restarts.starting(self._run.config, chosen.layout.devices) as config:
             number = self._generations.claim(source.step)
         generation = Generation(number, chosen, source, config, self._recorder.faults, self._clock)
         if every and source.step % every == 0:
             self._final_save.save(source)
-        protection, node_protections = choose_safeguards(self._settings, config, chosen, self._inventories)
-        protection = self._protection = dataclasses.replace(
+        protection, node_protections = choose_safeguards(self._settings.policy, config, chosen, self._inventories)
+        generation.protection = dataclasses.replace(
             protection,
             needed_steps=tuple(sorted(self._placement.directives.needed_steps)),
-            stops_at_spikes=self._spikes.stops_trainers,
             accepted_spike=self._spikes.accepted_batch,
             replays_until_step=self._faults.replays_until_step(chosen, source.step),
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
-        self._recorder.launched(generation, protection)
+        self._recorder.launched(generation)
         prepared, verified_step = self._standbys.hand_over(chosen, self._inventories), self._recorder.verified_step
         launches = generation.launches(
-            protection, node_protections, self._inventories, verified_step, prepared, self._settings.norms_every_steps
+            node_protections, self._inventories, verified_step, prepared, self._settings.policy.norms_every_steps
         )
         self._recorder.update(workers=generation.workers(self._fleet.call("launch", launches)))
 

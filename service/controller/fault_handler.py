@@ -33,7 +33,7 @@ class FaultHandler:
     ) -> None:
         self._sources, self._placement, self._device_health = sources, placement, device_health
         self._recorder, self._clock = recorder, clock
-        self._skips_non_finite = skips_non_finite
+        self.skips_non_finite = skips_non_finite
         self._streak: list[Diagnosis] = []
         self._node_losses = Absences()
         self.trained_on: Devices = frozenset()
@@ -87,7 +87,7 @@ class FaultHandler:
         ):
             self._streak = [earlier for earlier in self._streak if may_be_same_bug(earlier, fault)]
         self._streak.append(fault)
-        decision = decide(self._streak, self._skips_non_finite)
+        decision = decide(self._streak, self.skips_non_finite)
         if isinstance(decision, Fail):
             self.fail(decision.reason)
             return

@@ -9,6 +9,8 @@ from typing import Any
 from everstep.service.controller.runtime import AgentError, Agents, Clock
 from everstep.service.health.limits import Absences, find_silent
 from everstep.service.planner.hardware import Node
+from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import AgentReport, Evaluation, Inventory, Message, RankProgress, StepRecord
 
 _CALL_SECONDS = 90.0
@@ -79,14 +81,14 @@ class Fleet:
     def heard_since(self, node_ids: Collection[str], moment: float) -> bool:
         return all(node_id in self._members and self._members[node_id].heard_at > moment for node_id in node_ids)
 
-    def keep(self, granted: Sequence[Node], also: Collection[str]) -> None:
+    def keep(self, granted: Sequence[Node], also: Collection[str], config: AnyConfig) -> None:
         """Starts an agent on each granted node, and ends the agents of nodes that are on neither list."""
         for node_id in sorted(self._members.keys() - {node.id for node in granted} - set(also)):
             self._agents.kill(self._members.pop(node_id).agent)
             self._progress.clear()
         for node in granted:
             if node.id not in self._members and self.absences.may_return(node.id, self._clock.monotonic()):
-                self._members[node.id] = _Member(self._agents.start(node), self._clock.monotonic())
+                self._members[node.id] = _Member(self._agents.start(node, config), self._clock.monotonic())
 
     def adopt(self) -> set[str]:
         """Takes over an earlier controller's agents. One on a node that the job is leaving may hold its state."""
@@ -137,6 +139,9 @@ class Fleet:
                 self._lose(node_id, f"its agent did not finish `{method}` in {timeout_seconds:g} s")
             pending = {answer: node_id for answer, node_id in pending.items() if node_id in self._members}
         return {node_id: result for node_id, result in results.items() if node_id in self._members}
+
+    def signal(self, node_ids: Collection[str], signal: Signal) -> None:
+        self.call("signal", dict.fromkeys(node_ids, (signal,)))
 
     def halt(self) -> dict[str, Inventory]:
         """Ends all trainers. Their last messages come with the next `listen`."""

@@ -43,7 +43,9 @@ class Generation:
         self.first_step_seconds = 0.0
         self.step_seconds: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self.first_error_at: float | None = None
-        self.is_ready = False
+        self.is_ready = self.is_halted = self.has_failed_milestone = False
+        self.protection = Protection()
+        self.milestones: list[int] = []  # that the trainers have gone past, and still keep
         self.under_notice: set[str] = set()
         on_gpu = plan.nodes[0].gpu_memory_bytes is not None
         self.runs_own_code = isinstance(config, CodeConfig)
@@ -89,6 +91,7 @@ class Generation:
             if message.step <= self.step:  # another node has told it
                 return
             self.step = message.step
+            self.milestones += [message.step] if message.milestone and self.protection.goes_past_milestones else []
             if self.start_seconds is None:
                 self.start_seconds = self._clock.monotonic() - self.launched_at
                 self.first_step_seconds = message.seconds
@@ -130,7 +133,6 @@ class Generation:
 
     def launches(
         self,
-        protection: Protection,
         node_protections: Mapping[str, NodeProtection],
         inventories: Mapping[str, Inventory],
         verified_step: int,
@@ -140,7 +142,7 @@ class Generation:
         """Returns the arguments of each agent's `launch`, by node."""
         if isinstance(self.source.state, SnapshotSource):
             self._snapshot_holders = {inventory.transfer: node_id for node_id, inventory in inventories.items()}
-        assignments = self.plan.assignments()
+        assignments, protection = self.plan.assignments(), self.protection
         launch = Launch(
             config=self._config,
             generation=self.number,

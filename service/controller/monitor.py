@@ -23,7 +23,7 @@ _POLL_SECONDS = 1  # an answer that comes sooner than this after an error may ha
 class Monitor:
     def __init__(self, fleet: Fleet, clock: Clock, hang_timeout_seconds: float | None) -> None:
         self._fleet = fleet
-        self._hang_timeout_seconds = hang_timeout_seconds
+        self.hang_timeout_seconds = hang_timeout_seconds
         self._slowest_start_seconds: float | None = None
         self._slowest_first_step: tuple[Plan | None, float] = None, 0
         self.links = LinkSurvey(fleet, clock)
@@ -33,15 +33,15 @@ class Monitor:
         first_step_seconds = self._note_first_step(generation, generation.first_step_seconds)
         first_step = generation.source.step + 1
         limits = learn_limits(
-            self._hang_timeout_seconds,
+            self.hang_timeout_seconds,
             first_step,
             generation.step_seconds,
             self._slowest_start_seconds,
             first_step_seconds or None,
         )
         if generation.runs_own_code:
-            limits = for_own_code(limits, self._hang_timeout_seconds)
-        if self._hang_timeout_seconds is None and generation.node_ids[1:] and generation.plan.nodes[0].gpu_memory_bytes:
+            limits = for_own_code(limits, self.hang_timeout_seconds)
+        if self.hang_timeout_seconds is None and generation.node_ids[1:] and generation.plan.nodes[0].gpu_memory_bytes:
             limits = for_gpu_network(limits)
         error_at = generation.first_error_at
         all_heard = error_at is not None and self._fleet.heard_since(generation.node_ids, error_at + _POLL_SECONDS)

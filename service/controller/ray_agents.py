@@ -12,7 +12,9 @@ from everstep.service.controller.messages import ControllerSettings
 from everstep.service.controller.runtime import AgentError
 from everstep.service.planner.hardware import Node
 from everstep.workers.agent.agent import AgentActor, AgentSettings
+from everstep.workers.contract.config import AnyConfig
 from everstep.workers.contract.launch import Launch
+from everstep.workers.contract.link import RunChange
 from everstep.workers.storage.generations import SupersededError
 
 _MOST_INLINE_LAUNCHES = 16
@@ -22,14 +24,14 @@ _AgentActor = ray.remote(AgentActor)
 class RayAgents:
     def __init__(self, settings: ControllerSettings) -> None:
         self._settings = settings
-        self._launch: Launch | None = None
+        self._launch: Launch | RunChange | None = None
         self._times_sent = 0
         self._stored_launch: Any = None
 
-    def start(self, node: Node) -> Any:
+    def start(self, node: Node, config: AnyConfig) -> Any:
         settings = self._settings
         for_agent = AgentSettings(
-            settings.config,
+            config,
             node.address,
             settings.secret,
             settings.environment,
@@ -57,7 +59,7 @@ class RayAgents:
         ray.kill(agent)
 
     def call(self, agent: Any, method: str, *arguments: Any) -> Any:
-        sent = (self._shared(value) if isinstance(value, Launch) else value for value in arguments)
+        sent = (self._shared(value) if isinstance(value, Launch | RunChange) else value for value in arguments)
         return getattr(agent, method).remote(*sent)
 
     def wait(self, calls: Sequence[Any], timeout_seconds: float) -> list[Any]:
@@ -75,7 +77,7 @@ class RayAgents:
             failed_to_start = isinstance(error, RayActorError) and error.actor_init_failed
             raise AgentError("its agent is gone", str(error) if failed_to_start else None, failed_to_start) from None
 
-    def _shared(self, launch: Launch) -> Any:
+    def _shared(self, launch: Launch | RunChange) -> Any:
         """Ray pickles an argument for each call. Beyond a few agents, it is put in the object store once."""
         if launch is not self._launch:
             self._launch, self._times_sent, self._stored_launch = launch, 0, None

@@ -47,7 +47,7 @@ class Requests:
             return
         self._asked_in[operation.id] = generation.number
         if operation.kind is OperationKind.CHECKPOINT:
-            self._fleet.call("signal", {generation.node_ids[0]: [Signal.CHECKPOINT]})
+            self._fleet.signal(generation.node_ids[:1], Signal.CHECKPOINT)
             return
         by_node = generation.plan.assignments().items()
         assignments = {node_id: own for node_id, own in by_node if own[0].rank < _MOST_PROFILED_RANKS}

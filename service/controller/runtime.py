@@ -11,7 +11,7 @@ from typing import Any, Protocol
 
 from everstep.service.planner.hardware import Node
 from everstep.service.trackers.trackers import Trackers
-from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import export_model
 from everstep.workers.storage.output import Output
@@ -38,7 +38,7 @@ class AgentError(Exception):
 class Agents(Protocol):
     """Reaches a job's agents. Handles of agents and of calls are opaque, and only `wait` blocks."""
 
-    def start(self, node: Node) -> Any:
+    def start(self, node: Node, config: AnyConfig) -> Any:
         """Returns the handle of the node's agent, which is started unless it exists."""
 
     def find(self) -> dict[str, Any]:

@@ -3,7 +3,7 @@
 import dataclasses
 from collections.abc import Mapping
 
-from everstep.service.controller.messages import ControllerSettings
+from everstep.service.controller.messages import Policy
 from everstep.service.planner.protection import Footprint, peer_of, snapshot_budget_bytes
 from everstep.service.planner.search import Plan
 from everstep.service.recovery.replays import with_sampled_replays
@@ -13,16 +13,16 @@ from everstep.workers.contract.reports import Inventory
 
 
 def choose_safeguards(
-    settings: ControllerSettings, config: AnyConfig, plan: Plan, inventories: Mapping[str, Inventory]
+    policy: Policy, config: AnyConfig, plan: Plan, inventories: Mapping[str, Inventory]
 ) -> tuple[Protection, dict[str, NodeProtection]]:
     budgets = {node.id: snapshot_budget_bytes(node, inventories[node.id].free_bytes) for node in plan.nodes}
     peers = {node_id: inventories[peer].transfer for node_id, peer in peer_of(plan).items()}
     if isinstance(config, RunConfig):
         shape = config.model.architecture
-        footprint = Footprint(shape, plan, bool(settings.replay_every_steps))
+        footprint = Footprint(shape, plan, bool(policy.replay_every_steps))
         level = footprint.best_level(budgets)
-        protection = dataclasses.replace(level.protection, replay_every_steps=settings.replay_every_steps)
-        if settings.samples_replays:
+        protection = dataclasses.replace(level.protection, replay_every_steps=policy.replay_every_steps)
+        if policy.samples_replays:
             protection = with_sampled_replays(protection, shape, plan.layout, config.train.global_batch_size)
         nodes = {
             node_id: NodeProtection(
@@ -39,10 +39,4 @@ def choose_safeguards(
             node.id: NodeProtection(min(budgets[node.id], node.cautious_snapshot_bytes), peers.get(node.id))
             for node in plan.nodes
         }
-    protection = dataclasses.replace(
-        protection,
-        checkpoint_every_steps=settings.checkpoint_every_steps,
-        verification=settings.verifies_state,
-        milestone_every_steps=settings.milestone_every_steps,
-    )
-    return protection, nodes
+    return policy.applied_to(dataclasses.replace(protection, verification=policy.verifies_state)), nodes

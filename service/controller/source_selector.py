@@ -1,34 +1,28 @@
 """Chooses the state that a job resumes from, and sets aside the state that it must never resume from."""
 
-import contextlib
-import dataclasses
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.status_recorder import StatusRecorder
+from everstep.service.controller.stored_run import StoredRun
 from everstep.service.recovery.sources import Source, choose_source
-from everstep.service.runs.records import write_run
-from everstep.service.spec.changes import merged
-from everstep.workers.contract.config import AnyConfig, RunConfig
-from everstep.workers.contract.errors import InputError
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import Inventory
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId, SnapshotSource
 from everstep.workers.data.batches import batch_of_step
-from everstep.workers.records.run_record import RunRecord, require_record
 from everstep.workers.storage.generations import Generations
-from everstep.workers.storage.output import Output
 
 
 class SourceSelector:
     def __init__(
         self,
-        config: AnyConfig,
-        output: Output,
+        run: StoredRun,
         committer: CheckpointCommitter,
         generations: Generations,
         recorder: StatusRecorder,
     ) -> None:
-        self.config, self._output = config, output
+        self._run = run
         self._committer, self._generations, self._recorder = committer, generations, recorder
         self._damaged_snapshots: set[SnapshotId] = set()
         self._last_trusted_step: int | None = None
@@ -54,48 +48,38 @@ class SourceSelector:
         if generation == self._generations.newest:
             self.distrust_unverified()
 
-    def skip_batch(self, step: int, why: str = "it is not finite") -> None:
-        """Stores the skip with the run. If that fails, the batch comes again, and so does this."""
-        assert isinstance(self.config, RunConfig)
-        batch = batch_of_step(self.config.data, step)
-        with contextlib.suppress(OSError, InputError):
-            self._store_skip(batch, batch)
+    def skip_batch(self, step: int, why: str = "it is not finite", then: Callable[[], object] = lambda: None) -> None:
+        """`then` is called once the skip is stored with the run."""
+        batch = batch_of_step(self._run.record.config.data, step)
+
+        def when_stored() -> None:
             self._recorder.skipped(step, batch, why)
+            then()
+
+        self._run.change(self._run.with_skip(batch, batch), when_stored)
 
     def can_go_back_to(self, step: int) -> bool:
-        assert isinstance(self.config, RunConfig)
-        return self.config.fork is None or self._committer.has_checkpoint_until(step)
+        return self._run.record.config.fork is None or self._committer.has_checkpoint_until(step)
 
     def roll_back(self, step: int, skip_until_step: int) -> None:
-        """Abandons the steps after `step`, and skips batches from there on. If that fails, the spike comes again."""
-        assert isinstance(self.config, RunConfig)
-        span = batch_of_step(self.config.data, step + 1), batch_of_step(self.config.data, skip_until_step)
-        skips = []
-        with contextlib.suppress(OSError, InputError):
-            self._generations.check_current()
-            # The claim comes first, or a state that has trained on the skipped batches could be resumed.
-            generation = self._generations.claim(step, rollback=f"spike at batch {span[0]}")
-            with contextlib.suppress(OSError, InputError):
-                self._store_skip(*span)
-                skips.append(span)
-            self._recorder.rolled_back(generation, step, skips)
-
-    def _store_skip(self, first: int, last: int) -> None:
-        assert isinstance(self.config, RunConfig)
-        skips = merged([*self.config.data.skip, (first, last)])
-        config = dataclasses.replace(self.config, data=dataclasses.replace(self.config.data, skip=skips))
-        self._generations.check_current()
-        spec = require_record(self._output).spec
-        spec["data"]["skip"] = [list(span) for span in skips]
-        write_run(self._output, RunRecord(spec, config))
-        self.config = config
+        """Abandons the steps after `step`, and skips batches from there on."""
+        first, last = (batch_of_step(self._run.record.config.data, one) for one in (step + 1, skip_until_step))
+        message = f"After a spike, the run goes back to step {step}, without batches {first} to {last}."
+        when_stored = functools.partial(self._recorder.rolled_back, step, message, skip=[[first, last]])
+        self._run.change(self._run.with_skip(first, last), when_stored, (step, f"spike at batch {first}"))
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
-        """Returns the newest state that may be used, or None while it is too soon to say."""
+        """Returns the newest state that may be used, or None while it is too soon to say.
+
+        No state beyond a milestone may be used until that is committed.
+        """
         if not self.set_aside():
             return None
+        if not self._run.flush():
+            self._recorder.waiting("It waits for its output folder, which cannot be written.")
+            return None
         committing_step = self._committer.committing_step
-        newest, has_replicas = self._committer.newest, isinstance(self.config, RunConfig)
+        newest, has_replicas = self._committer.newest, isinstance(self._run.config, RunConfig)
         source = choose_source(inventories, newest, self._is_usable, self._recorder.verified_step, has_replicas)
         try:
             is_damaged = isinstance(source.state, CheckpointId) and not self._committer.looks_whole(source.state)
@@ -108,6 +92,7 @@ class SourceSelector:
         return (
             snapshot not in self._damaged_snapshots
             and snapshot.step <= self._recorder.furthest_step  # or the log would have a gap
+            and snapshot.step <= (self._committer.owed_milestone or snapshot.step)
             and self._generations.counts(snapshot.generation, snapshot.step)
         )
 

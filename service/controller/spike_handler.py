@@ -1,13 +1,15 @@
 """Applies `health.on_spike` to a spike of the loss or the gradient norm."""
 
 import dataclasses
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 from everstep.service.controller.journal import Journal
+from everstep.service.controller.messages import Policy
 from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.domain.events import ROLLED_BACK
 from everstep.service.recovery.cadence import STEPS_AROUND_A_SPIKE
+from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import Spike
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
@@ -40,18 +42,23 @@ def accepted_batch(events: Iterable[Mapping[str, Any]]) -> int:
 
 
 class SpikeHandler:
-    def __init__(
-        self, policy: str, max_rollbacks: int, output: Output, sources: SourceSelector, journal: Journal
-    ) -> None:
-        self._policy, self._max_rollbacks, self._sources, self._journal = policy, max_rollbacks, sources, journal
-        self.stops_trainers = policy != "alert"
+    def __init__(self, policy: Policy, output: Output, sources: SourceSelector, journal: Journal) -> None:
+        self._output, self._sources, self._journal = output, sources, journal
         self.suspension: str | None = None  # why
-        events = list(read_lines(output.events)) if self.stops_trainers else []
-        self.accepted_batch = accepted_batch(events)
-        self._rollbacks = sum(event["kind"] == "spike" and event["action"] == "rollback" for event in events)
-        self._last_step = self._in_a_row = 0
+        self.accepted_batch = self._last_step = self._in_a_row = 0
+        self._rolled_back: set[int] = set()  # by batch, since a fault may bring a spike again
+        self._policy = "alert"
+        self.follow(policy)
 
-    def handle(self, spike: Spike) -> None:
+    def follow(self, policy: Policy) -> None:
+        if self._policy == "alert" != policy.on_spike:
+            events = list(read_lines(self._output.events))
+            self.accepted_batch = accepted_batch(events)
+            self._rolled_back = {event["batch"] for event in events if event.get("action") == "rollback"}
+        self._policy, self._max_rollbacks = policy.on_spike, policy.max_rollbacks
+
+    def handle(self, spike: Spike, tell: Callable[[Signal], object], may_go_on: bool) -> None:
+        """Trainers that have not applied the batch wait to be told whether they go on without it, or end."""
         # A curve that has moved up for good would raise an alert at each step, until that is its new level.
         follows_last, self._last_step = spike.step - self._last_step == spike.is_applied, spike.step
         self._in_a_row = self._in_a_row + 1 if follows_last else 1
@@ -61,7 +68,7 @@ class SpikeHandler:
         action = self._action(spike, back_to)
         outcome = _FOR_DAMAGED_WEIGHTS if blames_weights and action == "suspend" else _OUTCOMES[action]
         if (self._policy, action, blames_weights) == ("rollback", "suspend", True):
-            is_spent = self._rollbacks >= self._max_rollbacks
+            is_spent = len(self._rolled_back - {spike.batch}) >= self._max_rollbacks
             lack = (
                 f"health.max_rollbacks of {self._max_rollbacks} is used up" if is_spent else "No earlier state is left"
             )
@@ -73,10 +80,12 @@ class SpikeHandler:
             "rows": list(map(dataclasses.asdict, spike.rows)),
         }
         self._journal.event("spike", spike.step, message, action=action, **details)
+        if not spike.is_applied and not (action == "skip" and may_go_on):
+            tell(Signal.SKIP_REFUSED)
         if action == "skip":
-            self._sources.skip_batch(spike.step, "it is a spike")
+            self._sources.skip_batch(spike.step, "it is a spike", lambda: may_go_on and tell(Signal.SKIP_STORED))
         elif action == "rollback":
-            self._rollbacks += 1
+            self._rolled_back.add(spike.batch)
             self._sources.roll_back(back_to, skip_until_step=spike.step + STEPS_AROUND_A_SPIKE)
         elif action == "suspend":
             self.suspension = message
@@ -87,7 +96,7 @@ class SpikeHandler:
             return "alert" if spike.is_applied else "suspend"
         if not spike.trial.blames_weights:
             return "skip" if self._in_a_row <= _MOST_SKIPS_IN_A_ROW else "suspend"
-        may_go_back = self._policy == "rollback" and self._rollbacks < self._max_rollbacks
+        may_go_back = self._policy == "rollback" and len(self._rolled_back - {spike.batch}) < self._max_rollbacks
         return "rollback" if may_go_back and self._sources.can_go_back_to(back_to) else "suspend"
 
 

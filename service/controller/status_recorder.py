@@ -11,13 +11,14 @@ from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.messages import ControllerSettings
 from everstep.service.controller.runtime import Runtime
-from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SCORES, SKIPPED, Cause, Scores
-from everstep.service.domain.job_state import JobState, JobStatus, Worker
+from everstep.service.controller.stored_run import StoredRun
+from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SCORES, SKIPPED, UPDATED, Cause, Scores
+from everstep.service.domain.job_state import JobState, JobStatus, Operation, OperationKind, Worker
 from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.health.quarantine import Strike, quarantine_message
 from everstep.service.recovery.sources import Tier
-from everstep.workers.contract.config import AnyConfig, RunConfig
-from everstep.workers.contract.launch import Protection
+from everstep.service.runs import operation_events
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import (
     Evaluation,
     LogLine,
@@ -47,13 +48,13 @@ class StatusRecorder:
     def __init__(
         self,
         runtime: Runtime,
-        config: AnyConfig,
+        run: StoredRun,
         settings: ControllerSettings,
         journal: Journal,
         generations: Generations,
         stored_step: int,
     ) -> None:
-        self._config, status = config, settings.status
+        self._run, self._generations, status = run, generations, settings.status
         self._journal, self._clock, self._output = journal, runtime.clock, runtime.output
         self._tracked_step = 0
         self._scored_by: set[str] = set()
@@ -63,7 +64,7 @@ class StatusRecorder:
             settings.tracking,
             settings.withheld_logins,
             settings.name,
-            config.run_id,
+            run.config.run_id,
             runtime.output,
             settings.environment | settings.secrets,
             lambda problem: journal.event("tracker_failed", self._tracked_step, problem),
@@ -99,7 +100,7 @@ class StatusRecorder:
 
     @property
     def runs_user_code(self) -> bool:
-        return not isinstance(self._config, RunConfig) or self._config.model.code_source is not None
+        return not isinstance(self._run.config, RunConfig) or self._run.config.model.code_source is not None
 
     def update(self, **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
@@ -110,7 +111,7 @@ class StatusRecorder:
     def step(self, record: StepRecord, generation: Generation | None) -> bool:
         """Logs a step once. Returns True if the job has never been this far."""
         # Two nodes tell each step, and a new controller is told again. Ray Train repeats steps within a generation.
-        is_repeated_by_code = not isinstance(self._config, RunConfig) and record.time > self._last_logged_at
+        is_repeated_by_code = not isinstance(self._run.config, RunConfig) and record.time > self._last_logged_at
         if (record.generation, record.step) <= self._last_logged and not is_repeated_by_code:
             return False
         self._last_logged, self._last_logged_at = (record.generation, record.step), record.time
@@ -131,9 +132,9 @@ class StatusRecorder:
             mfu=generation.meter.mfu(record.tokens / seconds) if generation else self._status.mfu,
             useful_seconds=self._status.useful_seconds + record.seconds * is_new,
         )
-        if not isinstance(self._config, RunConfig):
+        if not isinstance(self._run.config, RunConfig):
             return is_new
-        if record.time - self._step_logged_at >= _STEP_LOG_SECONDS or record.step == self._config.train.steps:
+        if record.time - self._step_logged_at >= _STEP_LOG_SECONDS or record.step == self._run.config.train.steps:
             self._step_logged_at = record.time
             text = (
                 f"step {record.step}: loss {record.loss:.4f}, gradient norm {record.grad_norm:.3f}, lr {record.lr:.3g}"
@@ -173,7 +174,8 @@ class StatusRecorder:
             summary = f"Ray Train's worker {news.rank} failed: {news.summary}"
             self.finding(Diagnosis(cause, summary, news.rank, worker.node_id), worker.device)
 
-    def launched(self, generation: Generation, protection: Protection) -> None:
+    def launched(self, generation: Generation) -> None:
+        protection = generation.protection
         state = JobState.RECOVERING if self._fault_at else JobState.STARTING
         state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
         self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
@@ -198,9 +200,10 @@ class StatusRecorder:
             self._trackers.rewind(source.step)
         self._clock_began = self._clock_began or since - self._status.elapsed_seconds
         if self._trained_layout is None:
-            facts = {"data": data_facts(self._config)} if isinstance(self._config, RunConfig) else {}
+            config = self._run.config
+            facts = {"data": data_facts(config)} if isinstance(config, RunConfig) else {}
             beginning = f"Resuming after step {source.step}" if source.step else "Starting"
-            notes = data_notes(self._config.data.sources) if isinstance(self._config, RunConfig) else []
+            notes = data_notes(config.data.sources) if isinstance(config, RunConfig) else []
             message = " ".join([f"{beginning} with {where}: {self._scope()}.", *notes])
             self._event("started", message, **details, **facts)
         elif layout != self._trained_layout:
@@ -259,12 +262,24 @@ class StatusRecorder:
         message = f"Batch {batch} is left out for good, as {why}. Step {step} gets the next."
         self._event(SKIPPED, message, batch=batch)
 
-    def rolled_back(self, generation: int, step: int, skips: Sequence[tuple[int, int]]) -> None:
-        details = {"skip": list(map(list, skips)), "from_step": self._status.step}
+    def rolled_back(self, step: int, message: str, **details: Any) -> None:
+        from_step = self._status.step
         self.furthest_step, self.verified_step = step, min(step, self.verified_step)
-        self.update(generation=generation, step=step, loss=None)
-        without = "".join(f", without batches {first} to {last}" for first, last in skips)
-        self._event(ROLLED_BACK, f"After a spike, the run goes back to step {step}{without}.", **details)
+        self.update(generation=self._generations.newest, step=step, loss=None)
+        self._event(ROLLED_BACK, message, **details, from_step=from_step)
+
+    def amended(self, operation: Operation, at_step: int, notices: Sequence[str] = ()) -> None:
+        if operation.kind is OperationKind.ROLLBACK:
+            message, details = operation_events.of_rollback(operation, at_step - 1)
+            self.rolled_back(at_step - 1, message, **details)
+        else:
+            message, details = operation_events.of_update(operation, at_step)
+            self._event(UPDATED, message, **details)
+        for notice in notices:
+            self._event("notice", notice)
+
+    def wake_service(self) -> None:
+        self._journal.has_new_event.set()
 
     def waiting(self, reason: str) -> None:
         if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
@@ -282,7 +297,7 @@ class StatusRecorder:
     def ended(self, state: JobState, reason: str | None, saved_step: int | None) -> None:
         """Records the job's end. `saved_step` is None if the output cannot be read."""
         saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
-        has_model = isinstance(self._config, RunConfig)
+        has_model = isinstance(self._run.config, RunConfig)
         saved = saved if saved_step or has_model else "Everstep holds none of its state."
         saved = "Its output cannot be read." if saved_step is None else saved
         messages = {
@@ -311,7 +326,7 @@ class StatusRecorder:
         self._journal.event(kind, self._status.step, message, **details)
 
     def _scope(self) -> str:
-        if not isinstance(config := self._config, RunConfig):
+        if not isinstance(config := self._run.config, RunConfig):
             return config.ray_train or shlex.join(config.command)
         shape = config.model.architecture
         trained = f", of which LoRA trains {shape.trained_count():,}," if shape.lora else ""

@@ -9,7 +9,7 @@ from enum import StrEnum
 from typing import Any
 
 # The kinds of event that the service acts on.
-QUARANTINED, SKIPPED, ROLLED_BACK = "quarantined", "skipped", "rolled_back"
+QUARANTINED, SKIPPED, ROLLED_BACK, UPDATED = "quarantined", "skipped", "rolled_back", "updated"
 SCORES, NO_SCORES = "scores", "no_scores"
 _SHOWN_SCORES = 5
 
@@ -32,6 +32,10 @@ def service_event(kind: str, step: int, message: str, **details: Any) -> list[En
     event = {"time": time.time(), "kind": kind, "step": step, "message": message, **details}
     line = {"time": event["time"], "rank": None, "text": f"{kind}: {message}"}
     return [Entry(0, EntryKind.EVENT, event), Entry(0, EntryKind.LOG, line)]
+
+
+def change_the_run(entries: Iterable[Entry]) -> bool:
+    return any(entry.record.get("kind") in (SKIPPED, ROLLED_BACK, UPDATED) for entry in entries)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,11 @@ def public_spec(spec: Mapping[str, Any]) -> dict[str, Any]:
     return {**spec, **commands, **inner, "env": dict.fromkeys(spec.get("env", ()), HIDDEN)}
 
 
+def public_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """Those of an update, which everybody may see."""
+    return {key: HIDDEN if key.split(".")[0] in ("env", "milestone_job") else value for key, value in settings.items()}
+
+
 def without_commands(text: str, spec: Mapping[str, Any]) -> str:
     """For those who may read another's logs, where Everstep's own messages quote its commands."""
     for command in sorted(commands_of(spec).values(), key=len, reverse=True):

@@ -34,7 +34,7 @@ class HangLimits:
     def of_rank(self, rank: RankProgress) -> float:
         if rank.phase is Phase.WORKING:  # until its first collective, it is starting
             return max(self.unmarked_seconds, 0 if rank.collectives else _SHORTEST_START_SECONDS)
-        if rank.phase in (Phase.COMPILING, Phase.PROFILING):
+        if rank.phase in (Phase.COMPILING, Phase.PROFILING, Phase.WAITING):
             return max(self.start_seconds, _UNKNOWN_SECONDS)
         # A snapshot that is the first in its slot pays for all of its pages.
         if rank.step < self.first_step or rank.phase is Phase.SNAPSHOTTING:

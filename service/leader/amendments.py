@@ -1,16 +1,17 @@
 """Checks updates and rollbacks while a job trains, and carries them out once it has no controller.
 
 An operation stays in the database until the last step of `amend`, and each step may be repeated. Nothing trains in
-between. So whoever dies, and whenever, the operation is done in full.
+between. So whoever dies, and whenever, the operation is done in full. Most need no stop: see `live_amendments`.
 """
 
 import dataclasses
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
+from typing import Any
 
-from everstep.service.domain.events import ROLLED_BACK, Entry, service_event
+from everstep.service.domain.events import ROLLED_BACK, UPDATED, Entry, service_event
 from everstep.service.domain.job_state import DesiredState, Operation, OperationKind
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import (
@@ -18,16 +19,18 @@ from everstep.service.operations.provenance import (
     exported_checkpoint,
     run_columns,
 )
+from everstep.service.runs import operation_events
 from everstep.service.runs.resolving import Resolved, record_run, resolve
 from everstep.service.runs.skips import taking_back_skips
-from everstep.service.spec.changes import Skips, with_change, with_skips
-from everstep.service.spec.fields import shown
+from everstep.service.spec.changes import Skips, with_skips
 from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.updates import OF_THE_QUEUE, with_settings
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.histories import POINTS_OF_A_BRANCH
 from everstep.service.store.store import Change, Job, Store
 from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
 from everstep.workers.data.parts import Tokenising
+from everstep.workers.records.run_record import LastOperation, read_record, require_record
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, remove_files, steps_made
@@ -40,7 +43,7 @@ _log = logging.getLogger(__name__)
 
 
 @dataclasses.dataclass(frozen=True)
-class _Amendment:
+class Planned:
     spec: JobSpec
     made: int  # the steps that stay
     at_step: int  # from which an update holds
@@ -51,12 +54,10 @@ def check_next_operation(jobs: Jobs, job: Job, how: Tokenising) -> None:
     """Does all that `amend` would, but for the writing. One that is refused here never stops the job."""
     output, operation = Output(str(job.spec.output)), job.unchecked_operations[0]
     try:
-        amendment = _Amendment(job.spec, steps_made(output), 0)
+        amendment = Planned(job.spec, steps_made(output), 0)
         for earlier in (one for one in job.acts[: job.acts.index(operation) + 1] if one.needs_a_stop):
-            amendment = _amendment(amendment.spec, amendment.made, earlier, output)
-        jobs.check(amendment.spec, jobs.owner_of(job), made=amendment.made)
-        with jobs.hub_access(job.spec, jobs.owner_of(job)):
-            _resolved(jobs.store, amendment, output, how, goes_back=operation.kind is OperationKind.ROLLBACK)
+            amendment = amendment_of(amendment.spec, amendment.made, earlier, output)
+        checked(jobs, job, amendment, operation, how)
         verdict = Change(columns={"checked_operation": operation.id})
     except Exception as error:
         verdict = Change(entries=_refusal(job, operation, error))
@@ -66,11 +67,24 @@ def check_next_operation(jobs: Jobs, job: Job, how: Tokenising) -> None:
         pins.let_go(output, operation.id)
 
 
+def checked(jobs: Jobs, job: Job, amendment: Planned, operation: Operation, how: Tokenising) -> Resolved:
+    jobs.check(amendment.spec, jobs.owner_of(job), made=amendment.made)
+    with jobs.hub_access(amendment.spec, jobs.owner_of(job)):
+        output, goes_back = Output(str(job.spec.output)), operation.kind is OperationKind.ROLLBACK
+        return _resolved(jobs.store, amendment, output, how, goes_back)
+
+
+def spec_to_store(now: Job, plain: dict[str, Any], done: Iterable[Operation]) -> dict[str, Any]:
+    """A job's priority and resources may have changed since those operations began."""
+    given = [key.partition(".")[0] for operation in done for key in operation.settings or ()]
+    return plain | {field: now.plain_spec[field] for field in OF_THE_QUEUE if field not in given}
+
+
 def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool:
     """False if the operation is refused. The caller has the output's lock."""
     output = Output(str(job.spec.output))
     try:
-        amendment = _amendment(job.spec, steps_made(output), operation, output)
+        amendment = amendment_of(job.spec, steps_made(output), operation, output)
         goes_back = operation.kind is OperationKind.ROLLBACK or amendment.made < job.status.step
         resolved = _resolved(store, amendment, output, how, goes_back)
     except Exception as error:
@@ -110,19 +124,22 @@ def _notice_entries(notices: Sequence[str], step: int) -> list[Entry]:
     return [entry for notice in notices for entry in service_event("notice", step, notice)]
 
 
-def _amendment(spec: JobSpec, made: int, operation: Operation, output: Output) -> _Amendment:
+def amendment_of(spec: JobSpec, made: int, operation: Operation, output: Output) -> Planned:
     if operation.kind is OperationKind.ROLLBACK:
         back_to = find_checkpoint(output, operation.step, "to_step").step if operation.step else 0
         if back_to > made:
             raise InputError(f"to_step is {back_to}, but an earlier operation takes the run back to step {made}.")
-        return _Amendment(with_skips(spec, operation.skip), back_to, back_to + 1, operation.unskip)
-    at_step = operation.step or made + 1
+        return Planned(with_skips(spec, operation.skip), back_to, back_to + 1, operation.unskip)
+    last = record.operation if (record := read_record(output)) else None
+    if last and last.id == operation.id:  # it is stored, and only its event is missing
+        return Planned(JobSpec.model_validate(require_record(output).spec), made, last.at_step)
+    at_step = operation.step or max(made + 1, last.first_step if last else 0)
     earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
-    spec = with_change(spec, at_step, operation.settings, Path.cwd()) if operation.settings else spec
-    return _Amendment(spec, made if at_step > made else max(earlier, default=0), at_step, operation.unskip)
+    spec = with_settings(spec, at_step, operation.settings, Path.cwd()) if operation.settings else spec
+    return Planned(spec, made if at_step > made else max(earlier, default=0), at_step, operation.unskip)
 
 
-def _resolved(store: Store, amendment: _Amendment, output: Output, how: Tokenising, goes_back: bool) -> Resolved:
+def _resolved(store: Store, amendment: Planned, output: Output, how: Tokenising, goes_back: bool) -> Resolved:
     resolved = resolve(amendment.spec, store.cluster.view().nodes, how, made=amendment.made)
     resolved = taking_back_skips(resolved, amendment.unskip, amendment.made)
     if goes_back and amendment.made:
@@ -141,7 +158,7 @@ def _refusal(job: Job, operation: Operation, error: Exception) -> list[Entry]:
 
 
 def _carry_out(
-    store: Store, job: Job, operation: Operation, amendment: _Amendment, resolved: Resolved, goes_back: bool
+    store: Store, job: Job, operation: Operation, amendment: Planned, resolved: Resolved, goes_back: bool
 ) -> None:
     output = Output(str(job.spec.output))
     spec, back_to, entries = amendment.spec, amendment.made, list[Entry]()
@@ -149,42 +166,30 @@ def _carry_out(
     if goes_back:
         Generations(output).claim(back_to, rollback=operation.id)
     if back_to or goes_back:  # or there is no run yet
-        record_run(resolved.spec, resolved)
+        record_run(resolved.spec, resolved, LastOperation(operation.id, back_to + 1, amendment.at_step))
         spec, columns = resolved.spec, {"total_steps": resolved.config.train.steps, **run_columns(output)}
     if goes_back:
         _remove_abandoned_model(output, back_to)
         abandon_in_earlier_jobs(store, job, output, back_to)
         branch = store.chart(job, back_to + 1, None, POINTS_OF_A_BRANCH)
-        details = {"skip": operation.skip, "from_step": job.status.step, "abandoned": branch}
-        entries += service_event(ROLLED_BACK, back_to, _why_back(operation, amendment), **details)
+        message, details = operation_events.of_rollback(operation, back_to)
+        if operation.kind is OperationKind.UPDATE:
+            passed = f"The job had passed step {amendment.at_step} before it could stop"
+            message = f"{passed}, so it goes back to step {back_to}."
+        entries += service_event(ROLLED_BACK, back_to, message, **details, from_step=job.status.step, abandoned=branch)
     if operation.kind is OperationKind.UPDATE:
-        what = ", ".join(f"{field} to {shown(value)}" for field, value in (operation.settings or {}).items())
-        deeds = [f"set {what}, from step {amendment.at_step} on"] * bool(what) + _taken_back(operation)
-        details = {"at_step": amendment.at_step, "set": operation.settings or {}, "unskip": operation.unskip}
-        entries += service_event("updated", back_to, f"{operation.user} {', and '.join(deeds)}.", **details)
+        message, details = operation_events.of_update(operation, amendment.at_step)
+        entries += service_event(UPDATED, back_to, message, **details)
     if back_to or goes_back:
         entries += _notice_entries(resolved.notices, back_to)
     logged = _logged(output, operation, entries)
 
     def decide(now: Job) -> Change:
-        plain = spec.plain() | {"resources": now.plain_spec["resources"]}  # it may have been resized meanwhile
+        plain = spec_to_store(now, spec.plain(), [operation])
         status = dataclasses.replace(now.status, step=back_to, loss=None) if goes_back else None
         return Change(status, logged, {"spec": plain, **columns})
 
     store.change(job, decide)
-
-
-def _why_back(operation: Operation, amendment: _Amendment) -> str:
-    if operation.kind is OperationKind.UPDATE:
-        passed = f"The job had passed step {amendment.at_step} before it could stop"
-        return f"{passed}, so it goes back to step {amendment.made}."
-    without = "".join(f", without batches {first} to {last}" for first, last in operation.skip)
-    deeds = [f"rolled the run back to step {amendment.made}{without}", *_taken_back(operation)]
-    return f"{operation.user} {', and '.join(deeds)}."
-
-
-def _taken_back(operation: Operation) -> list[str]:
-    return [f"took back the skip of batches {first} to {last}" for first, last in operation.unskip]
 
 
 def _remove_abandoned_model(output: Output, back_to: int) -> None:

@@ -10,8 +10,9 @@ from everstep.service.cluster import actors
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.controller.actor import ControllerHandle, ControllerLostError
 from everstep.service.controller.messages import Directives
-from everstep.service.domain.events import ROLLED_BACK, SKIPPED, Entry, service_event
+from everstep.service.domain.events import Entry, change_the_run, service_event
 from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
+from everstep.service.leader.amendments import spec_to_store
 from everstep.service.leader.next_controller import JournalRecovery, controller_settings, discard_journal
 from everstep.service.leader.preparation import Preparation
 from everstep.service.operations.drills import pardoned
@@ -21,13 +22,13 @@ from everstep.service.planner.hardware import Node
 from everstep.service.runs.demand import demand_of, own_code_demand
 from everstep.service.runs.run_inputs import have_changed
 from everstep.service.scheduler.allocation import Claim, Devices, Grant, Standing, shares_of
-from everstep.service.spec.changes import with_skips
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.node_history import strikes_for_job
 from everstep.service.store.store import Change, Job
 from everstep.service.store.transactions import DeposedError
 from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
 from everstep.workers.contract.errors import EverstepError, InputError
+from everstep.workers.records.run_record import RunRecord
 from everstep.workers.storage.store_errors import is_outage
 
 _MAX_CONTROLLERS_WITHOUT_PROGRESS = 5
@@ -66,6 +67,9 @@ class JobDriver:
     def claim(self, job: Job) -> Claim | None:
         """Returns what the job asks of the cluster, or None while its data is being read and once it has ended."""
         self._preparation.check_operations(job)
+        self._preparation.live.hear(
+            job, self._controller.last.missed if self._controller and self._controller.last else None
+        )
         if not job.has_controller and job.must_stop_for_an_operation and self._config:
             self._config = None
             self._prepare_anew(job)
@@ -116,7 +120,10 @@ class JobDriver:
             desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason, strikes
         )
         directives = dataclasses.replace(
-            directives, needed_steps=self._store.needed_steps(job), scores=job.unlogged_scores
+            directives,
+            needed_steps=self._store.needed_steps(job),
+            scores=job.unlogged_scores,
+            amendment=self._preparation.live.offer,
         )
         if self._journal_recovery:
             self._replace_controller(job, directives, self._journal_recovery, may_use)
@@ -260,7 +267,9 @@ class JobDriver:
         report = self._controller.exchange(directives, job.journal_cursor)
         if report is None:
             return
-        entries = self._taken_in(job, [entry for entry in report.entries if entry.number > job.journal_cursor])
+        entries = self._taken_in(
+            job, [entry for entry in report.entries if entry.number > job.journal_cursor], report.record
+        )
         if report.status.state.is_active:
             self._store.update(job, report.status, entries)
             if report.crash:
@@ -272,13 +281,14 @@ class JobDriver:
         else:
             self._end(job, report.status, entries, report.suspends_itself)
 
-    def _taken_in(self, job: Job, entries: Sequence[Entry]) -> list[Entry]:
-        """A controller's entries, as they are to be stored. What it has skipped joins the job's spec."""
-        records = [entry.record for entry in entries]
-        spans = [(record["batch"],) * 2 for record in records if record.get("kind") == SKIPPED]
-        spans += [span for record in records if record.get("kind") == ROLLED_BACK for span in record["skip"]]
-        if spans:
-            self._store.change(job, lambda now: Change(columns={"spec": with_skips(now.spec, spans).plain()}))
+    def _taken_in(self, job: Job, entries: Sequence[Entry], record: RunRecord | None) -> list[Entry]:
+        """A controller's entries, as they are to be stored. What it has changed in the run joins the job's spec."""
+        if record and change_the_run(entries):
+            done = [one for one in job.acts if record.operation and one.id == record.operation.id]
+            steps, self._config = {"total_steps": record.config.train.steps}, record.config
+            self._store.change(
+                job, lambda now: Change(columns={"spec": spec_to_store(now, record.spec, done), **steps})
+            )
         return [pardoned(self._store, job, entry) for entry in entries]
 
     def _lose_controller(self, job: Job, how: str) -> None:
@@ -291,7 +301,7 @@ class JobDriver:
             if job.wish is DesiredState.CANCEL:
                 self._end_without_controller(job, JobState.CANCELLED, None)
             return
-        entries = self._taken_in(job, recovery.entries.result())
+        entries = self._taken_in(job, recovery.entries.result(), recovery.record)
         # What those generations made is this job's own, even if no controller lives to tell of them.
         generation = max([job.status.generation, *(entry.record.get("generation", 0) for entry in entries)])
         job = dataclasses.replace(job, status=dataclasses.replace(job.status, generation=generation))
@@ -305,7 +315,8 @@ class JobDriver:
             return
         if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
             self._failure = f"Its controller was lost again and again, the last time: {recovery.how_lost}"
-        self._start_controller(job, directives, recovery.how_lost, held)
+        now = self._jobs.get(job.id)  # the entries may have answered an operation, and changed the spec
+        self._start_controller(now, dataclasses.replace(directives, operations=now.acts), recovery.how_lost, held)
         discard_journal(job)
 
     def _end_without_controller(self, job: Job, state: JobState, reason: str | None) -> None:

@@ -6,25 +6,43 @@ from collections.abc import Callable
 from concurrent.futures import Future
 
 from everstep.service.controller.journal import journal_path, read_journal, remove_journal
-from everstep.service.controller.messages import ControllerSettings
+from everstep.service.controller.messages import ControllerSettings, Policy
 from everstep.service.domain.events import Entry
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.users import User
 from everstep.service.recovery.replays import AUTO_REPLAY_EVERY_STEPS
 from everstep.service.runs.demand import pinned
+from everstep.service.spec.schema import JobSpec
 from everstep.service.store.store import Job
 from everstep.workers.contract.config import AnyConfig
+from everstep.workers.records.run_record import RunRecord, read_any_record
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.store_errors import is_outage
 
 _RETRY_SECONDS = 2
 
 
+def policy_of(spec: JobSpec) -> Policy:
+    verify_every = spec.health.verify_every_steps
+    return Policy(
+        checkpoint_every_steps=pinned(spec.checkpoint.every_steps),
+        checkpoints_kept=spec.checkpoint.keep,
+        milestone_every_steps=spec.checkpoint.keep_every_steps,
+        hang_timeout_seconds=pinned(spec.health.hang_timeout),
+        verifies_state=verify_every != 0,
+        replay_every_steps=AUTO_REPLAY_EVERY_STEPS if verify_every == "auto" else verify_every or None,
+        samples_replays=verify_every == "auto",
+        skips_non_finite=spec.health.on_non_finite == "skip",
+        on_spike=spec.health.on_spike,
+        max_rollbacks=spec.health.max_rollbacks,
+        norms_every_steps=spec.tracking.norms_every_steps,
+    )
+
+
 def controller_settings(
     job: Job, owner: User, config: AnyConfig, secrets: dict[str, str], replaces_lost: bool, detached: bool
 ) -> ControllerSettings:
     state = JobState.RECOVERING if replaces_lost else JobState.STARTING
-    verify_every = job.spec.health.verify_every_steps
     return ControllerSettings(
         job_id=job.id,
         epoch=job.epoch + 1,
@@ -33,21 +51,11 @@ def controller_settings(
         status=dataclasses.replace(job.status, state=state, reason=None, workers=()),
         replaces_lost_controller=replaces_lost,
         environment=job.spec.env,
-        checkpoint_every_steps=pinned(job.spec.checkpoint.every_steps),
-        checkpoints_kept=job.spec.checkpoint.keep,
-        hang_timeout_seconds=pinned(job.spec.health.hang_timeout),
-        verifies_state=verify_every != 0,
-        replay_every_steps=AUTO_REPLAY_EVERY_STEPS if verify_every == "auto" else verify_every or None,
-        samples_replays=verify_every == "auto",
-        skips_non_finite=job.spec.health.on_non_finite == "skip",
+        policy=policy_of(job.spec),
         outlives_service=detached,
         secrets=secrets,
         name=job.spec.name,
         compiles=job.spec.parallel.compile is True,
-        milestone_every_steps=job.spec.checkpoint.keep_every_steps,
-        on_spike=job.spec.health.on_spike,
-        max_rollbacks=job.spec.health.max_rollbacks,
-        norms_every_steps=job.spec.tracking.norms_every_steps,
         tracking=job.spec.tracking,
         withheld_logins=owner.withheld_logins,
         resume_command=job.spec.restart_command,
@@ -64,6 +72,7 @@ class JournalRecovery:
 
     def __init__(self, job: Job, how_lost: str, wake: Callable[[], None]) -> None:
         self.how_lost = how_lost
+        self.record: RunRecord | None = None  # which that controller may have changed
         self.entries: Future[list[Entry]] = Future()
         self.entries.add_done_callback(lambda _: wake())
         self._closed = threading.Event()
@@ -73,10 +82,11 @@ class JournalRecovery:
         self._closed.set()
 
     def _run(self, job: Job) -> None:
-        path, entries = journal_path(Output(str(job.spec.output)), job.id, job.epoch), []
+        output, entries = Output(str(job.spec.output)), []
         while not self._closed.is_set():
             try:
-                entries = read_journal(path, job.journal_cursor)
+                entries = read_journal(journal_path(output, job.id, job.epoch), job.journal_cursor)
+                self.record = record if isinstance(record := read_any_record(output), RunRecord) else None
                 break
             except Exception as error:
                 if not is_outage(error):

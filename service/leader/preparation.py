@@ -10,6 +10,7 @@ from concurrent.futures import CancelledError, Future
 from everstep.service.access.permits import check_reach
 from everstep.service.cluster.tokenising import MapOnNodes
 from everstep.service.leader.amendments import amend, check_next_operation, record_notices
+from everstep.service.leader.live_amendments import LiveAmendments
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults, take_output
 from everstep.service.operations.waiting import awaited_jobs, news_of
@@ -44,6 +45,7 @@ class Preparation:
         self._closed = threading.Event()
         self._readers = _READERS[job.owner]
         self._checker: threading.Thread | None = None
+        self.live = LiveAmendments(jobs, self._closed, self._turn_to_read)
         self.reason = AWAITING if job.is_waiting else READING
         self.demand_without_nodes: Demand | None = None  # so that an empty cluster can grow for it
         self.result: Future[AnyConfig] = Future()
@@ -139,9 +141,10 @@ class Preparation:
 
     def _check_next_operation(self, job: Job) -> None:
         try:
-            with self._turn_to_read():
-                if (job := self._jobs.get(job.id)).unchecked_operations:
-                    check_next_operation(self._jobs, job, self._tokenising())
+            if not self.live.carry_out(job.id, operation := job.unchecked_operations[0], self._tokenising()):
+                with self._turn_to_read():
+                    if (job := self._jobs.get(job.id)).unchecked_operations[:1] == [operation]:
+                        check_next_operation(self._jobs, job, self._tokenising())
         except Exception as error:  # an outage, or the end of this leader or of the job
             _log.info("An operation of job %s is checked again later: %r", job.id, error)
             self._closed.wait(_RECHECK_SECONDS)

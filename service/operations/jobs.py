@@ -10,7 +10,7 @@ from typing import Any
 
 from everstep.service.access.permits import check_milestone_permit, check_output, check_permit, check_read_files
 from everstep.service.access.vault import Vault, check_secret_names
-from everstep.service.domain.events import service_event
+from everstep.service.domain.events import Entry, service_event
 from everstep.service.domain.job_state import DesiredState, JobState, NotFoundError, WrongStateError
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
@@ -23,6 +23,7 @@ from everstep.service.runs.validation import Validated, validate, validate_new
 from everstep.service.runs.waits import input_within
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.updates import OF_THE_QUEUE
 from everstep.service.store.cluster_records import ClusterView
 from everstep.service.store.store import Change, Job, Store, TakenError
 from everstep.service.store.tables import digest
@@ -170,25 +171,25 @@ class Jobs:
         return self._changed(job_id)
 
     def resize(self, job_id: str, devices: Any, caller: User = ADMIN) -> Job:
-        job = self.get_own(job_id, caller)
-        if job.wish is DesiredState.CANCEL or not (
-            job.status.state.is_active or job.status.state is JobState.SUSPENDED
-        ):
-            raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized.")
-        if job.has_controller and job.spec.command and not job.status.script.may_restart(job.spec.resume_command):
+        plain = (job := self.get_own(job_id, caller)).spec.plain()
+        plain["resources"]["devices"] = devices
+        return self.requeue(job, parse_spec(plain, Path.cwd()))
+
+    def requeue(self, job: Job, spec: JobSpec, entries: Sequence[Entry] = ()) -> Job:
+        """Gives the job the priority and the resources of that spec."""
+        is_resized = spec.resources != job.spec.resources
+        if job.wish is DesiredState.CANCEL or not (job.status.state.is_active or job.is_suspended):
+            raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized or given a priority.")
+        may_restart = not job.spec.command or job.status.script.may_restart(job.spec.resume_command)
+        if is_resized and job.has_controller and not may_restart:
             raise WrongStateError(
                 f"job {job.id} cannot be resized, as its command would start again from its beginning. "
                 + ADD_RESUME_COMMAND
             )
-        plain = job.spec.plain()
-        plain["resources"]["devices"] = devices
-        spec = parse_spec(plain, Path.cwd())
-        if job.has_controller and (spec.resources.devices == 0) != (job.spec.resources.devices == 0):
-            raise WrongStateError(f"job {job.id} runs, so it cannot go to or from 0 devices. Suspend it first.")
         self.check(spec, self.owner_of(job), has_begun=not job.is_waiting)
-        resources = {"resources": spec.plain()["resources"]}
-        self.store.change(job, lambda now: Change(columns={"spec": now.plain_spec | resources}))
-        return self._changed(job_id)
+        given = {field: spec.plain()[field] for field in OF_THE_QUEUE}
+        self.store.change(job, lambda now: Change(None, entries, {"spec": now.plain_spec | given}))
+        return self._changed(job.id)
 
     def check_no_job_is_active_in(self, spec: JobSpec) -> None:
         if self.store.job_active_in(str(spec.output)):

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.domain.events import service_event
+from everstep.service.domain.events import UPDATED, service_event
 from everstep.service.domain.job_state import (
     DesiredState,
     JobState,
@@ -21,8 +21,10 @@ from everstep.service.domain.job_state import (
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
+from everstep.service.runs.operation_events import of_update
 from everstep.service.runs.skips import check_skips_lie_ahead
-from everstep.service.spec.changes import with_change, with_skips
+from everstep.service.spec.changes import with_skips
+from everstep.service.spec.updates import concern_only_the_queue, split_settings, with_settings
 from everstep.service.store.store import Change, Job, TakenError, acts_column
 from everstep.workers.contract.errors import InputError
 from everstep.workers.state import pins
@@ -45,7 +47,11 @@ class StoredCheckpoint:
 def update(
     jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | None, caller: User, unskip: Spans = ()
 ) -> Job:
-    """Without `at_step`, from the first step that has not been made when the trainers stop."""
+    """Without `at_step`, from the first step by which the trainers can have it."""
+    if at_step and not split_settings(settings)[0]:
+        raise InputError("at_step is given, but nothing is set that makes an entry of changes. Leave it out.")
+    if concern_only_the_queue(settings) and not unskip:
+        return _update_at_once(jobs, jobs.get_own(job_id, caller), settings, caller)
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "updated")
         jobs.require_output(job)
@@ -58,17 +64,23 @@ def update(
             )
         spec = job.spec
         for earlier in (operation for operation in job.acts if operation.settings):
-            spec = with_change(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
+            spec = with_settings(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
         if settings or not unskip:
-            spec = with_change(spec, at_step or made + 1, settings, Path.cwd())
-        elif at_step:
-            raise InputError("at_step is given, but nothing is set. A skip is taken back at once, so leave it out.")
+            spec = with_settings(spec, at_step or made + 1, settings, Path.cwd())
         jobs.check(spec, jobs.owner_of(job), made=made)
         check_skips_lie_ahead(output, unskip, made)
         operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))
         for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
         return _ask(jobs, job, operation)
+
+
+def _update_at_once(jobs: Jobs, job: Job, settings: Mapping[str, Any], caller: User) -> Job:
+    operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, settings=dict(settings))
+    message, details = of_update(operation, job.status.step + 1)
+    event = service_event(UPDATED, job.status.step, message, **details)
+    changed = jobs.requeue(job, with_settings(job.spec, 1, settings, Path.cwd()), event)
+    return dataclasses.replace(changed, acts=(*changed.acts, operation))
 
 
 def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Spans, caller: User, unskip: Spans = ()) -> Job:

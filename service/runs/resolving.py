@@ -45,7 +45,7 @@ from everstep.workers.data.span_files import copy_to_output
 from everstep.workers.data.timetable import completed, until_step
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.weight_files import fingerprinted
-from everstep.workers.records.run_record import RunRecord, require_record
+from everstep.workers.records.run_record import LastOperation, RunRecord, require_record
 from everstep.workers.state.checkpoints import steps_made
 from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output
@@ -128,7 +128,7 @@ def check_train(spec: JobSpec) -> None:
     rates_of(spec, itertools.repeat(1), None)
 
 
-def record_run(spec: JobSpec, resolved: Resolved) -> None:
+def record_run(spec: JobSpec, resolved: Resolved, operation: LastOperation | None = None) -> None:
     """The caller holds the output's lock. A fork that lacks its checkpoint counts as not begun, so that comes last."""
     output = Output(str(spec.output))
     if not resolved.resumes:
@@ -140,7 +140,7 @@ def record_run(spec: JobSpec, resolved: Resolved) -> None:
         resolved.tokenizer.save(output.tokenizer)
     for name in _span_files(resolved.config):
         copy_to_output(name, output)
-    write_run(output, RunRecord(resolved.spec.plain(), resolved.config))
+    write_run(output, RunRecord(resolved.spec.plain(), resolved.config, operation))
     if resolved.parent:
         resolved.parent.copy_checkpoint(output)
 

@@ -13,6 +13,7 @@ from everstep.service.spec.data_sources import EVAL, TEMPLATE, TRAIN, entries
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.sections import DataSpec, SourceSpec
+from everstep.service.spec.updates import FREE_FIELDS
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.timetable import completed
 from everstep.workers.records.run_record import RunRecord, read_record
@@ -23,10 +24,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.paths import storage_path
 from everstep.workers.storage.remote_path import RemotePath
 
-_MAY_DIFFER = {
-    *("output", "parallel", "resources", "checkpoint", "health", "priority", "env", "secrets", "tracking"),
-    *("train.micro_batch_size", "wait_for", "fork_from.wait", "milestone_job"),
-}
+_MAY_DIFFER = {"output", "wait_for", "fork_from.wait", *FREE_FIELDS}
 _COMPARED_APART = {"changes", "data.skip"}
 
 
@@ -41,7 +39,7 @@ def run_to_resume(spec: JobSpec, made: int | None = None) -> RunRecord | None:
         record = read_record(output)
         traces = (output.steps, output.checkpoints, output.generations, output.model)
         taken = next((trace for trace in traces if trace.exists()), None) if record is None else None
-        has_trained = record is not None and _has_trained(output, record)
+        has_trained = record is not None and (bool(made) or _has_trained(output, record))  # the log may lag
         is_forked = bool(record and record.config.fork and list_checkpoints(output))
         has_begun = has_trained or (is_forked and made is not None)
         made = steps_made(output) if record and made is None else made or 0

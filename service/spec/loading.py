@@ -66,7 +66,10 @@ def _apply_setting(document: dict[str, Any], setting: str) -> None:
     field, equals, text = setting.partition("=")
     if not (equals and field):
         raise InputError(f"--set {setting} has no field and value. Write it as --set train.lr=3e-4.")
-    value = parse_value(field, text)
+    set_field(document, field, parse_value(field, text))
+
+
+def set_field(document: dict[str, Any], field: str, value: Any) -> None:
     if field in _BARE_FIELDS and isinstance(value, str | list):  # the rest of the section stays
         field = f"{field}.{_BARE_FIELDS[field]}"
     *sections, name = field.split(".")

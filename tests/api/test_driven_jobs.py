@@ -24,7 +24,7 @@ def service(tmp_path, monkeypatch):
         yield service
 
 
-def test_job_is_stopped_for_an_update_that_works_and_not_for_one_that_is_refused(service, tmp_path):
+def test_job_is_stopped_for_an_update_that_needs_it_and_not_for_one_that_is_refused(service, tmp_path):
     jobs, late = service.jobs, tmp_path / "late.jsonl"
     job_id = jobs.submit(steerable_spec(tmp_path, train={"steps": 12}, resources={"devices": 1})).id
     service.wait_for_start(job_id, 1)
@@ -32,7 +32,7 @@ def test_job_is_stopped_for_an_update_that_works_and_not_for_one_that_is_refused
     steering.update(jobs, job_id, {"data.train": str(late)}, 5, ADMIN)
     service.wait_until(lambda: not jobs.get(job_id).acts, "the refusal")
     assert column(service.records(job_id), "kind") == ["started", "refused"]
-    steering.update(jobs, job_id, {"train.lr": 5e-4}, 5, ADMIN)
+    steering.update(jobs, job_id, {"train.lr": 5e-4, "env.A": "b"}, 5, ADMIN)
     service.wait_for_start(job_id, 2)
     assert column(service.records(job_id), "kind") == ["started", "refused", "suspended", "updated", "started"]
     assert require_record(service.output).config.train.rate_phase(5).lr == 5e-4

@@ -160,7 +160,7 @@ def test_job_that_has_ended_trains_on_and_a_suspended_one_does_not(http, trained
     [
         ("update", {"set": {"train.lr": 1e-4}, "at_step": 18}, 422, "Use 19 or later"),
         ("update", {"set": {"train.seed": 1}}, 422, "train.seed"),
-        ("update", {"set": {}}, 422, "set:"),
+        ("update", {"set": {}}, 422, "set is empty"),
         ("rollback", {"to_step": 12}, 422, "The nearest before it is 10"),
         ("rollback", {"to_step": 2}, 422, "The nearest after it is 5"),
         ("rollback", {"to_step": 10, "skip": [[9, 12]]}, 422, "11"),

@@ -51,7 +51,7 @@ class Network:
         self._waiting = None
         self.is_disowned = False  # Ray counts its controller as dead, and so starts and kills nothing for it
 
-    def start(self, node):
+    def start(self, node, config):
         if self.is_disowned:
             return None
         if node.id not in self._job.agents:
@@ -212,6 +212,10 @@ class Agent:
     def signal(self, signal):
         if self.trainers:
             self.trainers.signal(self, signal)
+
+    def offer(self, change):
+        if self.trainers and self.trainers.number == change.generation:
+            self.later(self._world.chance.choice((0, 0.5)), self.trainers.offers.__setitem__, self, change)
 
     def stacks(self):
         return {}

@@ -391,7 +391,10 @@ def cancel_and_submit_again(world, job):
 
 @fault  # likewise
 def roll_back(world, job):
-    job.rollback = True
+    if world.chance.random() < 0.5:
+        job.rollback = True
+    else:
+        job.operations += (Operation(f"operation {world.new_number()}", OperationKind.ROLLBACK, "ada"),)
 
 
 @operation
@@ -401,8 +404,8 @@ def resize(world, job):
 
 
 @operation
-def ask_for_checkpoint_or_profile(world, job):
-    kind = world.chance.choice((OperationKind.CHECKPOINT, OperationKind.PROFILE))
+def ask_for_checkpoint_profile_or_update(world, job):
+    kind = world.chance.choice((OperationKind.CHECKPOINT, OperationKind.PROFILE, *[OperationKind.UPDATE] * 2))
     job.operations += (Operation(f"operation {world.new_number()}", kind, "ada", steps=1),)
 
 

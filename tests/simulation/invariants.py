@@ -7,8 +7,11 @@ import signal
 
 from everstep.service.domain.events import QUARANTINED, Cause
 from everstep.service.domain.job_state import JobState
+from everstep.workers.contract.config import learning_rate
 from everstep.workers.contract.reports import ErrorKind, TrainerError
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
+from everstep.workers.data.batches import batch_of_step
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoint_files import MANIFEST, checkpoint_of
 from everstep.workers.storage.json_lines import read_lines
 from tests.simulation.clock import current_thread
@@ -25,6 +28,8 @@ VICTIM_BLAMED = "a victim is blamed"
 UNFINISHED = "the job does not finish"
 MISCOUNTED = "a step is not counted once"
 STEP_LOST = "a step is lost with no fault"
+OTHER_RUN = "a step is not that of the stored run"
+MILESTONE_MISSING = "a milestone is not committed"
 CRASHED = "the controller raises an exception"
 
 MOST_FAULTS_OF_A_DEVICE = 7
@@ -42,7 +47,7 @@ class _Run:
     def __init__(self):
         self.claims = {}  # the step that each generation resumes from
         self.last_epoch = 0  # of the controllers that have claimed one
-        self.committed, self.damaged = set(), set()
+        self.committed, self.damaged, self.saved_steps = set(), set(), set()
         self.parts = collections.defaultdict(dict)  # the ranks and the total, by checkpoint and index
         self.writers = {}  # the agent, by checkpoint and index
         self.trained_on = set()  # (node, device), since the job last started
@@ -150,6 +155,7 @@ class Invariants:
         self.require(has_each_rank and (has_files or is_outdated or run.is_set_aside(checkpoint)), INCOMPLETE, key)
         if has_files:
             run.committed.add(checkpoint)
+            run.saved_steps.add(checkpoint.step)
 
     def _has_successor(self, run, checkpoint):
         return any(one.step >= checkpoint.step and not run.is_set_aside(one) for one in run.committed)
@@ -248,7 +254,12 @@ class Invariants:
         logged = collections.Counter(SnapshotId(one["generation"], one["step"]) for one in read_lines(job.output.steps))
         # Until its successor claims a generation, a controller that could not be killed may log the same lines.
         survivors = sum(process.job is job and not process.is_dead for process in self._world.service.processes)
+        stored, every = require_record(job.output).config, self._world.setup.milestone_every_steps
         for step in range(job.config.train.steps, 0, -1):
             self.require(state and state.step == step, MISCOUNTED, f"the model has {state} in place of step {step}")
             self.require(1 <= logged[state] <= 1 + survivors, MISCOUNTED, f"the log has {state} {logged[state]} times")
+            planned = batch_of_step(stored.data, step), learning_rate(stored.train, step)
+            self.require(job.trained_with.get(state) == planned, OTHER_RUN, f"{state} should have {planned}")
+            is_missing = every and step % every == 0 and step not in self._runs[job.id].saved_steps
+            self.require(not is_missing, MILESTONE_MISSING, f"step {step}")
             state = job.parents.get(state)

@@ -1,20 +1,22 @@
 """Stands in for the service: it runs the real scheduler, and keeps a real controller on each job as JobDriver does."""
 
+import contextlib
 import dataclasses
 from types import SimpleNamespace
 
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.journal import journal_path, read_journal
-from everstep.service.controller.messages import ControllerSettings, Directives
+from everstep.service.controller.messages import Amendment, ControllerSettings, Directives, Policy, base_of
 from everstep.service.controller.runtime import Runtime
 from everstep.service.domain.events import QUARANTINED, EntryKind
-from everstep.service.domain.job_state import DesiredState, JobState, JobStatus
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
 from everstep.service.health.quarantine import Strike
 from everstep.service.scheduler.allocation import Claim, Standing, allocate, devices_of
 from everstep.service.scheduler.restrictions import Bar, Restriction, usable
 from everstep.service.store.node_history import KeptStrike, strikes_for_job
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.records.run_record import LastOperation, RunRecord, require_record
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.generations import Generations
@@ -63,11 +65,12 @@ class Job:
         world.store.objects[str(self.output.record)] = record
         self.desired, self.status, self.operations, self.rollback = DesiredState.RUN, JobStatus(), (), False
         self.queued_at, self.started_at, self.standing = world.clock.now, None, Standing()
-        self.process = self.report = self.directives = self.yields = self.how_lost = None
+        self.amendment = self.process = self.report = self.directives = self.yields = self.how_lost = None
         self.epoch = self.cursor = self.interruptions = 0
         self.held, self.events = frozenset(), []
         self.agents, self.generations, self.bad_batches = {}, {}, set()
         self.parents = {}  # of each state that a step has made, the state before it
+        self.trained_with = {}  # the batch and the learning rate, by state
         self.exported = None
 
     @property
@@ -175,7 +178,15 @@ class Service:
             job.yields = job.yields or grant.must_yield
             desired = DesiredState.PAUSE if job.yields or job.rollback else desired
         preempted = frozenset(one.node_id for one in self.restrictions if one.bar is Bar.PREEMPTED)
-        directives = Directives(desired, job.demand, grant.nodes, preempted, grant.spares, operations=job.operations)
+        directives = Directives(
+            desired,
+            job.demand,
+            grant.nodes,
+            preempted,
+            grant.spares,
+            operations=job.operations,
+            amendment=self._amendment(job),
+        )
         if self.strikes:
             strikes = strikes_for_job(self.strikes, job.id, grant.nodes + grant.spares)
             directives = dataclasses.replace(directives, strikes=strikes)
@@ -187,8 +198,41 @@ class Service:
             job.started_at = self._clock.now
             self._start_controller(job, directives)
 
+    def _policy(self):
+        setup = self._world.setup
+        return Policy(
+            setup.checkpoint_every_steps,
+            setup.checkpoints_kept,
+            setup.milestone_every_steps,
+            replay_every_steps=setup.replay_every_steps,
+            skips_non_finite=True,
+        )
+
+    def _amendment(self, job):
+        """As LiveAmendments offers them. An update sets a new learning rate, and is offered until it is in time."""
+        operation = next((one for one in job.operations if one.needs_a_stop), None)
+        if job.amendment and (
+            job.amendment.operation != operation or (job.report and job.report.missed == job.amendment.key)
+        ):
+            job.amendment = None
+        if operation and not job.amendment and job.status.state is JobState.RUNNING:
+            with contextlib.suppress(OSError):
+                record, chance = require_record(job.output), self._world.chance
+                first_step, train = job.status.step + chance.randint(1, 6), record.config.train
+                if operation.kind is OperationKind.ROLLBACK:
+                    first_step = 1 + chance.choice([0, *(found.step for found in list_checkpoints(job.output))])
+                rate = dataclasses.replace(train.rate_phase(1), first_step=first_step, lr=chance.random())
+                config = dataclasses.replace(
+                    record.config,
+                    train=dataclasses.replace(train, rates=(*(train.rates or [train.rate_phase(1)]), rate)),
+                )
+                new = RunRecord(record.spec, config, LastOperation(operation.id, first_step, first_step))
+                ends = chance.random() < 0.2
+                job.amendment = Amendment(operation, new, base_of(record), self._policy(), first_step, ends)
+        return job.amendment
+
     def _start_controller(self, job, directives):
-        setup, state = self._world.setup, JobState.RECOVERING if job.how_lost else JobState.STARTING
+        state = JobState.RECOVERING if job.how_lost else JobState.STARTING
         job.epoch, job.cursor, job.status = job.epoch + 1, 0, dataclasses.replace(job.status, state=state, reason=None)
         settings = ControllerSettings(
             job.id,
@@ -199,11 +243,7 @@ class Service:
             replaces_lost_controller=bool(job.how_lost),
             how_lost=job.how_lost or "",
             inherited_devices=job.held if job.how_lost else frozenset(),
-            checkpoint_every_steps=setup.checkpoint_every_steps,
-            checkpoints_kept=setup.checkpoints_kept,
-            milestone_every_steps=setup.milestone_every_steps,
-            replay_every_steps=setup.replay_every_steps,
-            skips_non_finite=True,
+            policy=self._policy(),
         )
         job.process, job.how_lost = ControllerProcess(self._world, job, settings, directives), None
         self.processes.append(job.process)
@@ -252,7 +292,7 @@ class Service:
         except OSError:
             return
         self._store(job, entries)
-        self._start_controller(job, directives)
+        self._start_controller(job, dataclasses.replace(directives, operations=job.operations))
 
     def _end(self, job, status):
         if job.process:

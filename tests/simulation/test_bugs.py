@@ -183,12 +183,17 @@ def launch_before_the_steps_are_written(patch):
     patch.setattr(Journal, "flush_steps", lambda _: None)
 
 
+def take_a_checkpoint_that_a_predecessor_pruned_for_damaged(patch):
+    patch.setattr(CheckpointCommitter, "_give_up", CheckpointCommitter.mark_damaged)
+
+
 FOUND = [
+    (66902, take_a_checkpoint_that_a_predecessor_pruned_for_damaged, invariants.UNFINISHED),
     (44912, launch_before_the_steps_are_written, invariants.MISCOUNTED),
     (39213, release_a_new_spare_on_which_a_lost_controllers_trainers_run, invariants.HELD_TWICE),
     (13419, remove_files_that_a_replaced_controller_is_committing, invariants.INCOMPLETE),
-    (8897, take_any_claim_for_its_own_while_it_claims, invariants.TWO_WRITERS),
-    (7343, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
+    (63924, take_any_claim_for_its_own_while_it_claims, invariants.TWO_WRITERS),
+    (36979, commit_files_that_a_lost_controller_removed, invariants.INCOMPLETE),
     (295, count_a_repeated_part_twice, invariants.INCOMPLETE),
     (2333, release_the_devices_of_a_lost_controllers_trainers, invariants.HELD_TWICE),
 ]

@@ -1,12 +1,16 @@
 """The simulated trainers of one generation. They follow the real loop and snapshotter, and compute nothing."""
 
+import collections
+import dataclasses
 import signal
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from everstep.workers.contract.config import learning_rate
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.link import ProfileOrder, Signal
 from everstep.workers.contract.reports import (
+    ChangeHeard,
     ErrorKind,
     Group,
     Pace,
@@ -66,6 +70,8 @@ class Trainers:
         )
         self._unsealed = self._latest = self._copying = self._copy_outcome = None
         self._latest_is_verified = False
+        self.offers, self._change, self._milestone = {}, None, None
+        self._told, self._on_told = collections.defaultdict(set), None  # the agents, by a signal that all must get
 
     @property
     def is_running(self):
@@ -90,8 +96,28 @@ class Trainers:
         if isinstance(message, ProfileOrder):
             for rank in self.ranks_of[agent]:
                 agent.later(1, self._tell, rank, Profiled(self.number, rank, message.name))
-        else:
+        elif message in (Signal.STOP, Signal.CHECKPOINT):
             self._signals.add(message)
+        else:
+            self._told[message].add(agent)
+            if retry := self._on_told:
+                self._on_told = None
+                self.phase = Phase.COMPUTING if self.is_broken else self.phase  # they stall in the next step
+                self._clock.after(0, retry)
+
+    def _take(self, message):
+        if has_come := len(self._told[message]) == len(self.ranks_of):
+            self._told[message].clear()
+        return has_come
+
+    def _wait_for_controller(self, retry):
+        self.phase, self._moved_at, self._on_told = Phase.WAITING, self._clock.now, retry
+
+    def _vote_on_change(self, step):
+        if not self._change and len(self.offers) == len(self.ranks_of):
+            change, self.offers = next(iter(self.offers.values())), {}
+            self._change = change if step < change.first_step else None
+            self._tell(0, ChangeHeard(self.number, step < change.first_step))
 
     def give_notice(self, agent):
         self.told_to_end.update(self.ranks_of[agent])
@@ -217,6 +243,14 @@ class Trainers:
                     return
 
     def _begin_step(self):
+        if self.is_broken:
+            return
+        if self._change and self._change.first_step == self.step + 1:
+            if not self._take(Signal.CHANGE_STORED):
+                self._wait_for_controller(self._begin_step)
+                return
+            self.launch, self._change = dataclasses.replace(self.launch, config=self._change.config), None
+        self.phase = Phase.COMPUTING
         self._moved_at, slow = self._clock.now, self._with(Defect.SLOW)
         seconds = (
             self._world.step_seconds(self.launch.layout)
@@ -246,13 +280,29 @@ class Trainers:
             return self.raise_on_all(ErrorKind.MISMATCH, suspects=(erring[0],))
         if is_replayed or not protection.replay_every_steps:
             self.verified_step = step
-        is_final = Signal.STOP in self._signals or self._is_milestone()
+        self._vote_on_change(step)
+        needs_other_layout = self._change and self._change.ends_generation and self._change.first_step == step + 1
+        is_final = bool(Signal.STOP in self._signals or step == self.launch.run.train.steps or needs_other_layout)
         self._job.parents[SnapshotId(self.number, step)] = self.state
-        self.step, self.state = step, SnapshotId(self.number, step)
+        self.step, self.state, lr = step, SnapshotId(self.number, step), learning_rate(self.launch.run.train, step)
+        self._job.trained_with[self.state] = batch, lr
         self._world.invariants.stepped(self._job, self)
         self._note_pace(seconds, slow)
-        now = self._clock.now
-        self._report(StepRecord(step, batch, now, 2.0, 1.0, 1e-3, 256, self.number, seconds, self.verified_step))
+        record = StepRecord(step, batch, self._clock.now, 2.0, 1.0, lr, 256, self.number, seconds, self.verified_step)
+        self._report(dataclasses.replace(record, milestone=True) if protection.is_milestone(step) else record)
+        return self._keep_safe(is_final, is_replayed)
+
+    def _keep_safe(self, is_final, is_replayed):
+        if self.is_broken:
+            return
+        if self._milestone and self._take(Signal.MILESTONE_SAVED):
+            self._milestone = None
+        if self.launch.protection.is_milestone(self.step) and not is_final:
+            if self._milestone and not self._take(Signal.MILESTONE_FAILED):
+                self._wait_for_controller(lambda: self._keep_safe(is_final, is_replayed))
+                return
+            is_final = bool(self._milestone) or not self.launch.protection.goes_past_milestones
+            self._milestone = self._milestone if is_final else self.state
         self._take_snapshot(is_final, is_replayed)
         if is_final:
             self.phase = Phase.FINISHED
@@ -260,7 +310,6 @@ class Trainers:
                 self._tell(rank, TrainerFinished(self.number, rank))
         else:
             self._begin_step()
-        return None
 
     def _note_pace(self, seconds, slow):
         self._steps, self._seconds = self._steps + 1, self._seconds + seconds
@@ -280,6 +329,7 @@ class Trainers:
         every = protection.checkpoint_every_steps
         is_held_back = protection.waits_for_copies and self._copying
         is_due = (Signal.CHECKPOINT in self._signals and not is_held_back) or bool(every and self.step % every == 0)
+        is_due |= self._milestone == self.state
         if not is_held_back:
             self._signals.discard(Signal.CHECKPOINT)
         self._latest, self._latest_is_verified = None, is_replayed and protection.keeps_verified
@@ -290,7 +340,7 @@ class Trainers:
         if protection.waits_for_copies:
             kept = kept[:1]
             self._copied, self._complete = (one if one in kept else None for one in (self._copied, self._complete))
-        retention, self._latest = Retention(self.state, kept), self.state
+        retention, self._latest = Retention(self.state, (*kept, self._milestone)), self.state
         for agent in self.ranks_of:
             agent.retain(retention)
         if for_peer:

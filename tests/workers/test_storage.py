@@ -1,3 +1,4 @@
+import contextlib
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -133,3 +134,10 @@ def test_steps_beyond_a_claim_with_no_answer_do_not_count(output, monkeypatch, a
     assert (generations.counts(1, 5), generations.counts(1, 6)) == (True, False)
     number = generations.claim(5)
     assert (number, generations.counts(1, 6), generations.counts(number, 6)) == (2 + arrives, False, True)
+
+
+def test_line_that_is_finished_while_its_log_is_read_is_not_taken_for_two(tmp_path, monkeypatch):
+    pieces = [b'{"step": 1}\n', b'{"ste', b'p": 2}\n']  # as a reader gets them that meets the end in between
+    (tmp_path / "log").touch()
+    monkeypatch.setattr(json_lines, "open", lambda *_: contextlib.nullcontext(pieces), raising=False)
+    assert list(json_lines.read_lines(tmp_path / "log")) == [{"step": 1}]

@@ -27,7 +27,7 @@ from everstep.workers.agent.trainer_process import TrainerProcess
 from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.contract.launch import Launch, Login, NodeProtection, RankAssignment
-from everstep.workers.contract.link import Drill, InMemory, ProfileOrder, Signal
+from everstep.workers.contract.link import Drill, InMemory, ProfileOrder, RunChange, Signal
 from everstep.workers.contract.probes import AllReduce, AllReduceSpeed, Failure
 from everstep.workers.contract.reports import (
     PROTOCOL,
@@ -40,6 +40,7 @@ from everstep.workers.contract.reports import (
 )
 from everstep.workers.contract.snapshots import Address, CheckpointId, Retention, ShardId, SnapshotId, SnapshotSource
 from everstep.workers.contract.standby import StandbyOrder
+from everstep.workers.data.batches import prepare_data
 from everstep.workers.processes import linux
 from everstep.workers.processes.environment import code_environment, engine_environment
 from everstep.workers.processes.warm_parent import WarmParent
@@ -154,6 +155,11 @@ class Agent:
         self._admit(epoch)
         for trainer in self._trainers:
             trainer.tell(signal)
+
+    def offer(self, epoch: int, change: RunChange) -> None:
+        """Hands the change to the trainers once this node has its data. They train on meanwhile."""
+        self._admit(epoch)
+        threading.Thread(target=self._prepare_change, args=[change], name="change", daemon=True).start()
 
     def stacks(self, epoch: int) -> dict[int, str]:
         self._admit(epoch)
@@ -311,6 +317,19 @@ class Agent:
                 else:
                     self._problem = str(error) if isinstance(error, EverstepError) else traceback.format_exc()
         self._outbox.wake()
+
+    def _prepare_change(self, change: RunChange) -> None:
+        settings = self._settings
+        assert isinstance(settings.config, RunConfig)
+        try:
+            if change.config.data.sources != settings.config.data.sources:
+                with using_token(token_of(settings.environment | settings.secrets, settings.withheld_logins)):
+                    prepare_data(change.config)
+                self._settings = replace(settings, config=change.config)
+        except Exception:  # the job then stops for the change, and the node's next agent says what is wrong
+            change = replace(change, first_step=0)
+        for trainer in (trainer for trainer in self._trainers if trainer.launch.generation == change.generation):
+            trainer.send(change)
 
     def _keep_watch(self) -> None:
         while not self._closed.wait(0.5):

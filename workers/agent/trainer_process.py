@@ -17,6 +17,7 @@ from everstep.workers.contract.link import (
     Drill,
     InMemory,
     ProfileOrder,
+    RunChange,
     Signal,
     SlotFilled,
     SlotGrant,
@@ -60,7 +61,7 @@ class TrainerProcess:
         paths = self._progress.path, self._stacks.path
         self.send(TrainerSetup(self.launch, self.assignment, self._node_devices, *paths, in_memory))
 
-    def send(self, message: TrainerSetup | Drill | ProfileOrder | Signal | SlotGrant) -> None:
+    def send(self, message: TrainerSetup | Drill | ProfileOrder | RunChange | Signal | SlotGrant) -> None:
         with self._sending, contextlib.suppress(OSError):  # its exit is reported by the listener
             self._connection.send(message)
 

@@ -26,7 +26,7 @@ class Protection:
     verification: bool = False  # that the state does not change between updates
     replay_every_steps: int | None = None
     keeps_verified: bool = False  # the snapshot of the last step that a replay has confirmed
-    milestone_every_steps: int | None = None  # the trainers stop there, until the checkpoint is committed
+    milestone_every_steps: int | None = None
     needed_steps: tuple[int, ...] = ()  # further milestones, which other jobs wait for
     stops_at_spikes: bool = False  # before the update
     accepted_spike: int = 0  # the batch of one at which the job was suspended, and which is now trained
@@ -34,6 +34,11 @@ class Protection:
     waits_for_copies: bool = False  # no snapshot is taken while a peer copy is under way, which saves a slot
     has_replicas: bool = False  # another node holds each shard anyway
     sample_passes: int = 0  # of one micro-batch, in place of a scheduled replay of the whole step
+
+    @property
+    def goes_past_milestones(self) -> bool:
+        """The trainers keep a milestone's snapshot while it is saved. Without room for that, they end there."""
+        return self.snapshots and not self.waits_for_copies
 
     def next_replay(self, step: int) -> int | None:
         """The first step from that one on that is replayed, milestones apart."""

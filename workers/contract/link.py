@@ -3,17 +3,37 @@
 from dataclasses import dataclass, field
 from enum import Enum, StrEnum, auto
 
-from everstep.workers.contract.launch import Launch, RankAssignment
+from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.launch import Launch, Protection, RankAssignment
 from everstep.workers.contract.snapshots import Retention, ShardId
 
 
 class Signal(Enum):
-    """From the agent. The ranks act on it together, after the step's all-reduce."""
+    """From the agent."""
 
+    # The ranks act on these together, after the step's all-reduce.
     STOP = auto()
     CHECKPOINT = auto()
     COPY_LANDED = auto()
     COPY_FAILED = auto()
+    # These go to every rank, which may wait for them.
+    CHANGE_STORED = auto()
+    SKIP_STORED = auto()
+    SKIP_REFUSED = auto()
+    MILESTONE_SAVED = auto()
+    MILESTONE_FAILED = auto()
+
+
+@dataclass(frozen=True, eq=False)
+class RunChange:
+    """What a generation's trainers train from `first_step` on, if all of them have it before that step."""
+
+    generation: int
+    first_step: int
+    config: RunConfig
+    protection: Protection
+    norms_every_steps: int
+    ends_generation: bool  # before that step, which needs another layout
 
 
 class Drill(StrEnum):
@@ -35,7 +55,7 @@ class SlotRequest:
     retention: Retention
     for_checkpoint: bool
     for_peer: bool
-    final: bool  # the generation's last state, which may go beyond the budget
+    final: bool  # the generation's last state or a milestone, which may go beyond the budget
 
 
 @dataclass(frozen=True)

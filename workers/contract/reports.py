@@ -24,6 +24,7 @@ class Phase(IntEnum):
     COMPILING = 8
     PROFILING = 9  # writing the trace
     WORKING = 10  # a job's own code, outside any step that it marks
+    WAITING = 11  # for the controller to store something
 
 
 class Group(IntEnum):
@@ -71,6 +72,7 @@ class StepRecord:
     balance_loss: float | None = None
     expert_load: float | None = None  # the tokens of the busiest expert, over those of an average one
     loss_scale: float | None = None
+    milestone: bool | None = None
     tokens_trained: int | None = None  # in all steps so far
     z_loss: float | None = None  # times its weight, as is the next
     router_z_loss: float | None = None
@@ -144,6 +146,14 @@ class StagedCopies:
     generation: int
     rank: int
     problem: str
+
+
+@dataclass(frozen=True)
+class ChangeHeard:
+    """Every rank has the RunChange that was offered."""
+
+    generation: int
+    is_in_time: bool
 
 
 @dataclass(frozen=True)
@@ -269,6 +279,7 @@ TrainerMessage = (
     | Spike
     | Recomputed
     | StagedCopies
+    | ChangeHeard
     | Profiled
     | TrainersReady
     | TrainerFinished

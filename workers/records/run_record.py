@@ -15,9 +15,19 @@ FORMAT_VERSION = 4  # of run.json, and of the logs beside it
 
 
 @dataclass(frozen=True)
+class LastOperation:
+    """The update or rollback that has made the record what it is, so that nobody carries it out twice."""
+
+    id: str
+    first_step: int  # the steps before it were left as they were
+    at_step: int
+
+
+@dataclass(frozen=True)
 class RunRecord:
     spec: dict[str, Any]
     config: RunConfig
+    operation: LastOperation | None = None
 
 
 @dataclass(frozen=True)
@@ -48,15 +58,19 @@ def read_any_record(output: Output) -> RunRecord | CodeRecord | None:
             "Restore the file, or choose another output."
         ) from None
     # The folder may have been moved since.
-    return type(record)(record.spec, dataclasses.replace(record.config, output=str(output.root)))  # type: ignore[arg-type]
+    return dataclasses.replace(record, config=dataclasses.replace(record.config, output=str(output.root)))  # type: ignore[arg-type]
 
 
 def require_record(output: Output) -> RunRecord:
     return read_record(output) or _refuse(output)
 
 
+def require_any_record(output: Output) -> RunRecord | CodeRecord:
+    return read_any_record(output) or _refuse(output)
+
+
 def require_config(output: Output) -> AnyConfig:
-    return (read_any_record(output) or _refuse(output)).config
+    return require_any_record(output).config
 
 
 def _refuse(output: Output) -> NoReturn:

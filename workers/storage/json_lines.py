@@ -3,6 +3,7 @@
 On a file system a log is one file. In an object store it is a folder of numbered segments.
 """
 
+import itertools
 import json
 import os
 from collections.abc import Iterable, Iterator
@@ -42,7 +43,8 @@ def read_lines(log: Path | StoragePath) -> Iterator[dict[str, Any]]:
         yield from (json.loads(line) for segment in read_segments(path) for line in segment.splitlines())
     elif path.exists():
         with open(path, "rb") as file:
-            yield from (json.loads(line) for line in file if line.endswith(b"\n"))
+            # A line that is being written may be finished meanwhile, and its end is no line of its own.
+            yield from map(json.loads, itertools.takewhile(lambda line: line.endswith(b"\n"), file))
 
 
 def read_last_line(log: Path | StoragePath) -> dict[str, Any] | None:

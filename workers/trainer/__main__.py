@@ -1,4 +1,4 @@
-"""The trainer with no cluster: torchrun ... -m everstep.workers.trainer OUTPUT [--tp N] [--pp N].
+"""The trainer with no cluster: torchrun ... -m everstep.workers.trainer OUTPUT [--tp N] [--pp N] [--cp N].
 
 It trains the run that OUTPUT/run.json describes from its initial weights, prints each step as JSON, and saves nothing.
 """
@@ -18,6 +18,7 @@ from everstep.workers.contract.link import (
     InMemory,
     Listening,
     ProfileOrder,
+    RunChange,
     Signal,
     SlotFilled,
     SlotGrant,
@@ -44,6 +45,12 @@ class PrintingLink:
     def take_signal(self, signal: Signal) -> bool:
         return False
 
+    def wait_for(self, *signals: Signal) -> Signal:
+        raise RuntimeError("with no controller, no signal ever comes")
+
+    def take_change(self) -> RunChange | None:
+        return None
+
     def take_drill(self) -> Drill | None:
         return None
 
@@ -54,7 +61,7 @@ class PrintingLink:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("output")
-    for size in ("--tp", "--pp", "--micro-batch-size"):
+    for size in ("--tp", "--pp", "--cp", "--micro-batch-size"):
         parser.add_argument(size, type=int, default=1)
     options = parser.parse_args()
     config = require_record(Output(options.output)).config
@@ -65,10 +72,10 @@ def main() -> None:
     else:
         device = claim_core()
     store, rank, world_size = next(dist.rendezvous("env://"))
-    dp, left_over = divmod(world_size, options.tp * options.pp)
+    dp, left_over = divmod(world_size, options.tp * options.pp * options.cp)
     if left_over:
-        parser.error(f"--tp times --pp must divide the {world_size} processes")
-    layout = Layout(dp, options.tp, options.pp, micro_batch_size=options.micro_batch_size)
+        parser.error(f"The product of --tp, --pp and --cp must divide the {world_size} processes")
+    layout = Layout(dp, options.tp, options.pp, options.cp, micro_batch_size=options.micro_batch_size)
     launch = Launch(config, 0, layout, Address(os.environ["MASTER_ADDR"], int(os.environ["MASTER_PORT"])))
     trainer = Trainer(launch, join_mesh(layout, rank, device, store, Progress()), PrintingLink())
     trainer.load(InMemory())

@@ -5,10 +5,19 @@ from collections.abc import Iterable
 from multiprocessing.connection import Connection
 from typing import Protocol, TypeVar
 
-from everstep.workers.contract.link import Drill, Listening, ProfileOrder, Signal, SlotFilled, SlotGrant, SlotRequest
+from everstep.workers.contract.link import (
+    Drill,
+    Listening,
+    ProfileOrder,
+    RunChange,
+    Signal,
+    SlotFilled,
+    SlotGrant,
+    SlotRequest,
+)
 from everstep.workers.contract.reports import TrainerMessage
 
-T = TypeVar("T", Signal, Drill, ProfileOrder)
+T = TypeVar("T", Signal, Drill, ProfileOrder, RunChange)
 
 
 class Link(Protocol):
@@ -19,7 +28,12 @@ class Link(Protocol):
     def take_signal(self, signal: Signal) -> bool:
         """Whether it has come since it was last taken. Never waits."""
 
+    def wait_for(self, *signals: Signal) -> Signal:
+        """Takes the first of them that comes."""
+
     def take_drill(self) -> Drill | None: ...
+
+    def take_change(self) -> RunChange | None: ...
 
     def take_profile_order(self) -> ProfileOrder | None: ...
 
@@ -27,7 +41,7 @@ class Link(Protocol):
 class AgentLink:
     def __init__(self, connection: Connection) -> None:
         self._connection = connection
-        self._signals: set[Signal | Drill | ProfileOrder] = set()
+        self._signals: set[Signal | Drill | ProfileOrder | RunChange] = set()
         self._arrivals = select.poll()
         self._arrivals.register(connection.fileno(), select.POLLIN)
 
@@ -42,6 +56,15 @@ class AgentLink:
 
     def take_signal(self, signal: Signal) -> bool:
         return self._take([signal]) is not None
+
+    def wait_for(self, *signals: Signal) -> Signal:
+        while (found := self._take(signals)) is None:
+            self._arrivals.poll()
+        return found
+
+    def take_change(self) -> RunChange | None:
+        """Of those that have come by the last look at the line."""
+        return self._take([change for change in self._signals if isinstance(change, RunChange)])
 
     def take_drill(self) -> Drill | None:
         return self._take(Drill)

@@ -23,6 +23,8 @@ class Votes:
     snapshot_too_soon: bool = False
     copy_pending: bool = False
     copy_failed: bool = False
+    lacks_change: bool = False
+    refuses_change: bool = False
 
 
 @dataclass(frozen=True)

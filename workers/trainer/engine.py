@@ -61,6 +61,12 @@ class Engine:
         """This rank's fp32 parts of what is trained."""
         return [part.master for part in self.shards.trained]
 
+    def follow(self, config: RunConfig) -> None:
+        """Takes a change of the run, which leaves the model and the layout as they are."""
+        self._train = config.train
+        for stage in self._stages.values():
+            stage.config = config
+
     def gradients(self) -> list[Tensor]:
         return self.shards.gradients
 

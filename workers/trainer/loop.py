@@ -7,9 +7,9 @@ import time
 
 import torch
 
-from everstep.workers.contract.config import learning_rate
-from everstep.workers.contract.launch import PROBATION_STEPS, Launch
-from everstep.workers.contract.link import InMemory
+from everstep.workers.contract.config import RunConfig, learning_rate
+from everstep.workers.contract.launch import PROBATION_STEPS, Launch, Protection
+from everstep.workers.contract.link import InMemory, Signal
 from everstep.workers.contract.reports import (
     Evaluation,
     Group,
@@ -23,7 +23,7 @@ from everstep.workers.contract.reports import (
     TrainersReady,
     Trial,
 )
-from everstep.workers.data.batches import Batches, batch_of_step
+from everstep.workers.data.batches import Batches, batch_of_step, without_batch_of
 from everstep.workers.kernels.host_memory import pinning_failures
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
@@ -31,6 +31,7 @@ from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, RUNNING_TO
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
+from everstep.workers.trainer.changes import Changes
 from everstep.workers.trainer.evaluation import evaluate
 from everstep.workers.trainer.micro_batches import Share
 from everstep.workers.trainer.optim.optimizer import AdamW, Optimizer
@@ -63,6 +64,7 @@ class Trainer:
         self._spikes = SpikeWatch(launch.run, recent_steps)
         totals = allocate_state(RUNNING_TOTALS.size, torch.float32, mesh).zero_()
         self._figures = StepFigures(launch.run, engine, self._batches, mesh, launch.norms_every_steps, totals)
+        self._changes = Changes(launch.generation, mesh, link)
         self._profiler = Profiler(launch, mesh, link)
         state = state_of(shape, launch.layout, mesh.rank)
         # All that a resume needs but the step.
@@ -98,38 +100,74 @@ class Trainer:
         if self._launch.resume_step == 0:
             self._evaluate(0)
         self._step_began = time.monotonic()
-        for step in range(self._launch.resume_step + 1, self._train.steps + 1):
+        step, is_final = self._launch.resume_step, False
+        while step < self._train.steps and not is_final:
+            step += 1
+            if change := self._changes.take_due(step):
+                self._follow(change.config, change.protection, change.norms_every_steps)
             self._profiler.before_step()
             progress.begin_step(step)
             share = self._share_of(step)
             agreed = self._compute(step, share)
-            if self._stops_at_spike(step, agreed):
-                self._snapshotter.before_stop(step - 1, self._guard, agreed.votes)
-                break
-
-            progress.enter(Phase.UPDATING)
-            lr = learning_rate(self._train, step)
-            self._optimizer.update(step, lr, agreed.tokens, agreed.grad_norm)
-            if balance := self._engine.balance:
-                balance.move_biases(self._engine.shards.trained, agreed.sums["balance"])
-            self._spikes.remember(step, agreed.loss, agreed.grad_norm)
-            self._figures.count(agreed)
-            self._guard.accept_change()
-            if self._is_sampled(step):
-                progress.enter(Phase.COMPUTING)
-                self._replayer.confirm_sample(step, share, self._protection.sample_passes)
-                self._verified_step = step
-            # Before the snapshot, so that no state can be resumed whose step is missing from the log.
-            self._report(step, lr, agreed)
-
-            progress.enter(Phase.SNAPSHOTTING)
-            final = agreed.votes.stop or self._is_milestone(step)
-            self._snapshotter.after_step(step, self._guard, agreed.votes, final, self._is_tested(step))
-            self._profiler.after_step(final)
-            if final:
-                break
+            self._changes.count(agreed.votes)
+            if not self._stops_at_spike(step, agreed):
+                self._apply(step, share, agreed)
+                is_final = self._keep_safe(step, agreed.votes)
+                self._profiler.after_step(is_final)
+            else:
+                is_final, step = not self._skips_batch(step, agreed.votes), step - 1
         progress.enter(Phase.FINISHED)
         self._link.send(TrainerFinished(self._launch.generation, self._mesh.rank))
+
+    def _apply(self, step: int, share: Share, agreed: Agreement) -> None:
+        self._mesh.progress.enter(Phase.UPDATING)
+        lr = learning_rate(self._train, step)
+        self._optimizer.update(step, lr, self._train.optimizer_phase(step), agreed.tokens, agreed.grad_norm)
+        if balance := self._engine.balance:
+            balance.move_biases(self._engine.shards.trained, agreed.sums["balance"])
+        self._spikes.remember(step, agreed.loss, agreed.grad_norm)
+        self._figures.count(agreed)
+        self._guard.accept_change()
+        if self._is_sampled(step):
+            self._mesh.progress.enter(Phase.COMPUTING)
+            self._replayer.confirm_sample(step, share, self._protection.sample_passes)
+            self._verified_step = step
+        # Before the snapshot, so that no state can be resumed whose step is missing from the log.
+        self._report(step, lr, agreed)
+
+    def _keep_safe(self, step: int, votes: Votes) -> bool:
+        """Returns whether the generation ends with this step."""
+        is_final = votes.stop or step == self._train.steps or self._changes.end_generation_at(step)
+        if (is_milestone := self._protection.is_milestone(step)) and not is_final:
+            self._mesh.progress.enter(Phase.WAITING)
+            is_final = not self._snapshotter.may_go_past_milestone()
+        self._mesh.progress.enter(Phase.SNAPSHOTTING)
+        self._snapshotter.after_step(step, self._guard, votes, is_final, self._is_tested(step), is_milestone)
+        return is_final
+
+    def _skips_batch(self, step: int, votes: Votes) -> bool:
+        """After a spike, the controller stores the skip of the step's batch, or has the generation end before it."""
+        self._mesh.progress.enter(Phase.WAITING)
+        if self._link.wait_for(Signal.SKIP_STORED, Signal.SKIP_REFUSED) is Signal.SKIP_REFUSED or votes.stop:
+            self._mesh.progress.enter(Phase.SNAPSHOTTING)
+            self._snapshotter.before_stop(step - 1, self._guard, votes)
+            return False
+        self._snapshotter.repeat_step(votes)
+        config = dataclasses.replace(self._launch.run, data=without_batch_of(self._launch.run.data, step))
+        self._follow(config, self._protection, self._launch.norms_every_steps)
+        return True
+
+    def _follow(self, config: RunConfig, protection: Protection, norms_every_steps: int) -> None:
+        if config.data != self._launch.run.data:
+            self._batches = Batches.of_run(config)
+        until_step = self._protection.replays_until_step
+        self._train, self._protection = config.train, dataclasses.replace(protection, replays_until_step=until_step)
+        self._launch = self._snapshotter.launch = dataclasses.replace(
+            self._launch, config=config, protection=protection, norms_every_steps=norms_every_steps
+        )
+        self._spikes = SpikeWatch(config, self._spikes.state)
+        self._engine.follow(config)
+        self._figures.follow(config, self._batches, norms_every_steps)
 
     def _share_of(self, step: int) -> Share:
         size = self._batches.size_of_step(step)
@@ -160,7 +198,7 @@ class Trainer:
         made = self._replayer.run(share, to_be_confirmed=self._is_replayed(step))
         sums = made.loss_sum, made.squared_norm, share.rows.trained_tokens
         figures = self._figures.sums(step, share), self._engine.losses.max_logit
-        agreed = agree(self._mesh, *sums, votes or self._snapshotter.vote(), *figures)
+        agreed = agree(self._mesh, *sums, votes or self._changes.vote(self._snapshotter.vote(), step), *figures)
         if math.isfinite(agreed.loss) and not math.isfinite(agreed.grad_norm) and self._engine.loss_scale.lower():
             self._guard.accept_change()
             return self._make_pass(step, share, agreed.votes)
@@ -240,6 +278,7 @@ class Trainer:
             verified_step=self._verified_step,
             eval_loss=held_out.loss if held_out else None,
             eval_losses=held_out.sets if held_out else None,
+            milestone=self._protection.is_milestone(step) or None,
             loss_scale=scale.value if scale.is_used else None,
             **self._figures.of_step(step, agreed),
         )

@@ -72,7 +72,7 @@ class Stage:
         objective: Objective,
         balance: LoadBalancing | None,
     ) -> None:
-        self._config, self._assembly, self._shards, self._mesh = config, assembly, shards, mesh
+        self.config, self._assembly, self._shards, self._mesh = config, assembly, shards, mesh
         self._losses, self._objective, self._balance = losses, objective, balance
         self._shape = shape = config.model.architecture
         self._layers, self._is_first, self._is_last = span
@@ -145,8 +145,8 @@ class Stage:
     def _seed(self, layer: int) -> None:
         """For dropout. A model that has any is given one row at a time."""
         if self._shape.has_dropout:
-            batch = batch_of_step(self._config.data, self._mesh.progress.step)
-            torch.manual_seed(seed_of(self._config.train.seed, batch, self._pass.rows.first_row, layer))
+            batch = batch_of_step(self.config.data, self._mesh.progress.step)
+            torch.manual_seed(seed_of(self.config.train.seed, batch, self._pass.rows.first_row, layer))
 
     def _embed(self, ids: Tensor) -> Tensor:
         name, table = self._shape.embedding, self._assembly.embedding

@@ -29,7 +29,7 @@ def service(tmp_path, monkeypatch, warm_parent):
         yield rayless
 
 
-def spec_of(folder, garbage_at=None, **fields):
+def spec_of(folder, garbage_at=None, devices=1, **fields):
     """Each document is a row. That with which batch `garbage_at` begins is replaced."""
     draw = random.Random(0)
     texts = ["".join(draw.choices("abcdefgh", k=15)) for _ in range(400)]
@@ -38,7 +38,7 @@ def spec_of(folder, garbage_at=None, **fields):
         (folder / "text.jsonl").write_text("\n".join(json.dumps({"text": text}) for text in texts))
         data, model = {"train": "text.jsonl", "seq_len": 16, "pack": False}, {"overrides": {"num_hidden_layers": 1}}
         train = {"steps": STEPS, "global_batch_size": 2, "lr": 3e-3}
-        return tiny_spec(folder, data=data, model=model, train=train, resources={"devices": 1}, **fields)
+        return tiny_spec(folder, data=data, model=model, train=train, resources={"devices": devices}, **fields)
 
     if garbage_at:
         row = Batches.of_run(resolve(write(), ()).config).of_step(garbage_at).input_ids[0]
@@ -61,11 +61,17 @@ def assert_is_the_run_of_its_stored_spec(service, job):
     assert_same_run(service.records(job, EntryKind.STEP), plain_loop(resolve(stored, ()).config)[0])
 
 
-@pytest.mark.parametrize(("policy", "action"), [("alert", "alert"), ("skip", "skip"), ("rollback", "skip")])
-def test_bad_batch_is_blamed_on_its_row_and_costs_no_other_batch(service, tmp_path, policy, action):
-    job, status = run_until_it_stops(service, spec_of(tmp_path, SPIKE, health={"on_spike": policy}))
+@pytest.mark.parametrize(
+    ("policy", "action", "parallel"),
+    [("alert", "alert", {"tp": 2}), ("skip", "skip", {"tp": 1, "zero": 3}), ("rollback", "skip", {"cp": 2})],
+)
+def test_bad_batch_is_blamed_on_its_row_and_costs_no_other_batch(service, tmp_path, policy, action, parallel):
+    job, status = run_until_it_stops(
+        service, spec_of(tmp_path, SPIKE, 2, health={"on_spike": policy}, parallel=parallel)
+    )
     (spike,) = events(service, job, "spike", "rolled_back")
     assert (status.state, spike["batch"], spike["blames"], spike["action"]) == ("succeeded", SPIKE, "data", action)
+    assert status.generation == 1
     assert spike["rows"][0]["text"].startswith("QWERTY")
     assert service.jobs.get(job).spec.data.skip == [(SPIKE, SPIKE)] * (action == "skip")
     assert_is_the_run_of_its_stored_spec(service, job)
@@ -83,7 +89,10 @@ def test_damaged_weights_cost_no_batch_and_blame_no_row(service, tmp_path):
 def test_rollback_skips_around_the_spike_until_its_limit_and_a_skip_can_be_taken_back(service, tmp_path):
     health = {"on_spike": "rollback", "max_rollbacks": 1}
     spec = spec_of(tmp_path, changes=DAMAGE, health=health, checkpoint={"keep_every_steps": 30})
-    job, status = run_until_it_stops(service, spec)
+    job = service.jobs.submit(spec).id
+    service.wait_until(lambda: events(service, job, "rolled_back"), "the rollback")
+    service.kill_controller(job)
+    status = service.wait_for_end(job)
     first, rollback, second = events(service, job, "spike", "rolled_back")
     assert (first["action"], second["action"], status.state) == ("rollback", "suspend", "suspended")
     assert (rollback["step"], rollback["skip"]) == (SPIKE - 11, [[SPIKE - 10, SPIKE + 10]])

@@ -18,13 +18,13 @@ class Optimizer(Protocol):
     def state(self) -> dict[str, Tensor]:
         """The weights and its own state, by their pieces' names."""
 
-    def update(self, step: int, lr: float, tokens: int, grad_norm: float) -> None:
+    def update(self, step: int, lr: float, phase: OptimizerPhase, tokens: int, grad_norm: float) -> None:
         """The gradients are those of a scaled sum over `tokens`; `grad_norm` is that of their mean."""
 
 
 class AdamW:
     def __init__(self, engine: Engine, config: RunConfig, mesh: Mesh) -> None:
-        self._engine, self._train = engine, config.train
+        self._engine = engine
         parts = engine.shards.trained
         self._state = {part.parameter.name: part.master for part in parts}
         aligned = [part.master.numel() + -part.master.numel() % 4 for part in parts]  # as fused kernels like them
@@ -36,14 +36,14 @@ class AdamW:
         self._groups: dict[bool, list[tuple[Tensor, ...]]] = {True: [], False: []}
         for part, gradient in zip(parts, engine.gradients(), strict=True):
             found, moments = part.parameter, (self._state[part.held.piece.of_moment(name).name] for name in MOMENTS)
-            is_decayed = decays(found, config.model.architecture, self._train.no_weight_decay)
+            is_decayed = decays(found, config.model.architecture, config.train.no_weight_decay)
             self._groups[is_decayed].append((part.master, gradient, *moments))
 
     def state(self) -> dict[str, Tensor]:
         return self._state
 
-    def update(self, step: int, lr: float, tokens: int, grad_norm: float) -> None:
-        phase, engine = self._train.optimizer_phase(step), self._engine
+    def update(self, step: int, lr: float, phase: OptimizerPhase, tokens: int, grad_norm: float) -> None:
+        engine = self._engine
         excess = max(1.0, (grad_norm + 1e-6) / phase.clip_grad_norm) if phase.clip_grad_norm else 1.0
         divisor = max(tokens, 1) * excess * engine.loss_scale.value
         for is_decayed, group in self._groups.items():

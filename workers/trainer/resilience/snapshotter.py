@@ -26,7 +26,7 @@ _COST_SAMPLES = 5
 
 class Snapshotter:
     def __init__(self, launch: Launch, rank: int, link: Link, copier: Copier, slot_map: Callable[[], SlotMap]) -> None:
-        self._launch = launch
+        self.launch = launch
         self._rank = rank
         self._link = link
         self._copier = copier
@@ -37,6 +37,7 @@ class Snapshotter:
         self._verified = launch.last_verified
         self._latest_is_verified = self._owes_checkpoint = False
         self._latest: SnapshotId | None = None
+        self._milestone: SnapshotId | None = None  # kept until it is committed
         self._copying: SnapshotId | None = None
         self._filling = self._latest_missing = self._copy_pending = self._copy_failed = False
         self._costs: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
@@ -57,6 +58,8 @@ class Snapshotter:
             self._copy_pending, self._copy_failed = False, True
         if self._link.take_signal(Signal.COPY_LANDED):
             self._copy_pending = False
+        if self._milestone and self._link.take_signal(Signal.MILESTONE_SAVED):
+            self._milestone = None
         allowance = OVERHEAD_BUDGET * max(1.0, time.monotonic() - self._taken_at)
         return Votes(
             stop=self._link.take_signal(Signal.STOP),
@@ -68,16 +71,36 @@ class Snapshotter:
             copy_failed=self._copy_failed,
         )
 
-    def after_step(self, step: int, guard: StateGuard, votes: Votes, final: bool, is_replayed: bool = False) -> None:
+    def may_go_past_milestone(self) -> bool:
+        """Waits for the commit of the one before, so that only one is ever kept."""
+        if (
+            self._milestone
+            and self._link.wait_for(Signal.MILESTONE_SAVED, Signal.MILESTONE_FAILED) is Signal.MILESTONE_FAILED
+        ):
+            return False
+        self._milestone = None
+        return self.launch.protection.goes_past_milestones
+
+    def after_step(
+        self,
+        step: int,
+        guard: StateGuard,
+        votes: Votes,
+        final: bool,
+        is_replayed: bool = False,
+        is_milestone: bool = False,
+    ) -> None:
         self._count(votes)
-        protection = self._launch.protection
+        if is_milestone and not final:
+            self._milestone = SnapshotId(self.launch.generation, step)
+        protection = self.launch.protection
         every = protection.checkpoint_every_steps
         is_held_back = protection.waits_for_copies and self._copying is not None
         is_asked, self._owes_checkpoint = votes.checkpoint or self._owes_checkpoint, False
         if is_asked and is_held_back:
             is_asked, self._owes_checkpoint = False, True
         # The controller saves a generation's final state itself.
-        for_checkpoint = not final and (is_asked or (every is not None and step % every == 0))
+        for_checkpoint = not final and (is_asked or is_milestone or (every is not None and step % every == 0))
         self._latest_is_verified = is_replayed and protection.keeps_verified
         if (
             final
@@ -85,42 +108,49 @@ class Snapshotter:
             or self._latest_is_verified
             or (protection.snapshots and not (votes.snapshot_too_soon or is_held_back))
         ):
-            self._take(SnapshotId(self._launch.generation, step), guard, for_checkpoint, final)
+            self._take(SnapshotId(self.launch.generation, step), guard, for_checkpoint, final)
         if final:
             self.settle()
 
     def before_stop(self, step: int, guard: StateGuard, votes: Votes) -> None:
         """For a generation that ends without the update that would follow `step`."""
         self._count(votes)
-        if step > self._launch.resume_step and not (self._complete and self._complete.step == step):
-            self._take(SnapshotId(self._launch.generation, step), guard, for_checkpoint=False, final=True)
+        if step > self.launch.resume_step and not (self._complete and self._complete.step == step):
+            self._take(SnapshotId(self.launch.generation, step), guard, for_checkpoint=False, final=True)
             self.settle()
+
+    def repeat_step(self, votes: Votes) -> None:
+        """For a step that is run again with another batch, and has another vote."""
+        self._count(votes)
+        self._owes_checkpoint |= votes.checkpoint
 
     def _count(self, votes: Votes) -> None:
         if self._latest and not votes.snapshot_missing:
-            self._complete = self._latest if self._launch.protection.snapshots else None
+            self._complete = self._latest if self.launch.protection.snapshots else None
             self._verified = self._latest if self._latest_is_verified else self._verified
         if self._copying and not votes.copy_pending:
             # With room for one, a whole snapshot is kept in place of an older one that has a copy.
             older = (
-                None if self._launch.protection.waits_for_copies and self._complete == self._copying else self._copied
+                None if self.launch.protection.waits_for_copies and self._complete == self._copying else self._copied
             )
             self._copied = older if votes.copy_failed else self._copying
             self._copying = None
         self._latest = None
 
     def _take(self, snapshot: SnapshotId, guard: StateGuard, for_checkpoint: bool, final: bool) -> None:
-        for_peer = self._launch.protection.peer_copies and self._copying is None and not final
+        for_peer = self.launch.protection.peer_copies and self._copying is None and not final
         kept = tuple(filter(None, (self._copying, self._copied, self._complete, self._verified)))
-        if self._launch.protection.waits_for_copies:  # there is room for only one beside the new one
+        if self.launch.protection.waits_for_copies:  # there is room for only one beside the new one
             kept = kept[:1]
             self._copied, self._complete = (one if one in kept else None for one in (self._copied, self._complete))
-        retention = Retention(snapshot, kept)
-        shard, began = ShardId(snapshot, self._launch.layout, self._rank), time.monotonic()
+        retention = Retention(snapshot, (*kept, self._milestone) if self._milestone else kept)
+        shard, began = ShardId(snapshot, self.launch.layout, self._rank), time.monotonic()
         slot_map = self._slot_map()
         mapping_seconds = time.monotonic() - began
         grant = self._link.request_slot(
-            SlotRequest(shard, slot_map.size_bytes, retention, for_checkpoint, for_peer, final)
+            SlotRequest(
+                shard, slot_map.size_bytes, retention, for_checkpoint, for_peer, final or snapshot == self._milestone
+            )
         )
         self._latest, self._latest_missing = snapshot, grant.path is None
         if for_peer:

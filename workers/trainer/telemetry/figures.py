@@ -40,6 +40,9 @@ class StepFigures:
         self._layers = list(dict.fromkeys(_layer_of(one, shape) for one in shape.parameters() if one.is_trained))
         self._tokens, self._signal, self._noise, self._last_norm = 0, 0.0, 0.0, 0.0
 
+    def follow(self, config: RunConfig, batches: Batches, norms_every_steps: int) -> None:
+        self._config, self._batches, self._norms_every_steps = config, batches, norms_every_steps
+
     def resume(self, step: int) -> None:
         high, low, self._signal, self._noise, self._last_norm = self._totals.tolist()
         self._tokens = int(high) * _EXACT_IN_FP32 + int(low)
