@@ -221,6 +221,7 @@ class Rights(TypedDict, total=False):
     role: Role
     max_devices: int | None
     max_priority: int | None
+    max_upload_bytes: int | None
     may_run_code: bool
     may_read_logs: bool
     shared_logins: list[Login]
@@ -231,9 +232,61 @@ class User(_Answer):
     role: Role
     max_devices: int | None
     max_priority: int | None
+    max_upload_bytes: int | None
     may_run_code: bool
     may_read_logs: bool
     shared_logins: list[Login]
+
+
+class Volume(_Answer):
+    location: str
+    total_bytes: int
+    free_bytes: int
+
+
+class UserUploads(_Answer):
+    user: str
+    size_bytes: int
+    quota_bytes: int | None
+
+
+class Disk(_Answer):
+    volumes: list[Volume]
+    uploads: list[UserUploads]
+    caches: dict[str, int]
+    """The bytes in each part of the service's own cache. Only admins get them."""
+    database_bytes: int | None
+
+
+class JobUsage(_Answer):
+    job: str
+    name: str
+    owner: str
+    state: State | Literal["deleted"]
+    output: str
+    checkpoint_bytes: int
+    abandoned_bytes: int
+    """In checkpoints that no resume takes, as after a rollback."""
+    export_bytes: int
+    log_bytes: int
+    """In the output and in the database."""
+    other_bytes: int
+    problem: str | None
+    """Why the output could not be measured."""
+
+
+class Removal(_Answer):
+    kind: Literal["checkpoint", "upload", "export", "log", "cache", "output"]
+    location: str
+    size_bytes: int
+    job: str | None
+
+
+class Cleaning(_Answer):
+    dry_run: bool
+    removed: list[Removal]
+    problems: list[str]
+    """A sentence for each place that is left, and why."""
 
 
 class Token(_Answer):

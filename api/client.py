@@ -10,8 +10,11 @@ from typing import Any, Unpack, cast
 
 from everstep.api.answers import (
     Checkpoint,
+    Cleaning,
+    Disk,
     Event,
     Job,
+    JobUsage,
     LogLine,
     NewToken,
     Node,
@@ -34,7 +37,7 @@ __all__ = ["DEFAULT_URL", "Client", "Feed", "Json", "OnProgress", "UnreachableEr
 Json = dict[str, Any]
 Spans = Sequence[tuple[int, int]]  # of batches, each with its first and its last
 
-_PAGE = 1000
+_PAGE, _MEASURED_PAGE = 1000, 50
 _RESTART_SECONDS = 300
 
 
@@ -217,6 +220,32 @@ class Client:
         """`action` is cordon, drain or uncordon."""
         node: Node = self._request("POST", f"{_node_path(node_id)}/{action}")
         return node
+
+    def disk(self) -> Disk:
+        found: Disk = self._request("GET", "/v1/disk", timeout=None)
+        return found
+
+    def jobs_on_disk(self) -> list[JobUsage]:
+        """Newest first."""
+        return list(Feed(self, "/v1/disk/jobs", limit=_MEASURED_PAGE).read())
+
+    def clean(
+        self,
+        *,
+        dry_run: bool = False,
+        log_days: float | None = None,
+        export_days: float | None = None,
+        cache_days: float | None = None,
+    ) -> Cleaning:
+        """Removes what no run needs. Logs, exports and cache entries go only if they are older than the days given."""
+        order = {"dry_run": dry_run, "log_days": log_days, "export_days": export_days, "cache_days": cache_days}
+        cleaning: Cleaning = self._request("POST", "/v1/disk/clean", json=order, timeout=None)
+        return cleaning
+
+    def delete(self, job_id: str, *, with_output: bool = False, dry_run: bool = False) -> Cleaning:
+        choice = {"output": with_output, "dry_run": dry_run}
+        cleaning: Cleaning = self._request("DELETE", _job_path(job_id), params=choice, timeout=None)
+        return cleaning
 
     def create_token(self, user: str, **rights: Unpack[Rights]) -> NewToken:
         """Adds the user if need be, and sets the rights that are given."""

@@ -1,5 +1,6 @@
 """Commands for a service's tokens, users and secrets."""
 
+import contextlib
 import getpass
 import json
 import sys
@@ -28,6 +29,9 @@ SecretName = Annotated[str, typer.Argument(metavar="NAME")]
 RoleOption = Annotated[Role | None, typer.Option(case_sensitive=False, help="[default: user]")]
 MaxDevices = Annotated[str | None, typer.Option(metavar="N", help="Over all of the user's jobs.  [default: unlimited]")]
 MaxPriority = Annotated[str | None, typer.Option(metavar="N", help="A number, or unlimited.  [default: 0]")]
+MaxUploads = Annotated[
+    str | None, typer.Option(metavar="N", help="Over all of the user's uploads.  [default: unlimited]")
+]
 AllowCode = Annotated[
     bool | None,
     typer.Option("--allow-code/--deny-code", help="Trust the user to run any code on the nodes.", show_default=False),
@@ -53,6 +57,7 @@ def create_token(
     role: RoleOption = None,
     max_devices: MaxDevices = None,
     max_priority: MaxPriority = None,
+    max_uploads_gb: MaxUploads = None,
     allow_code: AllowCode = None,
     allow_logs: AllowLogs = None,
     share_logins: ShareLogins = None,
@@ -63,7 +68,9 @@ def create_token(
     The user is added if need be. Rights belong to the user, and those that are not given stay as they are.
     """
     made = connect().create_token(
-        name, **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins)
+        name,
+        **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins),
+        **_upload_quota(max_uploads_gb),
     )
     print(f"Token {made['id']} is for {_in_words(made['user'])}.", file=sys.stderr)
     print(json.dumps(made) if as_json else made["token"])
@@ -111,6 +118,7 @@ def change_user(
     role: RoleOption = None,
     max_devices: MaxDevices = None,
     max_priority: MaxPriority = None,
+    max_uploads_gb: MaxUploads = None,
     allow_code: AllowCode = None,
     allow_logs: AllowLogs = None,
     share_logins: ShareLogins = None,
@@ -118,7 +126,9 @@ def change_user(
 ) -> None:
     """Change the rights that are given."""
     changed = connect().change_user(
-        name, **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins)
+        name,
+        **_rights(role, max_devices, max_priority, allow_code, allow_logs, share_logins),
+        **_upload_quota(max_uploads_gb),
     )
     print(json.dumps(changed) if as_json else f"The rights are now those of {_in_words(changed)}.")
 
@@ -174,8 +184,18 @@ def _rights(
     return rights
 
 
+def _upload_quota(gigabytes: str | None) -> Any:
+    if gigabytes is None or gigabytes.lower() == "unlimited":
+        return {} if gigabytes is None else {"max_upload_bytes": None}
+    with contextlib.suppress(ValueError):
+        if 0 <= float(gigabytes) <= 1e9:
+            return {"max_upload_bytes": round(float(gigabytes) * 1e9)}
+    raise InputError(f"--max-uploads-gb is {gigabytes}. Give a number from 0 to 1e9, or unlimited.")
+
+
 def _in_words(whom: "User") -> str:
     limits = f"devices {_shown(whom['max_devices'])}, priority {_shown(whom['max_priority'])}"
+    limits += "" if whom["max_upload_bytes"] is None else f", uploads {whom['max_upload_bytes'] / 1e9:g} GB"
     grants = [f"{'may' if whom['may_run_code'] else 'may not'} run code"]
     grants += ["may read all logs"] * whom["may_read_logs"]
     grants += [f"shared logins: {_logins(whom)}"] * bool(whom["shared_logins"])

@@ -1,10 +1,11 @@
 """Commands that start or join a cluster."""
 
+import dataclasses
 from typing import Annotated
 
 import typer
 
-from everstep.api.cli.options import AsJson, DevicesPerNode, Nodes, RayAddress, Settings, SpecFile
+from everstep.api.cli.options import AsJson, DevicesPerNode, Nodes, RayAddress, Settings, SpecFile, checked_days
 from everstep.workers.contract.errors import InputError
 
 app = typer.Typer()
@@ -77,6 +78,14 @@ def serve(
     max_upload_gb: Annotated[
         float, typer.Option(min=0, max=1e6, help="The largest file that a user may upload.")
     ] = 100,
+    keep_logs_days: Annotated[
+        float | None,
+        typer.Option(metavar="N", envvar="EVERSTEP_KEEP_LOGS_DAYS", help="Remove a job's log N days after it ends."),
+    ] = None,
+    keep_caches_days: Annotated[
+        float | None,
+        typer.Option(metavar="N", envvar="EVERSTEP_KEEP_CACHES_DAYS", help="Remove cache entries unused for N days."),
+    ] = None,
     webhook: Annotated[
         list[str] | None, typer.Option(metavar="URL", envvar="EVERSTEP_WEBHOOKS", help="Is told of faults and ends.")
     ] = None,
@@ -107,10 +116,14 @@ def serve(
     """
     from everstep.api.cli.serve import read_settings, serve_jobs
     from everstep.api.rest.server import read_tls
+    from everstep.service.domain.settings import Retention
 
     _check_one_cluster(nodes, devices_per_node, ray_address)
     places, upload_bytes = (users_folder, root or (), read_root or ()), int(max_upload_gb * 1e9)
     settings = read_settings(*places, webhook or (), upload_bytes, gpus_only, worker_groups, webhook_checkpoints)
+    log_days = checked_days("--keep-logs-days", keep_logs_days)
+    retention = Retention(log_days, cache_days=checked_days("--keep-caches-days", keep_caches_days))
+    settings = dataclasses.replace(settings, retention=retention)
     tls = read_tls(tls_cert, tls_key)
     serve_jobs(host, port, db, ray_address, nodes, devices_per_node, settings, tls, join_as_node)
 

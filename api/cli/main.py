@@ -8,6 +8,7 @@ import typer
 from everstep.api.cli import (
     access_commands,
     cluster_commands,
+    disk_commands,
     file_commands,
     job_commands,
     node_commands,
@@ -33,6 +34,7 @@ for commands in (
     node_commands.app,
     steering_commands.app,
     file_commands.app,
+    disk_commands.app,
     access_commands.app,
     plan_command.app,
     simulate_command.app,

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
+from everstep.workers.contract.errors import InputError
+
 SpecFile = Annotated[Path, Argument(metavar="JOB", help="The job spec: YAML or JSON.", readable=False)]
 Settings = Annotated[list[str] | None, Option("--set", metavar="A.B=VALUE", help="Override a field of the spec.")]
 JobId = Annotated[str, Argument(metavar="JOB_ID")]
@@ -33,6 +35,14 @@ def connect() -> "Client":
     from everstep.api.client import Client
 
     return Client()
+
+
+def checked_days(option: str, days: float | None) -> float | None:
+    from everstep.service.domain.settings import MOST_DAYS
+
+    if days is not None and not 0 <= days <= MOST_DAYS:
+        raise InputError(f"{option} is {days:g}. Give a number of days from 0 to {MOST_DAYS:,}.")
+    return days
 
 
 def print_export(step: int, average: str | None, path: object, as_json: bool) -> None:

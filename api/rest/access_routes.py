@@ -21,6 +21,7 @@ class Rights(BaseModel, extra="forbid", strict=True):
     role: answers.Role = "user"
     max_devices: Annotated[int, Field(ge=0, lt=2**31)] | None = None
     max_priority: Annotated[int, Field(gt=-(2**31), lt=2**31)] | None = 0
+    max_upload_bytes: Annotated[int, Field(ge=0, lt=2**63)] | None = None
     may_run_code: bool = False
     may_read_logs: bool = False
     shared_logins: list[answers.Login] = []

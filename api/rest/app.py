@@ -9,6 +9,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, CollectorRegistry, disable_cr
 from everstep.api.dashboard.routes import dashboard_routes
 from everstep.api.rest.access_routes import access_routes
 from everstep.api.rest.callers import require_caller
+from everstep.api.rest.disk_routes import disk_routes
 from everstep.api.rest.file_routes import file_routes
 from everstep.api.rest.history_routes import history_routes
 from everstep.api.rest.job_routes import job_routes, plan_routes
@@ -38,6 +39,7 @@ def create_app(jobs: Jobs, token: str) -> FastAPI:
         steering_routes(jobs),
         history_routes(jobs),
         file_routes(jobs),
+        disk_routes(jobs),
         node_routes(NodeControls(jobs)),
         plan_routes(jobs),
         access_routes(gate, jobs),

@@ -1,6 +1,5 @@
 """/v1/uploads, and /v1/jobs/{id}/model"""
 
-import functools
 from collections.abc import Iterator
 from typing import Annotated
 
@@ -11,6 +10,7 @@ from pydantic import BaseModel, Field
 
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Body, Step, chunks_of, read_json, takes
+from everstep.service.domain.users import Role, User
 from everstep.service.operations.downloads import open_model
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.uploads import SHA256, Digest, Uploads
@@ -47,8 +47,11 @@ class ModelView(BaseModel):
 
 def file_routes(jobs: Jobs) -> APIRouter:
     router = APIRouter(prefix="/v1", tags=["files"])
-    uploads_of = functools.partial(Uploads, jobs.settings.roots)
     upload_threads = anyio.CapacityLimiter(_UPLOADS_AT_ONCE)  # of their own, so that slow ones hold up no other route
+
+    def uploads_of(caller: User) -> Uploads:
+        caller.require(Role.USER, "upload files")
+        return Uploads(jobs.settings.roots, caller)
 
     @router.post("/uploads/lookup", openapi_extra=takes(Lookup))
     def look_up(caller: Caller, body: Body) -> Sharing:
@@ -74,7 +77,10 @@ def file_routes(jobs: Jobs) -> APIRouter:
             while (chunk := anyio.from_thread.run(next_chunk)) is not None:
                 yield chunk
 
-        await anyio.to_thread.run_sync(lambda: uploads_of(caller).add_file(sha256, receive()), limiter=upload_threads)
+        stated = request.headers.get("Content-Length", "")
+        size_bytes = int(stated[:20]) if stated.isdecimal() else 0
+        add_file = uploads_of(caller).add_file
+        await anyio.to_thread.run_sync(add_file, sha256, receive(), size_bytes, limiter=upload_threads)
 
     @router.put("/uploads/folders/{sha256}")
     def make_folder(caller: Caller, sha256: NamedDigest) -> Folder:

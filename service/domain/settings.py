@@ -33,6 +33,18 @@ def default_roots() -> Roots:
     return Roots(str(home_folder() / "users"), private=(str(home_folder()), str(cache_folder())))
 
 
+MOST_DAYS = 100_000
+
+
+@dataclass(frozen=True)
+class Retention:
+    """In days since a job ended, or since a cache entry was last used. None keeps all."""
+
+    log_days: float | None = None
+    export_days: float | None = None
+    cache_days: float | None = None
+
+
 @dataclass(frozen=True)
 class Settings:
     roots: Roots = field(default_factory=default_roots)
@@ -43,3 +55,4 @@ class Settings:
     gpus_only: bool = False
     worker_groups: tuple[WorkerGroup, ...] = ()
     max_upload_bytes: int = 100 * 10**9  # of one file
+    retention: Retention = field(default_factory=Retention)

@@ -29,6 +29,7 @@ class User:
     may_run_code: bool = False
     may_read_logs: bool = False  # of all jobs, with the rows and tracebacks in their events
     shared_logins: tuple[Login, ...] = ()  # of the service's account
+    max_upload_bytes: int | None = None  # of all uploads together
 
     @property
     def is_admin(self) -> bool:

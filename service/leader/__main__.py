@@ -17,6 +17,7 @@ import sqlalchemy as sa
 
 from everstep.service.cluster.connection import embedded, joined
 from everstep.service.cluster.own_node import own_node
+from everstep.service.disk.cleaning import applying_retention
 from everstep.service.domain.job_state import DesiredState, WrongStateError
 from everstep.service.leader.election import Election
 from everstep.service.leader.process import LOG_FORMAT, LeaderSetup
@@ -63,6 +64,7 @@ class Term:
             signals.be_patient()
             self._until_done(self._resume_paused, signals)
             stack.enter_context(sending_webhooks(self._store.deliveries, setup.settings.webhook_secret))
+            stack.enter_context(applying_retention(self._jobs))
             reconciler = Reconciler(self._jobs, node_list, detached=True)
             stack.callback(reconciler.stop)
             reconciler.has_seen_cluster.wait(10)

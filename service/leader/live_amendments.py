@@ -96,7 +96,7 @@ class LiveAmendments:
             return False
         if all(one.kind is OperationKind.UPDATE for one in stops):
             return True
-        is_first_job = len(self._jobs.store.jobs_in(str(job.spec.output), limit=2)) == 1
+        is_first_job = len(self._jobs.store.jobs_in(str(job.spec.output))) == 1
         return len(stops) == 1 and is_first_job and not output.model.files()
 
     def _wait_for_answer(self, amendment: Amendment) -> None:

@@ -132,7 +132,7 @@ def run_columns(output: Output) -> dict[str, Any]:
 
 def take_output(store: Store, job: Job, output: Output) -> None:
     """Records the job's run, and tells the job that had the output before."""
-    for other in store.jobs_in(str(job.spec.output)):
+    for other in store.jobs_in(str(job.spec.output), with_deleted=True):
         if other.id != job.id and (other.run_id or other.epoch) and not other.taken_over_by:
             message = f"Job {job.id} has taken over its output."
             entries = service_event("taken_over", other.status.step, message, job=job.id)

@@ -18,6 +18,7 @@ from everstep.service.store import charts, histories
 from everstep.service.store.accounts import Accounts
 from everstep.service.store.charts import Point
 from everstep.service.store.cluster_records import ClusterRecords, DrillOrders, note_events
+from everstep.service.store.disk_records import DELETED, DiskRecords
 from everstep.service.store.histories import Deliveries
 from everstep.service.store.node_history import NodeHistory
 from everstep.service.store.tables import JobRow, NeededStepRow, NoteRow, StepRow, UserRow, output_key
@@ -25,8 +26,9 @@ from everstep.service.store.transactions import LeadRecord, Page, Transactions, 
 from everstep.workers.contract.codec import from_plain
 
 _ACTIVE = [state for state in JobState if state.is_active]
-_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores"}
+_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores", "is_deleted"}
 _NEEDED_AFTER_FAILURE_SECONDS = 7 * 86400
+_IS_LISTED = JobRow.state != DELETED
 READING, AWAITING = "Its data is being read.", "It waits for another job."
 
 
@@ -60,6 +62,7 @@ class Job:
     taken_over_by: str | None = None
     follow_ups: int = 0
     unlogged_scores: tuple[Scores, ...] = ()
+    is_deleted: bool = False
 
     @property
     def is_waiting(self) -> bool:
@@ -112,6 +115,7 @@ class Store:
         self.accounts = Accounts(transactions)
         self.cluster = ClusterRecords(transactions)
         self.deliveries = Deliveries(transactions, webhooks, announces_checkpoints)
+        self.disk = DiskRecords(transactions)
         self.drills = DrillOrders(transactions)
         self.lead = LeadRecord(transactions)
         self.node_history = NodeHistory(transactions)
@@ -144,7 +148,7 @@ class Store:
             raise TakenError from None
 
     def job(self, job_id: str) -> Job | None:
-        return next(iter(self._jobs(sa.select(JobRow).where(JobRow.id == job_id))), None)
+        return next(iter(self._jobs(sa.select(JobRow).where(JobRow.id == job_id, _IS_LISTED))), None)
 
     def job_with_key(self, idempotency_key: str) -> Job | None:
         return next(iter(self._jobs(sa.select(JobRow).where(JobRow.idempotency_key == idempotency_key))), None)
@@ -153,12 +157,26 @@ class Store:
         return next(iter(self._jobs(sa.select(JobRow).where(JobRow.held_output_key == output_key(output)))), None)
 
     def first_job_in(self, output: str) -> Job | None:
-        return next(iter(self.jobs_in(output, limit=1)), None)
+        """It owns the output, even once it is deleted."""
+        query = sa.select(JobRow).where(JobRow.output_key == output_key(output)).order_by(JobRow.number)
+        return next(iter(self._jobs(query.limit(1))), None)
 
-    def jobs_in(self, output: str, limit: int | None = None) -> list[Job]:
+    def jobs_in(self, output: str, with_deleted: bool = False) -> list[Job]:
         """Oldest first."""
         query = sa.select(JobRow).where(JobRow.output_key == output_key(output)).order_by(JobRow.number)
-        return self._jobs(query.limit(limit))
+        return self._jobs(query if with_deleted else query.where(_IS_LISTED))
+
+    def output_holder(self, job_id: str) -> Job | None:
+        """A deleted job too, until its output is deleted."""
+        return next(
+            iter(self._jobs(sa.select(JobRow).where(JobRow.id == job_id, JobRow.output_key.is_not(None)))), None
+        )
+
+    def output_holders(self, before: int | None, limit: int, owner: str | None = None) -> Page[Job]:
+        """Newest first, with the deleted jobs whose output is not."""
+        return self._page(
+            sa.select(JobRow).where(sa.or_(_IS_LISTED, JobRow.output_key.is_not(None))), before, limit, owner
+        )
 
     def active_jobs(self) -> list[Job]:
         """Oldest first."""
@@ -197,17 +215,14 @@ class Store:
 
     def count_by_state(self) -> dict[str, int]:
         counts = sa.select(JobRow.state, sa.func.count().label("jobs")).group_by(JobRow.state)
-        return {row.state: row.jobs for row in self._transactions.rows(counts)}
+        return {row.state: row.jobs for row in self._transactions.rows(counts) if row.state != DELETED}
 
     def jobs_page(
         self, before: int | None, limit: int, states: Collection[JobState] = (), owner: str | None = None
     ) -> Page[Job]:
         """Newest first."""
-        query = sa.select(JobRow).order_by(JobRow.number.desc()).limit(limit + 1)
-        query = query if before is None else query.where(JobRow.number < sa.literal(before, sa.BigInteger))
-        query = query.where(JobRow.state.in_(states)) if states else query
-        query = query if owner is None else query.where(JobRow.owner == owner)
-        return page_of([(job.number, job) for job in self._jobs(query)], limit)
+        query = sa.select(JobRow).where(JobRow.state.in_(states) if states else _IS_LISTED)
+        return self._page(query, before, limit, owner)
 
     def records_page(
         self,
@@ -263,6 +278,9 @@ class Store:
         locked = connection.execute(row.values(epoch=JobRow.epoch).returning(JobRow)).one()
         current = _job(locked)
         change = decide(current)
+        if current.is_deleted:  # it only learns who has its output
+            heir = {name: value for name, value in change.columns.items() if name == "taken_over_by"}
+            change = Change(columns=heir)
         columns = self._add_entries(connection, current, change.entries) | change.columns
         if change.status:
             columns |= _status_columns(change.status)
@@ -297,6 +315,12 @@ class Store:
             columns |= scores_column(scores for scores in job.unlogged_scores if scores.job not in logged)
         return columns
 
+    def _page(self, query: sa.Select[JobRow], before: int | None, limit: int, owner: str | None) -> Page[Job]:
+        query = query.order_by(JobRow.number.desc()).limit(limit + 1)
+        query = query if before is None else query.where(JobRow.number < sa.literal(before, sa.BigInteger))
+        query = query if owner is None else query.where(JobRow.owner == owner)
+        return page_of([(job.number, job) for job in self._jobs(query)], limit)
+
     def _jobs(self, query: sa.Select[JobRow]) -> list[Job]:
         return [_job(row) for row in self._transactions.rows(query)]
 
@@ -328,6 +352,7 @@ def _job(row: sa.Row[Any]) -> Job:
     return Job(
         **{name: columns[name] for name in Job.__match_args__ if name not in _CONVERTED},
         plain_spec=columns["spec"],
+        is_deleted=columns["state"] == DELETED,
         wish=DesiredState(columns["wish"]),
         status=from_plain(JobStatus, columns["status"]),
         queued_at=columns["queued_at"] or columns["created_at"],

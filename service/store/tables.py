@@ -175,6 +175,7 @@ class UserRow(Base):
     role: Mapped[str] = mapped_column(String(16))
     max_devices: Mapped[int | None]
     max_priority: Mapped[int | None]
+    max_upload_bytes: Mapped[int | None] = mapped_column(BigInteger)
     may_run_code: Mapped[bool]
     may_read_logs: Mapped[bool] = mapped_column(server_default=false())
     shared_logins: Mapped[list[str]] = mapped_column(JSON, server_default="[]")

@@ -49,6 +49,7 @@ def test_token_is_shown_once_stored_hashed_and_dead_once_revoked(app, http, tmp_
         "max_devices": None,
         "max_priority": 0,
         "may_run_code": False,
+        "max_upload_bytes": None,
         "may_read_logs": False,
         "shared_logins": [],
     }
@@ -86,7 +87,7 @@ def test_rights_change_only_as_far_as_asked_and_a_demoted_admin_loses_an_admins(
     ann = user("ann", role="admin", max_devices=4)
     user("ann")
     rights = {"name": "ann", "role": "admin", "max_devices": 4, "max_priority": None, "may_run_code": True}
-    rights |= {"may_read_logs": False, "shared_logins": []}
+    rights |= {"may_read_logs": False, "shared_logins": [], "max_upload_bytes": None}
     assert ann.get("/v1/me").json()["user"] == rights
     http.patch("/v1/users/ann", json={"role": "user"})
     assert ann.get("/v1/me").json()["user"] == rights | {"role": "user", "max_priority": 0, "may_run_code": False}
@@ -97,7 +98,7 @@ def test_nobody_but_an_admin_changes_what_is_anothers_or_the_clusters(http, user
     job_id, stranger = user("ann").post("/v1/jobs", json=document).json()["id"], user("bob", role=role)
     bodies = {"resize": {"devices": 1}, "drill": {"kind": "kill"}, "tokens": {"user": "bob", "role": "admin"}}
     bodies |= {"update": {"set": {"train.lr": 0}}, "rollback": {"to_step": 0}}
-    own_affairs = "login|logout|tokens/|secrets" + ("|jobs$|validate|plan|uploads" if role == "user" else "")
+    own_affairs = "login|logout|tokens/|secrets" + ("|jobs$|validate|plan|uploads|clean" if role == "user" else "")
     checked = 0
     for path, methods in http.get("/openapi.json").json()["paths"].items():
         for method in methods.keys() - {"get"} if not re.search(own_affairs, path) else ():

@@ -26,7 +26,7 @@ from everstep.workers.data.streams import open_raw
 from everstep.workers.data.token_cache import documents_of, locked, tokens_folder
 from everstep.workers.data.token_indexes import MarkedDocuments, TokenIndex, open_index
 from everstep.workers.data.token_layouts import Layout, check_ids, has_array_header, layout_of
-from everstep.workers.storage.files import replace_file
+from everstep.workers.storage.files import mark_used, replace_file
 from everstep.workers.storage.hub_datasets import HUB_PREFIX
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.path import StoragePath
@@ -91,6 +91,7 @@ class InPlaceTokens(SourceTokens):
         how = "" if all(self._indexes) else f" {source.options.dtype} {source.delimiters}"
         self.digest = hashlib.sha256(f"{contents_key(files)}{how}".encode()).hexdigest()[:32]
         self.folder = tokens_folder() / self.digest
+        mark_used(self.folder)
         self.trained, self.splits, self.rewritten = None, np.empty(0, np.int64), 0
         self._mapped = functools.lru_cache(_MOST_MAPPED_INDEXES)(self._map)
         for file in files if verifies else ():

@@ -6,6 +6,7 @@ import functools
 import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
@@ -73,6 +74,17 @@ class RunTokens:
         with contextlib.suppress(OSError, ValueError):
             return TokenCache.open(note.with_name(note.read_text()), self.verifies)
         return None
+
+    def cache_folders(self, data: DataConfig) -> list[Path]:
+        """Those in which this machine has the run's tokens or rows. It opens none of them."""
+        folders = []
+        for source in (*data.sources, *data.held_out):
+            with contextlib.suppress(FileNotFoundError):
+                if source.kind is DataKind.TOKENS and is_sampled((files := data.files_of(source))[0]):
+                    folders.append(InPlaceTokens(files, source, self.vocab_size).folder)
+                else:
+                    folders.append(tokens_folder() / (tokens_folder() / self._note(data, source)).read_text())
+        return folders
 
     def _tokenise(self, data: DataConfig, source: Source) -> TokenCache:
         encoder = encoder_for(source.kind, self.tokenizer(), self.vocab_size, data.reading, source.options)

@@ -32,7 +32,7 @@ from everstep.workers.data.parts import Encoded
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.source_tokens import SourceTokens
 from everstep.workers.data.spans import Documents, Integers
-from everstep.workers.storage.files import cache_folder, replace_file
+from everstep.workers.storage.files import cache_folder, mark_used, replace_file
 
 FORMAT_VERSION = 2  # version 1 lacks ids, splits and checksums
 _SAVE_EVERY_SECONDS = 5
@@ -58,6 +58,7 @@ class TokenCache(SourceTokens):
     @classmethod
     def open(cls, folder: Path, verifies: bool = False) -> "TokenCache":
         """Raises FileNotFoundError or ValueError unless it is whole."""
+        mark_used(folder)
         index = json.loads((folder / "index.json").read_bytes())
 
         def mapped(name: str, dtype: str, count: int) -> NDArray[Any]:
@@ -246,6 +247,7 @@ def tokens_folder() -> Path:
 def locked(folder: Path) -> Iterator[None]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
+        mark_used(folder)
         with FileLock(folder / "lock"):
             yield
     except OSError as error:

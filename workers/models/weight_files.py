@@ -16,7 +16,7 @@ from everstep.workers.data.fingerprints import fingerprints, version_of
 from everstep.workers.processes.calls import CallError, call
 from everstep.workers.state.tensor_files import WeightFile
 from everstep.workers.storage import hub
-from everstep.workers.storage.files import cache_folder
+from everstep.workers.storage.files import cache_folder, mark_used
 from everstep.workers.storage.hub_blocks import HubBlocks
 from everstep.workers.storage.hub_requests import HubFile, cached_file
 from everstep.workers.storage.path import Readable, StoragePath
@@ -145,6 +145,7 @@ def _as_safetensors(pickled: StoragePath) -> StoragePath:
     with FileLock(converted.with_suffix(".lock")):
         if not converted.exists():
             _convert(pickled, converted)
+    mark_used(converted.with_suffix(".lock"))  # its own time is its version
     return storage_path(converted)
 
 

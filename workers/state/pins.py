@@ -64,16 +64,19 @@ def holding(output: Output, checkpoint: CheckpointId) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def pruning(output: Output, checkpoints: Collection[CheckpointId]) -> Iterator[set[CheckpointId]]:
-    """Gives those that nobody keeps, or can come to keep within the block."""
-    free = _not_kept(output, checkpoints)
+def pruning(
+    output: Output, checkpoints: Collection[CheckpointId], is_only_pruner: bool = True
+) -> Iterator[set[CheckpointId]]:
+    """Gives those that nobody keeps, or can come to keep within the block. An only pruner clears stale marks too."""
+    free = not_kept(output, checkpoints)
     try:
         for checkpoint in free:
             output.pins.make_folder()
             _mark(output, checkpoint, _PRUNING).overwrite(b"")  # which a full disk still has room for
-        yield _not_kept(output, free)
+        yield not_kept(output, free)
     finally:
-        for mark in output.pins.glob(f"*.{_PRUNING}"):
+        own = (_mark(output, checkpoint, _PRUNING) for checkpoint in free)
+        for mark in output.pins.glob(f"*.{_PRUNING}") if is_only_pruner else own:
             mark.remove()
 
 
@@ -88,7 +91,7 @@ def _keep(output: Output, checkpoint: CheckpointId, kind: str, until: float | No
         raise InputError(f"the checkpoint of step {checkpoint.step} has just been pruned. Use a later one.")
 
 
-def _not_kept(output: Output, checkpoints: Collection[CheckpointId]) -> set[CheckpointId]:
+def not_kept(output: Output, checkpoints: Collection[CheckpointId]) -> set[CheckpointId]:
     kept = set()
     for name in output.pins.names() if checkpoints else ():
         stem, _, kind = name.partition(".")

@@ -8,7 +8,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from everstep.workers.storage.files import cache_folder, replace_file
+from everstep.workers.storage.files import cache_folder, mark_used, replace_file
 
 _FORMAT_VERSION = 2  # raised whenever a question would now get another answer
 
@@ -25,6 +25,7 @@ def cached_answer(library: str, question: object, ask: Callable[[], Any]) -> Any
     with contextlib.suppress(OSError):
         digest, _, content = path.read_bytes().partition(b"\n")
         if digest.decode(errors="replace") == _digest(content):
+            mark_used(path)
             return json.loads(content)
     content = json.dumps(ask()).encode()
     with contextlib.suppress(OSError):  # it is only slower without a cache

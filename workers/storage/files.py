@@ -12,6 +12,12 @@ def cache_folder() -> Path:
     return Path(os.environ.get("EVERSTEP_CACHE") or default)
 
 
+def mark_used(entry: Path) -> None:
+    """For the retention of the cache, as many disks keep no access times."""
+    with contextlib.suppress(OSError):
+        os.utime(entry)
+
+
 def replace_file(path: Path, content: bytes) -> None:
     with _staged(path, content) as staged:
         staged.replace(path)

@@ -10,7 +10,7 @@ from typing import BinaryIO
 
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.layout import ceil_div
-from everstep.workers.storage.files import cache_folder, replace_file
+from everstep.workers.storage.files import cache_folder, mark_used, replace_file
 from everstep.workers.storage.hub_access import access
 from everstep.workers.storage.hub_requests import HubFile
 from everstep.workers.storage.path import FileStatus
@@ -30,6 +30,7 @@ class HubBlocks:
         # As with whole files, each token has a cache of its own.
         key = f"{access()['cache_dir'] or constants.HF_HUB_CACHE} {source.location} {source.revision} {name}"
         self._folder = cache_folder() / "hub" / "blocks" / hashlib.sha256(key.encode()).hexdigest()[:32]
+        mark_used(self._folder)
 
     def __str__(self) -> str:
         return str(self._file)

@@ -73,6 +73,14 @@ class RemotePath:
             return {}
         return {posixpath.basename(info["name"]): info["size"] for info in listed if info["type"] == "file"}
 
+    def sizes_within(self) -> dict[str, int]:
+        """Of the objects at any depth, by their paths below this one, from one listing."""
+        try:
+            listed = self._call("find", detail=True)
+        except FileNotFoundError:
+            return {}
+        return {path.removeprefix(f"{self._path()}/"): info["size"] or 0 for path, info in listed.items()}
+
     def files(self) -> list[StoragePath]:
         keys = (key for key in self._listed("find") if not key.endswith("/"))  # those only mark a folder
         return [self / key for key in sorted(keys, key=lambda key: key.split("/"))]

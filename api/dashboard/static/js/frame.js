@@ -17,7 +17,7 @@ export function setTitle(title) {
 export function showSection(current) {
   const link = (name, label) =>
     h("a", { href: `#/${name}`, "aria-current": name === current && "page" }, icon(name), label);
-  const forUsers = maySubmit() && [link("plan", "Plan"), link("submit", "Submit")];
+  const forUsers = maySubmit() && [link("disk", "Disk"), link("plan", "Plan"), link("submit", "Submit")];
   patch(byId("sections"), link("jobs", "Jobs"), link("cluster", "Cluster"), forUsers);
 }
 

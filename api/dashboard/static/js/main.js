@@ -6,6 +6,7 @@ import { get } from "./core/api.js";
 import { h, patch } from "./core/dom.js";
 import { poll } from "./core/poll.js";
 import { me } from "./core/rights.js";
+import { diskPage } from "./disk/page.js";
 import { showFrame, showSection, setTitle } from "./frame.js";
 import { incidentPage } from "./incident/page.js";
 import { jobPage } from "./job/page.js";
@@ -21,6 +22,7 @@ const ROUTES = [
   [/^\/jobs\/(?<id>[\w-]+)(\/(?<part>events|checkpoints|logs|spec)?)?$/, "jobs", jobPage],
   [/^\/cluster$/, "cluster", clusterPage],
   [/^\/nodes\/(?<id>[\w-]+)$/, "cluster", nodePage],
+  [/^\/disk$/, "disk", diskPage],
   [/^\/plan$/, "plan", planPage],
   [/^\/submit$/, "submit", submitPage],
   [/(?:)/, null, missingPage],

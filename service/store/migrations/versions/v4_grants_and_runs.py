@@ -10,6 +10,7 @@ down_revision = "3"
 def upgrade() -> None:
     op.add_column("users", sa.Column("may_read_logs", sa.Boolean, nullable=False, server_default=sa.false()))
     op.add_column("users", sa.Column("shared_logins", sa.JSON, nullable=False, server_default="[]"))
+    op.add_column("users", sa.Column("max_upload_bytes", sa.BigInteger))
     op.add_column("jobs", sa.Column("run_id", sa.String(64)))
     op.add_column("jobs", sa.Column("base_generation", sa.Integer))
     op.add_column("jobs", sa.Column("taken_over_by", sa.String(32)))

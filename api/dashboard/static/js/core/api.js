@@ -45,6 +45,11 @@ export function post(path, { body, headers } = {}) {
   return request(path, { method: "POST", body, headers: { "X-Everstep-Dashboard": "1", ...headers } });
 }
 
+/** For what the service must first measure. */
+export const getSlowly = (path, query) => request(withQuery(path, query));
+
+export const remove = (path) => request(path, { method: "DELETE", headers: { "X-Everstep-Dashboard": "1" } });
+
 export async function getAll(path, query) {
   const items = [];
   let cursor = null;

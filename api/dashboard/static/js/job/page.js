@@ -5,6 +5,7 @@ import { get } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
 import { ago, moment } from "../core/format.js";
 import { jobLink } from "../core/links.js";
+import { deleteButton } from "../disk/removing.js";
 import { setTitle } from "../frame.js";
 import { Story } from "../incident/story.js";
 import { stateBadge } from "../jobs/standing.js";
@@ -80,7 +81,7 @@ function heading(job, changed) {
           h("code", job.output),
         ),
       ),
-      h("div.actions", steeringButtons(job, changed)),
+      h("div.actions", steeringButtons(job, changed), deleteButton(job, () => location.assign("#/jobs"))),
     ),
     job.reason && notice(tone, job.reason),
     heir && notice("warn", "Job ", h("a", { href: jobLink(heir) }, heir), " has taken over its output."),

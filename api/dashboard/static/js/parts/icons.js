@@ -7,6 +7,8 @@ const RING = "M8 2a6 6 0 1 0 0 12A6 6 0 0 0 8 2z";
 const PATHS = {
   jobs: "M2 3v10.5h12M4.5 5l2.5 4 2-1 4.5 3",
   cluster: "M2.5 2.5h11v4.5h-11zM2.5 9h11v4.5h-11zM5 4.75h.01M5 11.25h.01",
+  disk: "M2.5 9.5h11v4h-11zM2.5 9.5l2-7h7l2 7M11 11.5h.01",
+  bin: "M3 4.5h10M6.5 4.5v-2h3v2M4.5 4.5l.5 9h6l.5-9",
   plan: "M3 4h10M3 8h7M3 12h4",
   submit: "M8 3v10M3 8h10",
   sun:
