@@ -46,7 +46,7 @@ def checked_days(option: str, days: float | None) -> float | None:
 
 
 def print_export(step: int, average: str | None, path: object, as_json: bool) -> None:
-    from everstep.workers.models.adapter import notes_on_adapter
+    from everstep.workers.models.adapter_notes import notes_on_adapter
     from everstep.workers.storage.paths import storage_path
 
     what = f"The mean of steps {average}" if average else f"Step {step}"

@@ -29,7 +29,7 @@ from everstep.service.trackers.settings import check_tracking
 from everstep.workers.contract.config import Fork
 from everstep.workers.data.timetable import completed
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.models.adapter import NOT_FOR_VLLM
+from everstep.workers.models.adapter_notes import NOT_FOR_VLLM
 from everstep.workers.records.run_record import RunRecord
 from everstep.workers.state.checkpoints import steps_made
 from everstep.workers.storage.output import Output

@@ -1,6 +1,5 @@
 """LoRA's weights as PEFT stores them. No torch."""
 
-import json
 from typing import Any
 
 from everstep.workers.contract.architecture import Architecture, Lora, Role, adapter_names
@@ -9,14 +8,7 @@ from everstep.workers.models.exported_tensors import ExportedTensor
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
 from everstep.workers.state.tensor_files import TensorEntry
-from everstep.workers.storage.path import StoragePath
 
-ADAPTER = "adapter"
-SETTINGS = f"{ADAPTER}/adapter_config.json"
-NOT_FOR_VLLM = (
-    "vLLM refuses an adapter that has modules_to_save, as model.lora.train_modules makes this one. "
-    f"Serve the merged model instead. PEFT loads {ADAPTER}/ as it is."
-)
 _PREFIX = "base_model.model."
 
 
@@ -65,8 +57,3 @@ def adapter_settings(model: ModelConfig, lora: Lora) -> dict[str, Any]:
         "modules_to_save": list(dict.fromkeys(in_full)) or None,
         "inference_mode": True,
     }
-
-
-def notes_on_adapter(export: StoragePath) -> list[str]:
-    has_whole_modules = (export / SETTINGS).status() and json.loads((export / SETTINGS).read_bytes())["modules_to_save"]
-    return [NOT_FOR_VLLM] if has_whole_modules else []

@@ -12,7 +12,8 @@ from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
-from everstep.workers.models.adapter import ADAPTER, SETTINGS, adapter_settings, adapter_tensors
+from everstep.workers.models.adapter import adapter_settings, adapter_tensors
+from everstep.workers.models.adapter_notes import ADAPTER, SETTINGS
 from everstep.workers.models.asking import settings_covering
 from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors
 from everstep.workers.models.pretrained import Pretrained
