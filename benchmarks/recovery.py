@@ -1,4 +1,4 @@
-"""What a fault costs in Everstep, Ray Train and torchrun. Usage: python -m benchmarks.recovery [PART ...]
+"""What a fault costs in Everstep, Ray Train and torchrun. Usage: [FAULTS=N] python -m benchmarks.recovery [PART ...]
 
 A fault's cost is read from each system's log of steps: the time from the last step before it until that step is
 passed again, less one step. The repeated steps, timed on the layout that ran them, are one part; the pause is the rest.
@@ -21,7 +21,7 @@ from benchmarks import systems
 from benchmarks.catching_up import seconds_behind
 from benchmarks.systems import Training, wait_for
 
-FAULTS = 5
+FAULTS = int(os.environ.get("FAULTS", 5))  # for each figure
 SETTLED_STEPS = 4
 LARGE_INTERVAL = 10  # the steps between the checkpoints of a peer that trains SmolLM2
 SMALL = {"hidden_size": 256, "intermediate_size": 768, "num_hidden_layers": 4}
@@ -185,7 +185,10 @@ class Benchmark:
                     "a kill": [lambda: kill(training.pids()[0]), lambda: kill(training.pids()[1])] * 2,
                     "a resize": [functools.partial(training.act, "resize", {"devices": size}) for size in (1, 2, 1, 2)],
                 }
-                found = {name: [measure_change(training, one, compiles) for one in changes[name]] for name in changes}
+                found = {
+                    name: [measure_change(training, one, compiles) for one in changes[name][:FAULTS]]
+                    for name in changes
+                }
             costs = {name: [*map(statistics.median, zip(*found[name], strict=True))] for name in found}
             for name, (pause, lost) in costs.items():
                 print(f"  compile {compiles}: {name} pauses {pause:.2f} s, and loses {lost:.2f} s in all", flush=True)

@@ -31,9 +31,11 @@ def plan(
         str | None, Option(metavar="NxG:GPU", help="Such as 16x8:h100-80gb.  [default: the service's own cluster]")
     ] = None,
     tokens: Annotated[str | None, Option(help="The budget, such as 15T.  [default: that of train.steps]")] = None,
-    price: Annotated[float | None, Option(help="Dollars for one device and hour.")] = None,
-    network_gbps: Annotated[float | None, Option(help="The network of each node.")] = None,
-    link_gbps: Annotated[float | None, Option(help="From one device to the others of its node.")] = None,
+    price: Annotated[str | None, Option(metavar="DOLLARS", help="Dollars for one device and hour.")] = None,
+    network_gbps: Annotated[str | None, Option(metavar="GBIT/S", help="The network of each node.")] = None,
+    link_gbps: Annotated[
+        str | None, Option(metavar="GBIT/S", help="From one device to the others of its node.")
+    ] = None,
     tflops: Annotated[float | None, Option(help="What a device reaches on large matrices.")] = None,
     doctor: Annotated[
         Path | None, Option(metavar="FILE", help="Take those three from a saved `everstep doctor --json`.")

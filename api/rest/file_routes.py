@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from typing import Annotated
+from urllib.parse import quote
 
 import anyio
 from fastapi import APIRouter, HTTPException, Path, Query, Request
@@ -11,9 +12,10 @@ from pydantic import BaseModel, Field
 from everstep.api.rest.callers import Caller
 from everstep.api.rest.requests import Body, Step, chunks_of, read_json, takes
 from everstep.service.domain.users import Role, User
-from everstep.service.operations.downloads import open_model
+from everstep.service.operations.downloads import archive_of, open_model
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.uploads import SHA256, Digest, Uploads
+from everstep.workers.models.export import ModelFile
 
 NamedDigest = Annotated[str, Path(pattern=SHA256)]
 Dtype = Annotated[str | None, Query(max_length=16, description="fp32, bf16 or fp16. Defaults to the training's.")]
@@ -103,7 +105,25 @@ def file_routes(jobs: Jobs) -> APIRouter:
         file = next((file for file in files if file.name == name), None)
         if file is None:
             raise HTTPException(404, f"the model has no file {name}.")
-        headers = {"Content-Length": str(file.size_bytes), "Content-Disposition": "attachment"}
-        return StreamingResponse(file.read(), headers=headers, media_type="application/octet-stream")
+        return _attachment(file, "attachment")
+
+    @router.get("/jobs/{job_id}/archive", response_class=StreamingResponse, responses={200: _BYTES})
+    def get_archive(
+        caller: Caller,
+        job_id: str,
+        step: Step = None,
+        dtype: Dtype = None,
+        average: Average = None,
+        adapter: bool = False,
+    ) -> StreamingResponse:
+        """That folder as one tar file. With `adapter`, it has only a LoRA's adapter."""
+        model = open_model(jobs, job_id, step, caller, dtype, average)
+        file = archive_of(model, f"{jobs.get(job_id).spec.name}-{model.step}" + "-adapter" * adapter, adapter)
+        return _attachment(file, f"attachment; filename*=UTF-8''{quote(file.name, safe='')}")
 
     return router
+
+
+def _attachment(file: ModelFile, disposition: str) -> StreamingResponse:
+    headers = {"Content-Length": str(file.size_bytes), "Content-Disposition": disposition}
+    return StreamingResponse(file.read(), headers=headers, media_type="application/octet-stream")

@@ -6,12 +6,13 @@ from fastapi import APIRouter, Header, Query, Response
 
 from everstep.api import answers
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, takes
+from everstep.api.rest.requests import TAKES_SPEC, Body, Cursor, Limit, Step, takes
 from everstep.api.rest.views import Listing, Resize, Verdict, answer, job_answer, listing
 from everstep.service.access.permits import check_reach
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.privacy import public_spec
 from everstep.service.domain.users import Role
+from everstep.service.operations.drafts import draft_of, parent_of
 from everstep.service.operations.drills import Injection, parse_drill, start_drill
 from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.options import PlanOptions
@@ -78,6 +79,17 @@ def job_routes(jobs: Jobs) -> APIRouter:
         """Only the owner and admins see the values of `env`, and the arguments of a command."""
         job = jobs.get(job_id)
         return job.spec.plain() if caller.sees_all_of(job.owner) else public_spec(job.spec.plain())
+
+    @router.get("/jobs/{job_id}/draft")
+    def get_draft(caller: Caller, job_id: str, fork: bool = False, step: Step = None) -> dict[str, Any]:
+        """A spec like the job's, or that of a fork of it, which the caller can submit as it stands."""
+        caller.require(Role.USER, "submit a job")
+        return draft_of(jobs, jobs.get(job_id), caller, fork or step is not None, step)
+
+    @router.get("/jobs/{job_id}/parent")
+    def get_parent(caller: Caller, job_id: str) -> answers.Job:
+        """The job that it was forked from."""
+        return job_answer(parent_of(jobs, jobs.get(job_id)), caller)
 
     @router.post("/jobs/{job_id}/cancel")
     def cancel_job(caller: Caller, job_id: str) -> answers.Job:

@@ -10,6 +10,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from everstep.api.rest.views import Problem
+from everstep.service.domain.bad_values import in_words
 from everstep.service.domain.job_state import NotFoundError, UnavailableError, WrongStateError
 from everstep.service.domain.users import ForbiddenError
 from everstep.service.store.database import OUTAGES
@@ -29,7 +30,7 @@ def answer_with_problems(app: FastAPI) -> None:
 
     @app.exception_handler(RequestValidationError)
     def malformed(_: Request, failure: RequestValidationError) -> JSONResponse:
-        return problem(422, "\n".join(f"{error['loc'][-1]}: {error['msg']}." for error in failure.errors()))
+        return problem(422, "\n".join(in_words(str(error["loc"][-1]), error) for error in failure.errors()))
 
     @app.exception_handler(HTTPException)
     def not_served(_: Request, error: HTTPException) -> JSONResponse:

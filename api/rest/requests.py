@@ -7,6 +7,7 @@ from fastapi import Depends, HTTPException, Query, Request
 from pydantic import BaseModel, ValidationError
 from starlette.requests import ClientDisconnect
 
+from everstep.service.domain.bad_values import in_words, path_of
 from everstep.service.spec.documents import MAX_BYTES, parse_document
 from everstep.workers.contract.errors import InputError
 
@@ -54,7 +55,7 @@ def read_json(body: bytes, kind: type[Model]) -> Model:
     try:
         return kind.model_validate_json(body)
     except ValidationError as failure:
-        problems = (f"{'.'.join(map(str, error['loc'])) or 'the body'}: {error['msg']}." for error in failure.errors())
+        problems = (in_words(path_of(error) or "the body", error, is_secret=True) for error in failure.errors())
         raise InputError("\n".join(problems)) from None
 
 
@@ -63,5 +64,5 @@ def read_json_or_yaml(body: bytes, kind: type[Model]) -> Model:
         return kind.model_validate(parse_document(body, "the body"))
     except ValidationError as failure:
         error = failure.errors()[0]
-        field = error["loc"][0] if error["loc"] else "the body"
-        raise InputError(f"{field}: {error['msg']}. The body's fields are {', '.join(kind.model_fields)}.") from None
+        problem = in_words(str(error["loc"][0]) if error["loc"] else "the body", error)
+        raise InputError(f"{problem} The body's fields are {', '.join(kind.model_fields)}.") from None

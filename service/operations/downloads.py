@@ -4,7 +4,10 @@ import contextlib
 import dataclasses
 import functools
 import gzip
+import itertools
 import json
+import tarfile
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -15,6 +18,7 @@ from everstep.service.operations.provenance import OwnResults
 from everstep.service.runs.exporting import chosen_checkpoints
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.models.adapter_notes import ADAPTER
 from everstep.workers.models.export import ModelFile, model_files, parse_dtype
 from everstep.workers.records.run_record import require_record
 from everstep.workers.state import pins
@@ -23,6 +27,7 @@ from everstep.workers.storage.output import Output
 from everstep.workers.storage.path import StoragePath
 
 _CHUNK_BYTES = 1 << 20
+_END_OF_ARCHIVE = bytes(2 * tarfile.BLOCKSIZE)
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,30 @@ def open_model(
     read = functools.partial(_read_held, output, checkpoints, token)
     held = [dataclasses.replace(file, read=functools.partial(read, file)) for file in files]
     return TrainedModel(checkpoints[-1].step, held)
+
+
+def archive_of(model: TrainedModel, folder: str, only_adapter: bool) -> ModelFile:
+    """A tar file with one folder. Its size is known before any weight is read."""
+    files = {file.name: file for file in model.files}
+    if only_adapter:
+        files = {
+            name.removeprefix(f"{ADAPTER}/"): file for name, file in files.items() if name.startswith(f"{ADAPTER}/")
+        }
+    if not files:
+        raise NotFoundError("the model has no adapter, as its run does not use model.lora.")
+    parts = []
+    for name, file in files.items():
+        entry = tarfile.TarInfo(f"{folder}/{name}")
+        entry.size, entry.mtime = file.size_bytes, int(time.time())
+        parts.append((entry.tobuf(), file, bytes(-file.size_bytes % tarfile.BLOCKSIZE)))
+
+    def read() -> Iterator[bytes | memoryview]:
+        for header, file, padding in parts:
+            yield from itertools.chain([header], file.read(), [padding])
+        yield _END_OF_ARCHIVE
+
+    size_bytes = sum(len(header) + file.size_bytes + len(padding) for header, file, padding in parts)
+    return ModelFile(f"{folder}.tar", size_bytes + len(_END_OF_ARCHIVE), read)
 
 
 def _hold_for_next_file(output: Output, checkpoints: Sequence[CheckpointId]) -> None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from everstep.service.domain.bad_values import in_words
 from everstep.service.planner.calibration import Measured, as_measured, measured_by_doctor
 from everstep.service.planner.demand import StateBytes
 from everstep.service.planner.hardware import Node, gpu_node
@@ -25,7 +26,14 @@ from everstep.workers.agent.gpus import Gpu
 from everstep.workers.contract.errors import InputError
 
 HOST_GB_PER_GPU = 256
-Rate = Annotated[float, Field(ge=1e-3, le=1e9)]
+
+
+def _as_typed(value: object) -> object:
+    """Reads $3 and 1,000. A comma that may be a decimal one is refused."""
+    return re.sub(r"^\s*\$|(?<=\d),(?=\d{3}(?!\d))", "", value) if isinstance(value, str) else value
+
+
+Rate = Annotated[float, Field(ge=1e-3, le=1e9), BeforeValidator(_as_typed)]
 
 
 class PlanOptions(BaseModel):
@@ -37,7 +45,7 @@ class PlanOptions(BaseModel):
     """The budget, such as 15T or 3e11. By default that of train.steps."""
     noise_scale: Annotated[float, Field(gt=0, le=1e18)] | None = None
     """A step's `noise_scale`, in tokens. With it, the plan says where more replicas stop paying."""
-    price: Annotated[float, Field(ge=0, le=1e6)] | None = None
+    price: Annotated[float, Field(ge=0, le=1e6), BeforeValidator(_as_typed)] | None = None
     """Dollars for one device and hour."""
     network_gbps: Rate | None = None
     """The network bandwidth of each node, in Gbit/s."""
@@ -83,7 +91,7 @@ def read_options(values: dict[str, Any]) -> PlanOptions:
         name = str(error["loc"][0])
         fields = PlanOptions.model_fields
         about = fields[name].description if name in fields else f"Use {', '.join(fields)}."
-        raise InputError(f"{name:.80} is {values[name]!r:.80}: {error['msg']}.\n{about}") from None
+        raise InputError(f"{in_words(name, error)}\n{about}") from None
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ from typing import Annotated, Literal, NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
 
+from everstep.service.domain.bad_values import in_words
 from everstep.service.health.diagnosis import Diagnosis, Signals, diagnose
 from everstep.service.health.limits import HangLimits, find_silent
 from everstep.workers.contract.errors import InputError
@@ -171,10 +172,8 @@ def _entry(path: Path, number: int, plain: object) -> _Entry:
         error = failure.errors()[0]
         if not error["loc"]:
             problem = f"{plain!r:.80} is not an object"
-        elif error["type"] == "missing":
-            problem = f"{error['loc'][0]} is missing"
         else:
-            problem = f"{error['loc'][0]} is {error['input']!r:.80}: {error['msg']}"
+            problem = in_words(str(error["loc"][0]), error).removesuffix(".")
         raise InputError(f"{path}, entry {number}: {problem}.\nWrite it as {_EXAMPLE}, with time in days.") from None
 
 

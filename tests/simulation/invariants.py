@@ -67,7 +67,7 @@ class Invariants:
         self.culprits = set()  # (cause, node, device), where None stands for no node or device in particular
         self.unhealthy = set()  # (node, device), with "" for the whole node
         self.failing = set()  # (node, device) of those that fail until they are repaired
-        self._faults_of = collections.Counter()  # by failing device
+        self._faults_of = collections.defaultdict(set)  # their steps, by failing device
         self._blamed, self._quarantined_at = set(), {}
         self.has_had_faults = False
 
@@ -241,8 +241,9 @@ class Invariants:
         self.require(not is_late, KEEPS_FAILING, f"{device} trains in quarantine")
         # Faults on a third device may be a bug that wanders, which a small job cannot tell from bad devices.
         is_from_outside = fault["evidence"].get("exit_status") == -signal.SIGKILL or "by a signal" in fault["message"]
-        self._faults_of[device] += len(self._blamed) <= 2 and not is_from_outside
-        self.require(self._faults_of[device] <= MOST_FAULTS_OF_A_DEVICE, KEEPS_FAILING, fault["message"])
+        if len(self._blamed) <= 2 and not is_from_outside:
+            self._faults_of[device].add(fault["step"])  # as a bug in that step would come again at it, on any device
+        self.require(len(self._faults_of[device]) <= MOST_FAULTS_OF_A_DEVICE, KEEPS_FAILING, fault["message"])
 
     def ended(self, job):
         self._runs[job.id].trained_on.clear()

@@ -2,6 +2,7 @@
 
 import { connection, post } from "./core/api.js";
 import { h, patch } from "./core/dom.js";
+import * as drafts from "./core/drafts.js";
 import { clock } from "./core/format.js";
 import { maySubmit, me } from "./core/rights.js";
 import { icon, iconButton } from "./parts/icons.js";
@@ -38,6 +39,7 @@ export function showFrame() {
 async function logOut() {
   try {
     await post("/v1/logout");
+    drafts.dropAll();
     location.assign("/login");
   } catch (error) {
     toast(error.message, "bad");

@@ -54,14 +54,18 @@ function route() {
   current.page.show?.(part, query);
 }
 
-async function start() {
-  Object.assign(me, (await get("/v1/me")).user);
-  starting.abort();
+/** It goes on for as long as the tab is open, so every page notices an outage, and a change of the login or the role. */
+async function followUser() {
+  const { user } = await get("/v1/me");
+  if (JSON.stringify(user) === known) return;
+  known = JSON.stringify(user);
+  Object.assign(me, user);
   showFrame();
+  current &&= { life: current.life, page: {} }; // so that its page is built anew
   addEventListener("hashchange", route);
   route();
 }
 
-const starting = new AbortController();
+let known = null;
 patch(main, loading());
-poll(starting.signal, start, (error) => error && patch(main, failure(error)));
+poll(new AbortController().signal, followUser, (error) => error && !known && patch(main, failure(error)));

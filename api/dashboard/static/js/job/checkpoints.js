@@ -1,6 +1,7 @@
 // A job's checkpoints, newest first.
 
 import { forkLink } from "../operations/buttons.js";
+import { askToDownload } from "../operations/download.js";
 import { askToRollBack } from "../operations/rollback.js";
 import { getAll, post } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
@@ -28,6 +29,7 @@ export function checkpointsTab({ id, story, refreshNow }) {
     const actions = [
       maySteer(job) && button(pinning, pinning, () => post(path).then(refreshNow)),
       job.hasModel && maySteer(job) && button("Roll back to", "Roll back", rollBack),
+      job.hasModel && maySteer(job) && button("Download", "Download", () => askToDownload(job, step)),
       job.hasModel && maySubmit() && h("a.button.small", { ...named("Fork from"), href: forkLink(job, step) }, "Fork"),
     ];
     const cells = [whole(step), moment(time), pinned && badge("info", "pin", "Pinned"), h("div.actions", actions)];

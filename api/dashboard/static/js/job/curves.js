@@ -6,7 +6,7 @@ import { bytes, compact, count, layoutName, percent, precise, whole } from "../c
 import { incidentLink, jobLink } from "../core/links.js";
 import { causeName } from "../incident/story.js";
 import { choice } from "../parts/panels.js";
-import { comparison } from "./comparison.js";
+import { comparison, labelOf } from "./comparison.js";
 import { legendOfParts, linesOfParts } from "./parts.js";
 import { loadPlotly, plot } from "./plot.js";
 
@@ -47,7 +47,7 @@ export function curves(context) {
   const panels = CURVES.map(panelOf);
   const tools = h("div.chart-tools");
   const grid = h("div.charts", panels.map((panel) => panel.element));
-  let [points, fetched, drawn, lastStep, isDragging] = [[], null, null, 0, false];
+  let [points, fetched, drawn, lastStep, isDragging, shown] = [[], null, null, 0, false, null];
 
   function change(changes) {
     Object.assign(view, changes);
@@ -67,7 +67,7 @@ export function curves(context) {
         h("li", h("span.mark.resize"), "Resize"),
         has("spike") && h("li", h("span.mark.spike"), "Spike"),
         has("rolled_back") && h("li", h("span.mark.branch"), "Abandoned"),
-        others.legend(),
+        others.legend(shown),
         points[0]?.steps > 1 && h("li", h("span.mark.band"), `Range of ${count(points[0].steps, "step")}`),
         h("li.muted", zoom ? `Steps ${whole(zoom[0])} to ${whole(zoom[1])}` : "Drag to zoom"),
       ),
@@ -125,12 +125,15 @@ export function curves(context) {
       canvas.ariaLabel = `${curve.title} by step${value && `, ending at ${value}`}`;
       if (isEmpty && !canvas.data) continue;
       const isNew = !canvas.data;
-      plot(canvas, curve, known, { lines, marks: marks.slice(-MOST_MARKS), range, isLogarithmic: view.isLogarithmic });
+      const label = others.runs().length > 0 && labelOf(shown);
+      const { isLogarithmic } = view;
+      plot(canvas, curve, known, { label, lines, marks: marks.slice(-MOST_MARKS), range, isLogarithmic });
       if (isNew) listenTo(canvas);
     }
   }
 
   async function refresh(job) {
+    shown = job;
     const [first, last] = view.zoom ?? [view.span ? Math.max(1, job.step - view.span) : null, null];
     const wanted = JSON.stringify([first, last, job.step, job.generation, job.state, story.events.length]);
     if (wanted !== fetched) {

@@ -31,11 +31,11 @@ const TABS = [
 export function jobPage({ signal, id }) {
   const story = new Story(id);
   const [top, tabs, body] = [h("div.stack"), h("nav.tabs", { "aria-label": "Views of the job" }), h("div")];
-  let tab, life, hasModel;
+  let tab, life, origin;
 
   async function refresh(reveal) {
-    hasModel ??= Boolean((await get(`/v1/jobs/${id}/spec`)).model);
-    const job = { ...(await get(`/v1/jobs/${id}`)), hasModel };
+    origin ??= await originOf(id);
+    const job = { ...(await get(`/v1/jobs/${id}`)), ...origin };
     await story.readOn();
     if (signal.aborted) return;
     setTitle(job.name);
@@ -60,6 +60,17 @@ export function jobPage({ signal, id }) {
   return { element, show };
 }
 
+async function originOf(id) {
+  const { model, fork_from: fork } = await get(`/v1/jobs/${id}/spec`);
+  const orNull = (error) => (error.status === 404 ? null : Promise.reject(error));
+  return { hasModel: Boolean(model), fork, parent: fork && (await get(`/v1/jobs/${id}/parent`).catch(orNull)) };
+}
+
+function lineage({ fork, parent }) {
+  const name = parent ? h("a", { href: jobLink(parent.id) }, parent.name) : h("code", fork.output);
+  return h("span", "forked from ", name, fork.step && ` after step ${fork.step}`);
+}
+
 function heading(job, changed) {
   const when = (what, time) => time && h("span", { title: moment(time) }, `${what} ${ago(time)}`);
   const tone = { failed: "bad", recovering: "warn" }[job.state] ?? "info";
@@ -76,6 +87,7 @@ function heading(job, changed) {
           h("code", job.id),
           h("span", `by ${job.owner}`),
           h("span", `priority ${job.priority}`),
+          job.fork && lineage(job),
           when("submitted", job.created_at),
           when("stopped", job.ended_at),
           h("code", job.output),

@@ -25,14 +25,14 @@ export function loadPlotly() {
  * `lines` are {points, isAbandoned} or {points, colour, label}, and lie beneath the curve's own.
  * `marks` are {step, isFault, isSpike, label, link}. `range` is that of the steps.
  */
-export function plot(element, curve, points, { lines, marks, range, isLogarithmic }) {
+export function plot(element, curve, points, { label, lines, marks, range, isLogarithmic }) {
   const style = getComputedStyle(element);
   const colour = (name) => style.getPropertyValue(`--${name}`).trim();
   const all = [...points, ...lines.flatMap((line) => line.points)];
   const [unit, ticksuffix] = curve.unitOf?.(Math.max(...all.map((point) => point.curves[curve.name][2]))) ?? [1, ""];
   const traces = [
     ...lines.map((line) => lineTrace(curve, line, unit, colour(line.colour ?? curve.colour))),
-    ...curveTraces(curve, points, unit, colour(curve.colour)),
+    ...curveTraces(curve, points, unit, colour(curve.colour), label),
     markTrace(marks, colour),
   ];
   const axis = { gridcolor: colour("grid"), zeroline: false, ticklabelstandoff: 6 };
@@ -89,7 +89,8 @@ export function plot(element, curve, points, { lines, marks, range, isLogarithmi
   return Plotly.react(element, traces, layout, CONFIG);
 }
 
-function curveTraces(curve, points, unit, colour) {
+function curveTraces(curve, points, unit, colour, label) {
+  const named = (value) => (label ? `${withoutTags(label)}: ${value}` : value);
   const x = points.map((point) => point.step);
   const [least, mean, most] = [0, 1, 2].map((index) => points.map((point) => point.curves[curve.name][index]));
   const scaled = (values) => values.map((value) => value / unit);
@@ -101,7 +102,7 @@ function curveTraces(curve, points, unit, colour) {
     mode: points.length < 30 ? "lines+markers" : "lines",
     line: { color: colour, width: 1.6 },
     marker: { size: 4 },
-    text: points.map((point, index) => curve.format(mean[index]) + (point.steps > 1 ? extremes(index) : "")),
+    text: points.map((point, index) => named(curve.format(mean[index]) + (point.steps > 1 ? extremes(index) : ""))),
     hovertemplate: "%{text}<extra></extra>",
   };
   if (points.every((point) => point.steps === 1)) return [line];
@@ -109,8 +110,7 @@ function curveTraces(curve, points, unit, colour) {
 }
 
 function lineTrace(curve, { points, isAbandoned, label }, unit, colour) {
-  const line = curveTraces(curve, points, unit, colour).at(-1);
-  if (label) return { ...line, text: line.text.map((value) => `${withoutTags(label)}: ${value}`) };
+  const line = curveTraces(curve, points, unit, colour, label).at(-1);
   return isAbandoned ? { ...line, opacity: 0.3, hovertemplate: "%{text}, abandoned<extra></extra>" } : line;
 }
 

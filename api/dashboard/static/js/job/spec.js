@@ -2,7 +2,7 @@
 
 import { get, withQuery } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
-import { maySteer } from "../core/rights.js";
+import { maySubmit } from "../core/rights.js";
 import { toYaml } from "../core/yaml.js";
 import { card } from "../parts/panels.js";
 import { loading } from "../parts/placeholders.js";
@@ -11,9 +11,9 @@ import { yamlLines } from "../parts/yaml_lines.js";
 export function specTab({ id }) {
   const element = h("div.slot", loading());
 
-  async function refresh(job) {
+  async function refresh() {
     const spec = await get(`/v1/jobs/${id}/spec`);
-    const reuse = maySteer(job) && h("a.button", { href: withQuery("#/submit", { like: id }) }, "Edit as a new job");
+    const reuse = maySubmit() && h("a.button", { href: withQuery("#/submit", { like: id }) }, "Edit as a new job");
     patch(element, card("Spec", reuse, h("div.yaml.framed", { tabindex: 0 }, yamlLines(toYaml(spec)))));
   }
 

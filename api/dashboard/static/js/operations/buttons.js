@@ -6,6 +6,7 @@ import { maySteer, maySubmit } from "../core/rights.js";
 import { ask } from "../parts/dialogs.js";
 import { icon } from "../parts/icons.js";
 import { attempt } from "../parts/toasts.js";
+import { askToDownload } from "./download.js";
 import { askToRollBack } from "./rollback.js";
 import { askToUpdate } from "./update.js";
 
@@ -27,6 +28,7 @@ export function operationsBar(job, changed) {
       maySteer(job) && [
         hasModel && button("edit", "Update", () => attempt(() => askToUpdate(job, act))),
         hasModel && button("back", "Roll back", () => attempt(() => askToRollBack(job, changed))),
+        hasModel && button("download", "Download", () => attempt(() => askToDownload(job))),
         button("save", "Save a checkpoint", isTraining && save),
         hasModel && button("clock", "Profile", isTraining && (() => askToProfile(job, act))),
       ],

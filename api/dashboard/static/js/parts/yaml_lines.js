@@ -11,11 +11,11 @@ function coloured(token) {
   return /^(null|true|false|auto)$/.test(token) ? h("span.keyword", token) : token;
 }
 
-export function yamlLines(text, faultyLine) {
+export function yamlLines(text, faulty = []) {
   return text.split("\n").map((line, index) => {
     const [start = "", indent, key, colon] = KEY.exec(line) ?? [];
     const values = line.slice(start.length).split(TOKEN).map(coloured);
     const content = [indent, key && h("span.key", key), colon, values];
-    return h("div.line", { class: index + 1 === faultyLine && "faulty" }, content);
+    return h("div.line", { class: faulty.includes(index + 1) && "faulty" }, content);
   });
 }

@@ -2,6 +2,7 @@
 
 import { h, patch } from "../core/dom.js";
 import { yamlLines } from "../parts/yaml_lines.js";
+import { faultyLines } from "./faulty_lines.js";
 
 const MOST_CHARACTERS_COLOURED = 50_000;
 const PLACEHOLDER = "name: tutor\nmodel: HuggingFaceTB/SmolLM2-135M\ndata: corpus.jsonl";
@@ -25,10 +26,10 @@ export function editor({ changed, submitted }) {
     copy.style.translate = `${-area.scrollLeft}px ${-area.scrollTop}px`;
   }
 
-  function paint(faultyLine) {
+  function paint(message = "") {
     const isLong = area.value.length > MOST_CHARACTERS_COLOURED;
     element.classList.toggle("uncoloured", isLong);
-    patch(copy, !isLong && yamlLines(area.value, faultyLine));
+    patch(copy, !isLong && yamlLines(area.value, faultyLines(area.value, message)));
     align();
   }
 

@@ -2,8 +2,9 @@
 
 import { get, post } from "../core/api.js";
 import { h, patch } from "../core/dom.js";
+import * as drafts from "../core/drafts.js";
 import { compact, whole } from "../core/format.js";
-import { jobLink } from "../core/links.js";
+import { jobLink, rememberFilters } from "../core/links.js";
 import { maySubmit } from "../core/rights.js";
 import { toYaml } from "../core/yaml.js";
 import { setTitle } from "../frame.js";
@@ -14,7 +15,6 @@ import { editor } from "./editor.js";
 import { reference } from "./reference.js";
 
 const PAUSE_MS = 400;
-const MOST_NAME_CHARACTERS = 100;
 const AS_YAML = { "Content-Type": "application/yaml" };
 const EXAMPLE = `name: tutor
 model: HuggingFaceTB/SmolLM2-135M  # a hub id, or a folder that the service sees
@@ -27,9 +27,6 @@ train:
 resources:
   devices: {min: 1, max: 4}        # or a number, or auto
 `;
-
-// It outlives the page but is not stored, as `env` may hold what should not be.
-let draft = "";
 
 // crypto.randomUUID exists only over HTTPS.
 const newKey = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
@@ -44,9 +41,11 @@ export function submitPage({ signal, query }) {
   const spec = editor({ changed, submitted: submit });
   // Each edit has a key of its own. It tells stale answers apart, and makes a repeated submission harmless.
   let key, timer;
+  let draft = drafts.read("submit") ?? "";
 
   function changed(text) {
     [draft, key] = [text, newKey()];
+    drafts.keep("submit", text);
     clearTimeout(timer);
     example.hidden = Boolean(text.trim());
     if (example.hidden) timer = setTimeout(check, PAUSE_MS, key);
@@ -57,7 +56,7 @@ export function submitPage({ signal, query }) {
   function refuse(error) {
     const message = error.message.replace(/^the body line/, "Line").replace(/^the (body|spec)/, "The spec");
     patch(verdict, notice("bad", message));
-    spec.pointAt(Number(/^Line (\d+)/.exec(message)?.[1]));
+    spec.pointAt(message);
   }
 
   async function check(edit) {
@@ -79,7 +78,7 @@ export function submitPage({ signal, query }) {
     try {
       const job = await post("/v1/jobs", { body: draft, headers: { ...AS_YAML, "Idempotency-Key": edit } });
       if (signal.aborted) return;
-      draft = "";
+      drafts.keep("submit", "");
       location.hash = jobLink(job.id);
     } catch (error) {
       if (edit === key) refuse(error);
@@ -90,7 +89,12 @@ export function submitPage({ signal, query }) {
 
   spec.replace(draft);
   if (query.get("like") || query.get("fork")) {
-    attempt(() => specNamedBy(query).then((earlier) => signal.aborted || spec.replace(`${toYaml(earlier)}\n`)));
+    attempt(async () => {
+      const text = await specNamedBy(query);
+      if (signal.aborted) return;
+      spec.replace(text);
+      rememberFilters("#/submit", {}); // or a reload would put that spec in place of its edits
+    });
   }
   get("/v1/schema").then(reference, failure).then((content) => patch(fields, content));
   signal.addEventListener("abort", () => clearTimeout(timer));
@@ -102,12 +106,12 @@ export function submitPage({ signal, query }) {
 
 async function specNamedBy(query) {
   const path = `/v1/jobs/${encodeURIComponent(query.get("fork") || query.get("like"))}`;
-  const spec = await get(`${path}/spec`);
-  if (!query.get("fork")) return spec;
-  const step = query.get("step") ? Number(query.get("step")) : null;
-  const ending = step === null ? "-fork" : `-fork-${step}`;
-  const name = spec.name.slice(0, MOST_NAME_CHARACTERS - ending.length) + ending;
-  return { ...spec, name, output: spec.output + ending, wait_for: [], fork_from: { output: spec.output, step } };
+  const [job, spec] = await Promise.all([
+    get(path),
+    get(`${path}/draft`, { fork: query.has("fork"), step: query.get("step") }),
+  ]);
+  const kinship = query.has("fork") ? `A fork, after step ${spec.fork_from.step}, of` : "A new job like";
+  return `# ${kinship} ${job.name} (${job.id}).\n${toYaml(spec)}\n`;
 }
 
 function approval({ output, parameters, data_files: files, resumes, notes }) {
