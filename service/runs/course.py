@@ -192,6 +192,8 @@ def _unskipped(data: DataConfig) -> Timetable:
 
 def _with_head_starts(data: DataConfig, step: int, tokens: RunTokens) -> DataConfig:
     """Sets the head starts of the sources that begin at that step, and go on with the epoch of others."""
+    if not any(source.follows for source in data.sources):
+        return data
     rows = RunRows(tokens, replace(data, skip=(), row_limit=None))
     sources = (
         replace(source, head_start_rows=rows.epochs(at).head_start)
@@ -204,6 +206,8 @@ def _with_head_starts(data: DataConfig, step: int, tokens: RunTokens) -> DataCon
 
 def _regrouped_rows(data: DataConfig, step: int) -> int:
     """What sources gave before others took their documents over, less what those count as having given."""
+    if not any(source.follows for source in data.sources):
+        return 0
     sources, taken = until_step(data, step).sources, _unskipped(data).taken_until(step - 1)
     given = sum(taken[at] + sources[at].head_start_rows for at in superseded(data, step))
     return given - sum(source.head_start_rows for source in sources if source.follows)

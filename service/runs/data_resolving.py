@@ -2,7 +2,7 @@
 
 import glob
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from fractions import Fraction
 
@@ -52,8 +52,14 @@ class DataReader:
         """`known` are the files that the run or its parent has had."""
         self._spec, self._tokens, self._known = spec, tokens, [*known]
         self._paths = {entry.source.path for entry in all_entries(spec)}
+        self._listed: dict[object, Listed] = {}
 
     def listed(self, entry: Entry) -> Listed:
+        if entry.reading_key not in self._listed:
+            self._listed[entry.reading_key] = self._list(entry)
+        return self._listed[entry.reading_key]
+
+    def _list(self, entry: Entry) -> Listed:
         with about(entry.field):
             found, left_out = entry.listing(Output(str(self._spec.output)))
             check_options(locations := list(found), entry.options)
@@ -231,6 +237,11 @@ def sources_of(spec: JobSpec, data: DataConfig) -> Iterator[tuple[Entry, Source]
     yield from zip(entries(spec.data, EVAL), data.held_out, strict=False)
     for _, entry, source in changed_sources(spec, data):
         yield entry, source
+
+
+def distinct_sources_of(spec: JobSpec, data: DataConfig) -> Iterable[tuple[Entry, Source]]:
+    """Without the repeats of a source that several mixtures have."""
+    return {(entry.reading_key, one.first_file): (entry, one) for entry, one in sources_of(spec, data)}.values()
 
 
 def changed_sources(spec: JobSpec, data: DataConfig) -> Iterator[tuple[int, Entry, Source]]:

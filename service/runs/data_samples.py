@@ -9,7 +9,7 @@ import numpy as np
 
 from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, too_long, unknown_token
 from everstep.service.spec.changes import all_entries
-from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, reading_of
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, distinct, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.contract.errors import InputError
@@ -48,7 +48,7 @@ class Sample:
         self._trained_and_held_out: list[str] = []
         self._answer_tokens = self._lost_answer_tokens = 0
         self._is_whole = sources is None  # and the kind of each source is known
-        sources = all_entries(spec) if sources is None else sources
+        sources = distinct(all_entries(spec) if sources is None else sources)
         for entry in sources:
             with about(entry.field):
                 self._look_at(entry, Output(str(spec.output)), max(2, _FILES // len(sources)))

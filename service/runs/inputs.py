@@ -14,7 +14,7 @@ from everstep.service.runs.model_inputs import (
     tokenizer_source,
 )
 from everstep.service.spec.changes import all_entries
-from everstep.service.spec.data_sources import read_template, template_file
+from everstep.service.spec.data_sources import distinct, read_template, template_file
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.data.sources import list_files
@@ -49,7 +49,7 @@ def open_inputs(spec: JobSpec) -> Inputs:
 
 def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
     """Each path or URL under `data` and `changes`, with its field. It reads nothing."""
-    named = [(entry.field, entry.source.path) for entry in all_entries(spec)]
+    named = [(entry.field, entry.source.path) for entry in distinct(all_entries(spec))]
     named.append(("data.chat_template", template_file(spec.data) or ""))
     return [(field, location) for field, location in named if is_folder(location)]
 
@@ -57,7 +57,7 @@ def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
 def read_locations(spec: JobSpec) -> list[str]:
     """Every local file and URL that the job would read. It lists folders, and reads only a model's index."""
     output = Output(str(spec.output))
-    local = (entry for entry in all_entries(spec) if is_folder(entry.source.path))
+    local = (entry for entry in distinct(all_entries(spec)) if is_folder(entry.source.path))
     files = [file for entry in local for file in list_files(entry.source.path, output, entry.field)]
     template = filter(None, [template_file(spec.data)])
     return list(map(str, [*files, *template, *model_files(spec.model), *tokenizer_files(spec.model)]))

@@ -7,6 +7,7 @@ from typing import Any
 
 from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
 from everstep.service.runs.recipe import with_scaled_init
+from everstep.service.spec.limits import check_layers
 from everstep.service.spec.schema import ModelSpec
 from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique
 from everstep.workers.contract.config import ModelConfig, ModelSource
@@ -93,6 +94,7 @@ def shape_of(spec: ModelSpec) -> Architecture:
 def _describe(
     spec: ModelSpec, source: ModelSource, stored: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> Description:
+    check_layers(stored, f"model.from: {hub.CONFIG}")
     stored = without_quantisation(stored)
     settings = {**stored, **overrides}
     if settings.get("transformers_weights"):

@@ -4,7 +4,7 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from everstep.service.runs.data_resolving import sources_of
+from everstep.service.runs.data_resolving import distinct_sources_of
 from everstep.service.spec.changes import until
 from everstep.service.spec.data_sources import TEMPLATE, Entry, read_template
 from everstep.service.spec.schema import JobSpec
@@ -59,7 +59,7 @@ def same_inputs(spec: JobSpec, config: RunConfig, made: int) -> SameInputs:
         )
     data, added = completed(config), list[str]()
     files = list(data.files)
-    for entry, source in sources_of(until(spec, made), data):
+    for entry, source in distinct_sources_of(until(spec, made), data):
         try:
             now, more = find_again(entry, data.files_of(source), Output(str(spec.output)))
         except ChangedError as error:
@@ -78,7 +78,9 @@ def have_changed(spec: JobSpec, config: RunConfig) -> bool:
     output, data, model = Output(config.output), completed(config), config.model
     try:
         is_new = not steps_made(output)
-        for entry, source in ((entry, source) for entry, source in sources_of(spec, data) if not entry.is_on_hub):
+        for entry, source in (
+            (entry, source) for entry, source in distinct_sources_of(spec, data) if not entry.is_on_hub
+        ):
             files = data.files_of(source)
             if any(version_of(open_location(file.path)) != file.version for file in files):
                 return True

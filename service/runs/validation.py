@@ -23,6 +23,7 @@ from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import same_inputs
 from everstep.service.runs.waits import input_within
 from everstep.service.spec.changes import all_entries, stages, until
+from everstep.service.spec.limits import check_limits
 from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.trackers.settings import check_tracking
@@ -68,6 +69,7 @@ def validate(
     made: int | None = None,
     awaited: Mapping[str, JobSpec | None] = MappingProxyType({}),
 ) -> Validated:
+    check_limits(spec)  # which an update may have passed
     check_tracking(spec.tracking, str(spec.output))
     if spec.brings_code:
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)

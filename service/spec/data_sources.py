@@ -3,7 +3,7 @@
 import collections
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -41,6 +41,13 @@ class Entry:
     def options(self) -> FileOptions:
         return FileOptions(self.source.text_column, self.source.dtype)
 
+    @property
+    def reading_key(self) -> tuple[object, ...]:
+        """Equal for entries that read the same files in the same way. One of weight 0 may be held out too."""
+        source = self.source
+        how = source.text_column, source.dtype, source.config, source.split, source.revision
+        return self.field, source.path, source.weight == 0, *how
+
     def listing(self, output: Output) -> tuple[dict[str, int], list[str]]:
         """The locations of its files, with their sizes if they are on the hub, and the names of those left out."""
         path, choice = self.source.path, Choice(self.field, self.source.config, self.source.split)
@@ -62,6 +69,11 @@ def entries(data: DataSpec, *fields: str) -> list[Entry]:
         listed = [] if given is None or isinstance(given, float) else given if isinstance(given, list) else [given]
         found += [Entry(field, SourceSpec(path=item) if isinstance(item, str) else item) for item in listed]
     return found
+
+
+def distinct(given: Iterable[Entry]) -> list[Entry]:
+    """Each source once, however many mixtures give it a weight."""
+    return list({entry.reading_key: entry for entry in given}.values())
 
 
 def with_paths(data: DataSpec, new_path: Callable[[Entry], str]) -> dict[str, Any]:

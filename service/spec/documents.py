@@ -1,5 +1,6 @@
 """Reads YAML and JSON as people write them, and writes YAML that reads back the same."""
 
+import contextlib
 import json
 import re
 from typing import Any
@@ -11,6 +12,7 @@ from everstep.workers.contract.errors import InputError
 MAX_BYTES = 1 << 20
 _MAX_VALUES = 100_000
 _MAX_DEPTH = 20
+_LONG_CHARACTERS = 1 << 15
 _TOO_MUCH = f"it stands for over {_MAX_VALUES:,} values, {_MAX_DEPTH} levels or {MAX_BYTES:,} characters"
 # What is typed here is kept to the letter: `1.10` is not 1.1, `0123456` keeps its zero, and `on` is not true.
 _TEXT_FIELDS = re.compile(
@@ -45,6 +47,15 @@ _Loader.yaml_implicit_resolvers = {
 _Loader.add_implicit_resolver(f"{_TAG}int", re.compile(r"[-+]?\d+(_\d+)*$"), "-+0123456789")
 _Loader.add_implicit_resolver(f"{_TAG}float", re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d+)?$"), "-+.0123456789")
 _Loader.add_constructor(f"{_TAG}int", lambda _, node: int(node.value))
+
+
+class _QuickLoader(_Loader):
+    """Takes its events from libyaml, which is several times as fast. Its errors say less, so they are never shown."""
+
+    def __init__(self, text: str) -> None:
+        super().__init__("")
+        parser = yaml.CSafeLoader(text)
+        vars(self).update({name: getattr(parser, name) for name in ("check_event", "peek_event", "get_event")})
 
 
 class _Dumper(yaml.SafeDumper):
@@ -88,7 +99,13 @@ def parse_value(field: str, text: str) -> Any:
 
 
 def _load_yaml(text: str) -> Any:
-    loader = _Loader(text)
+    if len(text) > _LONG_CHARACTERS and yaml.__with_libyaml__:
+        with contextlib.suppress(yaml.YAMLError):
+            return _load_with(_QuickLoader(text))
+    return _load_with(_Loader(text))
+
+
+def _load_with(loader: _Loader) -> Any:
     root = loader.get_single_node()
     if root is None:
         return None

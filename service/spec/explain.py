@@ -30,10 +30,15 @@ def explain(failure: ValidationError) -> str:
     # A mapping with one bad entry also fails as a number and as `auto`. Only the deepest error is of use.
     parents = {path.rpartition(".")[0] for path, _, _ in errors}
     first_errors: dict[str, tuple[Schema, ErrorDetails]] = {}
-    for path, schema, error in errors:
+    # A list that is too long also fails as text, which says less.
+    for path, schema, error in sorted(errors, key=lambda found: not _is_too_long(found[2])):
         if path not in parents:
             first_errors.setdefault(path, (schema, error))
     return "\n".join(_sentence(path, *found) for path, found in list(first_errors.items())[:_MAX_SENTENCES])
+
+
+def _is_too_long(error: ErrorDetails) -> bool:
+    return error["type"] == "too_long" and error["ctx"]["field_type"] == "List"
 
 
 def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
@@ -48,6 +53,9 @@ def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
         return "secrets must be a list of names, such as [HF_TOKEN]. Store the values with `everstep secret set`."
     if error["type"] == "string_too_long":
         return f"{path} is longer than {error['ctx']['max_length']:,} characters. Shorten it."
+    if _is_too_long(error):
+        count, most = len(error["input"]), error["ctx"]["max_length"]
+        return f"{path} has {count:,} entries, and the limit is {most:,}. Remove or merge some."
     if error["type"] == "string_pattern_mismatch":
         fix = advice if path in ("name", "ray_train") else "Remove its NUL character."
         return f"{path} cannot be {shown(error['input'])}. {fix}"

@@ -10,6 +10,7 @@ from everstep.service.spec.changes import check_one_length, with_checked_changes
 from everstep.service.spec.data_sources import absolute_data
 from everstep.service.spec.documents import MAX_BYTES, parse_document, parse_value
 from everstep.service.spec.explain import validated
+from everstep.service.spec.limits import check_limits
 from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.workers.contract.errors import InputError
@@ -84,6 +85,7 @@ def set_field(document: dict[str, Any], field: str, value: Any) -> None:
 def _check_across_fields(spec: JobSpec) -> None:
     train, devices = spec.train, spec.resources.devices
     check_one_length(train)
+    check_limits(spec)
     if spec.health.on_spike != "rollback" and "max_rollbacks" in spec.health.model_dump(exclude_defaults=True):
         raise InputError("health.max_rollbacks is set, but health.on_spike is not rollback. Set that, or remove this.")
     if spec.fork_from and spec.fork_from.output == spec.output:

@@ -2,6 +2,7 @@
 
 import bisect
 import dataclasses
+import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
@@ -97,13 +98,19 @@ class Timetable:
         self._data = data
         self._sizes = _Sizes(data)
         self._sizes_unskipped = _Sizes(dataclasses.replace(data, skip=()))
-        self._segments: list[_Segment] = []
-        starts = [self._sizes.rows_before(_first_batch(data, phase.first_step)) for phase in data.mixtures]
-        for number, start in enumerate(starts):
-            self._segments += self._segments_of(
-                number, start, starts[number + 1] if number + 1 < len(starts) else math.inf
-            )
-        self._first_rows = [segment.first_row for segment in self._segments]
+
+    @functools.cached_property
+    def _segments(self) -> list[_Segment]:
+        """Only when sources are asked for. Resolving a run makes a timetable for each change, to count rows."""
+        segments: list[_Segment] = []
+        starts = [self._sizes.rows_before(_first_batch(self._data, phase.first_step)) for phase in self._data.mixtures]
+        for number, (start, stop) in enumerate(zip(starts, [*starts[1:], math.inf], strict=False)):
+            segments += self._segments_of(number, start, stop, segments)
+        return segments
+
+    @functools.cached_property
+    def _first_rows(self) -> list[int]:
+        return [segment.first_row for segment in self._segments]
 
     def size_of_step(self, step: int) -> int:
         return self._sizes.of_batch(batch_of_step(self._data, step))
@@ -172,12 +179,12 @@ class Timetable:
     def _segment(self, row: int) -> _Segment:
         return self._segments[bisect.bisect_right(self._first_rows, row) - 1]
 
-    def _segments_of(self, number: int, row: int, stop: float) -> list[_Segment]:
+    def _segments_of(self, number: int, row: int, stop: float, earlier: Sequence[_Segment]) -> list[_Segment]:
         phase, sources = self._data.mixtures[number], self._data.sources
         if phase.drawn_at_fork is not None:
             taken = [source.taken_at_fork for source in sources]
         else:
-            taken = self._segments[-1].taken(row) if number else [0] * len(sources)
+            taken = earlier[-1].taken(row) if number else [0] * len(sources)
         caps = [
             math.floor(rows_of_epochs(epochs, one.tally.rows)) - one.head_start_rows - one.shift_rows
             if epochs
