@@ -67,6 +67,8 @@ bench: install tools
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed==0.20.3 || echo "DeepSpeed is left out"
 	$(BIN)/python -u -m benchmarks.recovery
 	$(BIN)/python -u -m benchmarks.overhead
+	$(BIN)/python -u -m benchmarks.figures
+	$(BIN)/python -u -m benchmarks.steering
 	$(BIN)/python -u -m benchmarks.service
 	$(BIN)/python -u -m benchmarks.scheduling
 	$(BIN)/python -u -m benchmarks.data

@@ -6,6 +6,7 @@ from typing import Annotated
 
 from pydantic import BaseModel, Field, TypeAdapter, ValidationError
 
+from everstep.service.domain.bad_values import in_words, path_of
 from everstep.service.domain.home import home_folder
 from everstep.service.domain.users import Roots
 from everstep.workers.contract.errors import InputError
@@ -24,7 +25,7 @@ def parse_groups(text: str) -> tuple[WorkerGroup, ...]:
     except ValidationError as failure:
         first = failure.errors()[0]
         raise InputError(
-            f"--worker-groups, at {'.'.join(map(str, first['loc'])) or 'its start'}: {first['msg']}. "
+            f"In --worker-groups, {in_words(path_of(first) or 'the value', first)} "
             'Write it as [{"devices": 8, "max_nodes": 16, "labels": {}}].'
         ) from None
 

@@ -200,10 +200,10 @@ def test_trace_in_any_order_gives_each_fault_its_kind_and_time_away(tmp_path, en
 @pytest.mark.parametrize(
     ("bad", "cause"),
     [
-        (entry(1.7e9), "event_time is 1700000000.0"),
-        (entry(float("nan")), "event_time is nan"),
+        (entry(1.7e9), "event_time cannot be 1700000000.0"),
+        (entry(float("nan")), "event_time cannot be NaN"),
         (entry(2, "end", node="b"), "a fault of node b ends on day 2, and none has started"),
-        (entry(2, fault_type="flood"), "fault_type is 'flood'"),
+        (entry(2, fault_type="flood"), 'fault_type cannot be "flood"'),
         ({"node_id": "a"}, "event_time is missing"),
         (5, "5 is not an object"),
     ],

@@ -5,12 +5,14 @@ Usage: python -m tests.simulation [--seeds N] [--first SEED] [--seed SEED]
 
 import argparse
 import collections
+import multiprocessing
 import sys
 import time
 
 from tests.simulation.invariants import ViolationError
 from tests.simulation.schedules import draw, many_schedules, run_schedule
 
+_SEEDS_A_FORK = 500
 _SEEDS_SHOWN = 8  # for each invariant
 
 
@@ -26,14 +28,26 @@ def replay(seed):
     return violation is None
 
 
+def broken_invariant(seed):
+    try:
+        run_schedule(seed)
+    except Exception as error:
+        return getattr(error, "invariant", repr(error))
+    return None
+
+
+def in_forks(seeds):
+    """A schedule's greenlets are never all freed, so each batch has a process of its own."""
+    with multiprocessing.get_context("fork").Pool(maxtasksperchild=1) as pool:
+        yield from zip(seeds, pool.imap(broken_invariant, seeds, _SEEDS_A_FORK), strict=True)
+
+
 @many_schedules()
 def explore(seeds):
     began, failures = time.monotonic(), collections.defaultdict(list)
-    for count, seed in enumerate(seeds, 1):
-        try:
-            run_schedule(seed)
-        except Exception as error:
-            failures[invariant := getattr(error, "invariant", repr(error))].append(seed)
+    for count, (seed, invariant) in enumerate(in_forks(seeds), 1):
+        if invariant:
+            failures[invariant].append(seed)
             if len(failures[invariant]) <= _SEEDS_SHOWN:
                 print(f"Seed {seed}: {invariant}")
         if count % 10_000 == 0 or count == len(seeds):

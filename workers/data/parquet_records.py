@@ -1,7 +1,6 @@
 """Reads some columns of a Parquet file or of an Arrow stream, a few pages at a time."""
 
 import contextlib
-import io
 import itertools
 import shutil
 import tempfile
@@ -24,6 +23,7 @@ from everstep.workers.data.records import (
 )
 from everstep.workers.data.streams import SampleEnded, damaged, open_bytes
 from everstep.workers.storage.path import StoragePath
+from everstep.workers.storage.random_access import RandomAccess
 
 _ROWS_AT_ONCE = 64
 _BUFFER_BYTES = 4 << 20
@@ -137,31 +137,10 @@ def _open_seekable(path: StoragePath, sample_bytes: int | None) -> Iterator[Any]
                 shutil.copyfileobj(content, unpacked)
                 yield unpacked
         else:
-            yield _RandomAccess(path)
+            yield RandomAccess(path)
 
 
 def _is_bare(path: StoragePath) -> bool:
     start = bytearray(4)
     path.read_into(memoryview(start), 0)
     return start == b"PAR1"
-
-
-class _RandomAccess(io.RawIOBase):
-    def __init__(self, path: StoragePath) -> None:
-        status = path.status()
-        self._path, self._size_bytes, self._at = path, status.size_bytes if status else 0, 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
-        self._at = offset + {io.SEEK_SET: 0, io.SEEK_CUR: self._at, io.SEEK_END: self._size_bytes}[whence]
-        return self._at
-
-    def readinto(self, buffer: Any) -> int:
-        count = self._path.read_into(memoryview(buffer), self._at)
-        self._at += count
-        return count
