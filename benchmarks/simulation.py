@@ -30,10 +30,14 @@ LLAMA_405B = {
 }
 
 
-def show(title, nodes, history_of):
+def job_on(nodes):
     # The batch, TP and PP are those of Llama 3's report.
     demand = Demand(plain_runs.shape_of(LLAMA_405B), 8192, 2048, Precision.BF16, tp=8, pp=16)
-    job, usual = Job(demand, like_nodes(f"{nodes}x8:h100-80gb", 256e9)), Costs()
+    return Job(demand, like_nodes(f"{nodes}x8:h100-80gb", 256e9))
+
+
+def show(title, nodes, history_of):
+    job, usual = job_on(nodes), Costs()
     print(f"\n{title}: {job.whole.plan.layout}, {job.whole.step_seconds:.2f} s a step, {SPARES} spares")
     for name, costs in {"the usual costs": usual, "assumed costs 10 times worse": usual.worse(10)}.items():
         began = time.process_time()

@@ -116,13 +116,13 @@ def serve(
     """
     from everstep.api.cli.serve import read_settings, serve_jobs
     from everstep.api.rest.server import read_tls
-    from everstep.service.domain.settings import Retention
+    from everstep.service.domain.settings import DiskRetention
 
     _check_one_cluster(nodes, devices_per_node, ray_address)
     places, upload_bytes = (users_folder, root or (), read_root or ()), int(max_upload_gb * 1e9)
     settings = read_settings(*places, webhook or (), upload_bytes, gpus_only, worker_groups, webhook_checkpoints)
     log_days = checked_days("--keep-logs-days", keep_logs_days)
-    retention = Retention(log_days, cache_days=checked_days("--keep-caches-days", keep_caches_days))
+    retention = DiskRetention(log_days, cache_days=checked_days("--keep-caches-days", keep_caches_days))
     settings = dataclasses.replace(settings, retention=retention)
     tls = read_tls(tls_cert, tls_key)
     serve_jobs(host, port, db, ray_address, nodes, devices_per_node, settings, tls, join_as_node)

@@ -12,7 +12,7 @@ from everstep.api.rest.views import Listing, answer, listing
 from everstep.service.disk.cleaning import clean
 from everstep.service.disk.deleting import delete_job
 from everstep.service.disk.usage import disk_of, jobs_on_disk
-from everstep.service.domain.settings import MOST_DAYS, Retention
+from everstep.service.domain.settings import MOST_DAYS, DiskRetention
 from everstep.service.operations.jobs import Jobs
 
 Days = Annotated[float, Field(ge=0, le=MOST_DAYS)] | None
@@ -45,7 +45,7 @@ def disk_routes(jobs: Jobs) -> APIRouter:
     def clean_disk(caller: Caller, body: Body) -> answers.Cleaning:
         """Removes what no run needs. A user's request removes only their own uploads."""
         order = read_json(body, CleanOrder)
-        retention = Retention(order.log_days, order.export_days, order.cache_days)
+        retention = DiskRetention(order.log_days, order.export_days, order.cache_days)
         return answer(answers.Cleaning, clean(jobs, caller, retention, order.dry_run))
 
     @router.delete("/jobs/{job_id}")

@@ -9,7 +9,7 @@ from everstep.service.disk import caches
 from everstep.service.disk.needs import Needs, is_unfinished
 from everstep.service.disk.outputs import OutputCleaner
 from everstep.service.disk.removals import Cleaning, Kind, Removal, days_ago
-from everstep.service.domain.settings import Retention
+from everstep.service.domain.settings import DiskRetention
 from everstep.service.domain.users import Role, User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.uploads import Uploads
@@ -22,10 +22,10 @@ _UPLOAD_GRACE_DAYS = 1 / 24  # between an upload and the submission that names i
 _FIRST_PASS_SECONDS, _PASS_SECONDS = 60, 6 * 3600
 
 
-def clean(jobs: Jobs, caller: User, retention: Retention, dry_run: bool) -> Cleaning:
+def clean(jobs: Jobs, caller: User, retention: DiskRetention, dry_run: bool) -> Cleaning:
     """A user cleans only their own uploads."""
     caller.require(Role.USER, "clean up")
-    if retention != Retention():
+    if retention != DiskRetention():
         caller.require(Role.ADMIN, "remove logs, exports or caches")
     cleaner = _Cleaner(jobs, Cleaning(dry_run))
     for user in jobs.store.accounts.users() if caller.is_admin else [caller]:
@@ -55,7 +55,7 @@ def applying_retention(jobs: Jobs) -> Iterator[None]:
             for problem in cleaning.problems:
                 _log.warning("%s", problem)
 
-    if jobs.settings.retention != Retention():
+    if jobs.settings.retention != DiskRetention():
         threading.Thread(target=keep_applying, name="retention", daemon=True).start()
     try:
         yield
@@ -87,7 +87,7 @@ class _Cleaner:
         for number, job_id in () if self.cleaning.dry_run else self._records.half_deleted():
             self._records.remove_history(number, job_id)
 
-    def apply(self, retention: Retention) -> None:
+    def apply(self, retention: DiskRetention) -> None:
         if retention.export_days is not None:
             self._remove_exports(days_ago(retention.export_days))
         if retention.log_days is not None:

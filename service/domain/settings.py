@@ -38,7 +38,7 @@ MOST_DAYS = 100_000
 
 
 @dataclass(frozen=True)
-class Retention:
+class DiskRetention:
     """In days since a job ended, or since a cache entry was last used. None keeps all."""
 
     log_days: float | None = None
@@ -56,4 +56,4 @@ class Settings:
     gpus_only: bool = False
     worker_groups: tuple[WorkerGroup, ...] = ()
     max_upload_bytes: int = 100 * 10**9  # of one file
-    retention: Retention = field(default_factory=Retention)
+    retention: DiskRetention = field(default_factory=DiskRetention)

@@ -15,7 +15,7 @@ from playwright.sync_api import expect
 from everstep.service.disk import cleaning
 from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.domain.job_state import JobState
-from everstep.service.domain.settings import Retention
+from everstep.service.domain.settings import DiskRetention
 from everstep.service.domain.users import ADMIN
 from everstep.service.leader.preparation import Preparation
 from everstep.service.runs.resolving import resolve
@@ -141,7 +141,7 @@ def test_pins_readers_waiting_jobs_and_saves_under_way_keep_their_checkpoints(ht
 def test_clean_that_is_killed_at_any_removal_leaves_the_run_whole(jobs, http, run, tmp_path, monkeypatch):
     monkeypatch.setenv("EVERSTEP_CACHE", str(tmp_path / "cache"))
     unneeded, job = upload(http, b"unneeded"), run(data={"train": upload(http, TEXT)})
-    batches, everything = course(job.spec), Retention(0, 0, 0)
+    batches, everything = course(job.spec), DiskRetention(0, 0, 0)
 
     def is_killed_at(count):
         """For real, so that no `finally` runs. Each cleaning goes on from what the last one left."""
@@ -159,7 +159,9 @@ def test_clean_that_is_killed_at_any_removal_leaves_the_run_whole(jobs, http, ru
 
             os.unlink, os.rename = deadly(os.unlink), deadly(os.rename)
             try:
-                os._exit(len(cleaning.clean(jobs, ADMIN, everything if kills > 12 else Retention(), False).problems))
+                os._exit(
+                    len(cleaning.clean(jobs, ADMIN, everything if kills > 12 else DiskRetention(), False).problems)
+                )
             finally:
                 os._exit(99)
         status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
@@ -213,7 +215,7 @@ def test_quota_refuses_an_upload_until_a_clean_makes_room(http, user, served, ev
 def test_retention_takes_only_the_logs_of_jobs_that_ended_long_ago(jobs, http, run, monkeypatch):
     old, recent, suspended = run("a"), run("b", ended_at=time.time()), run("c", "suspended")
     monkeypatch.setattr(cleaning, "_FIRST_PASS_SECONDS", 0)
-    jobs.settings = dataclasses.replace(jobs.settings, retention=Retention(log_days=30))
+    jobs.settings = dataclasses.replace(jobs.settings, retention=DiskRetention(log_days=30))
     with cleaning.applying_retention(jobs):
         wait_for(lambda: not Output(old.spec.output).logs.exists(), "the retention")
     assert clean(http, log_days=30, dry_run=True)[-1]["kind"] == "checkpoint"

@@ -7,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from benchmarks import simulation as benchmark
 from everstep.service.health.limits import SILENCE_SECONDS, learn_limits
 from everstep.service.health.quarantine import STRIKES
 from everstep.service.planner.demand import Demand
@@ -224,3 +225,9 @@ def test_job_is_never_credited_with_faster_steps_on_fewer_nodes(monkeypatch):
     job = Job(demand(LLAMA_8B, batch=512), like_nodes("4x8:h100-80gb", 256e9))
     assert job.on(2).plan.layout.devices < job.whole.plan.layout.devices
     assert job.on(2).step_seconds == job.whole.step_seconds
+
+
+@pytest.mark.slow
+def test_llama_3_405b_on_16384_gpus_has_a_goodput_of_99_percent():
+    job = benchmark.job_on(2048)
+    assert Simulator(job, random_history(419, 54, 0), Costs(), benchmark.SPARES, None).run().goodput >= 0.99

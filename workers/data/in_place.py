@@ -25,7 +25,7 @@ from everstep.workers.data.spans import Documents, Integers, content_id
 from everstep.workers.data.streams import open_raw
 from everstep.workers.data.token_cache import documents_of, locked, tokens_folder
 from everstep.workers.data.token_indexes import MarkedDocuments, TokenIndex, open_index
-from everstep.workers.data.token_layouts import Layout, check_ids, has_array_header, layout_of
+from everstep.workers.data.token_layouts import TokenLayout, check_ids, has_array_header, layout_of
 from everstep.workers.storage.files import mark_used, replace_file
 from everstep.workers.storage.hub_datasets import HUB_PREFIX
 from everstep.workers.storage.locations import is_url
@@ -169,11 +169,11 @@ class InPlaceTokens(SourceTokens):
             mapped = np.memmap(content, np.uint8, "r") if size_of(index) else np.empty(0, np.uint8)
         return open_index(_unchanged(self._files[at]), path, self._layouts[at], mapped)
 
-    def _read_layouts(self) -> list[Layout]:
+    def _read_layouts(self) -> list[TokenLayout]:
         """A note in the cache spares each trainer from opening every file."""
         note = self.folder / "layouts.json"
         with contextlib.suppress(OSError, ValueError):
-            return [Layout(*plain) for plain in json.loads(note.read_bytes())]
+            return [TokenLayout(*plain) for plain in json.loads(note.read_bytes())]
         dtype, pairs = self._source.options.dtype, zip(self._files, self._indexes, strict=True)
         self._layouts = [
             layout_of(_unchanged(file), _unchanged(index) if index else None, dtype, self._vocab_size)

@@ -18,7 +18,7 @@ from everstep.workers.data.records import DataError
 from everstep.workers.data.spans import content_hash, id_of
 from everstep.workers.data.streams import damaged, open_bytes, open_raw
 from everstep.workers.data.token_indexes import marked_edges, open_index
-from everstep.workers.data.token_layouts import Layout, check_dtype, check_ids, has_array_header, layout_of
+from everstep.workers.data.token_layouts import TokenLayout, check_dtype, check_ids, has_array_header, layout_of
 from everstep.workers.storage.path import StoragePath
 
 _BLOCK_TOKENS = 1 << 18
@@ -146,7 +146,7 @@ def _without_padding(rows: NDArray[Any], end_id: int, pad_id: int | None) -> Enc
 
 
 def _read_flat(
-    path: StoragePath, index: StoragePath | None, layout: Layout, delimiters: Delimiters, is_sample: bool
+    path: StoragePath, index: StoragePath | None, layout: TokenLayout, delimiters: Delimiters, is_sample: bool
 ) -> Iterator[Encoded]:
     ends = np.array([layout.tokens])
     if index and not is_sample:

@@ -11,7 +11,7 @@ from everstep.workers.contract.data_config import Delimiters
 from everstep.workers.data.megatron import HEADER, Header, Index, count_up_to
 from everstep.workers.data.spans import Integers
 from everstep.workers.data.streams import damaged
-from everstep.workers.data.token_layouts import Layout
+from everstep.workers.data.token_layouts import TokenLayout
 from everstep.workers.storage.path import StoragePath
 
 _SCANNED_TOKENS = 1 << 22
@@ -30,7 +30,7 @@ class TokenIndex(Protocol):
         """Of the documents that begin at one of those tokens."""
 
 
-def open_index(file: StoragePath, index: StoragePath, layout: Layout, content: NDArray[np.uint8]) -> TokenIndex:
+def open_index(file: StoragePath, index: StoragePath, layout: TokenLayout, content: NDArray[np.uint8]) -> TokenIndex:
     """`content` is the index's, and may be mapped."""
     if index.suffix != ".idx":
         return _NanotronIndex(file, layout.tokens, np.frombuffer(content, "<i8"))
@@ -67,7 +67,7 @@ class _NanotronIndex:
 class MarkedDocuments:
     """Of a file with no index. Its documents are not numbered."""
 
-    layout: Layout
+    layout: TokenLayout
     delimiters: Delimiters
     read: Callable[[int, int], NDArray[Any]]
 
@@ -88,7 +88,7 @@ class MarkedDocuments:
         return np.union1d(edges[(start <= edges) & (edges < stop)], np.arange(start == 0))
 
 
-def marked_edges(tokens: NDArray[Any], layout: Layout, delimiters: Delimiters) -> Integers:
+def marked_edges(tokens: NDArray[Any], layout: TokenLayout, delimiters: Delimiters) -> Integers:
     """Where among those tokens one document ends and the next begins."""
     if layout.marks_starts:
         return np.flatnonzero(tokens == delimiters.start_id)

@@ -24,7 +24,7 @@ _LACKS = {".npy": "NumPy header", ".bin": "llm.c header, and no .idx beside it",
 
 
 @dataclass(frozen=True)
-class Layout:
+class TokenLayout:
     dtype: str
     tokens: int
     documents: int = 1  # without an index, counting them would take a pass over the file
@@ -38,7 +38,7 @@ def has_array_header(file: StoragePath) -> bool:
     return name.suffix.lower() == ".npy" and (name.is_compressed or _read(file, 0, 6) == np.lib.format.MAGIC_PREFIX)
 
 
-def layout_of(file: StoragePath, index: StoragePath | None, dtype: str | None, vocab_size: int) -> Layout:
+def layout_of(file: StoragePath, index: StoragePath | None, dtype: str | None, vocab_size: int) -> TokenLayout:
     """`dtype` is the spec's, and is refused if the file shows that it is wrong."""
     name, start = FileFormat.of(file.name), _read(file, 0, _SAMPLE_BYTES)
     if problem := lfs_problem(start):
@@ -70,22 +70,22 @@ def check_ids(file: StoragePath, tokens: NDArray[Any], before: int, vocab_size: 
         )
 
 
-def _of_megatron(file: StoragePath, index: StoragePath) -> Layout:
+def _of_megatron(file: StoragePath, index: StoragePath) -> TokenLayout:
     with open_bytes(index, None) as content:
         header = Header.parse(index, content.read(HEADER.size), _size_bytes(index))
-    return Layout(header.dtype, _size_bytes(file) // np.dtype(header.dtype).itemsize, header.firsts - 1)
+    return TokenLayout(header.dtype, _size_bytes(file) // np.dtype(header.dtype).itemsize, header.firsts - 1)
 
 
-def _of_nanotron(file: StoragePath, index: StoragePath) -> Layout:
+def _of_nanotron(file: StoragePath, index: StoragePath) -> TokenLayout:
     documents, rest = divmod(_size_bytes(index), _END_BYTES)
     tokens = int.from_bytes(_read(index, (documents - 1) * _END_BYTES, _END_BYTES), "little") if documents else 0
     width = next((width for width in (2, 4) if width * tokens == _size_bytes(file)), None)
     if rest or width is None:
         raise damaged(file, ValueError("it does not end where its .ds.index does"))
-    return Layout(f"<u{width}", tokens, documents)
+    return TokenLayout(f"<u{width}", tokens, documents)
 
 
-def _of_llmc(file: StoragePath, start: bytes) -> Layout | None:
+def _of_llmc(file: StoragePath, start: bytes) -> TokenLayout | None:
     magic, version, tokens = _LLMC_HEADER.unpack_from(start.ljust(_LLMC_HEADER.size, b"\0"))
     if magic not in dict(_LLMC_DTYPES.keys()):
         return None
@@ -93,10 +93,10 @@ def _of_llmc(file: StoragePath, start: bytes) -> Layout | None:
         raise DataError(f"{file} has version {version} of llm.c's header, which is not known. Write it as llm.c does.")
     if _size_bytes(file) != _LLMC_HEADER.size + tokens * np.dtype(dtype).itemsize:
         raise damaged(file, ValueError(f"its header says that it has {tokens:,} tokens of {np.dtype(dtype).name}"))
-    return Layout(dtype, tokens, header_bytes=_LLMC_HEADER.size, marks_starts=True)
+    return TokenLayout(dtype, tokens, header_bytes=_LLMC_HEADER.size, marks_starts=True)
 
 
-def _without_header(file: StoragePath, start: bytes, dtype: str | None, vocab_size: int) -> Layout:
+def _without_header(file: StoragePath, start: bytes, dtype: str | None, vocab_size: int) -> TokenLayout:
     size_bytes = _size_bytes(file)
     width = _likely_width(start, vocab_size)
     if dtype is None:
@@ -116,7 +116,7 @@ def _without_header(file: StoragePath, start: bytes, dtype: str | None, vocab_si
             f"{file} has {size_bytes:,} bytes, which is no whole number of {dtype}. "
             "Correct its source's dtype, or copy the file again."
         )
-    return Layout(given.str, size_bytes // given.itemsize)
+    return TokenLayout(given.str, size_bytes // given.itemsize)
 
 
 def _likely_width(start: bytes, vocab_size: int) -> int | None:
