@@ -23,11 +23,16 @@ def git_url(_):
     return f"git+{ROOT.as_uri()}"
 
 
-def test_wheel_claims_one_name_and_holds_the_dashboard(tmp_path):
+def test_wheel_claims_one_name_and_holds_all_the_source_and_the_dashboard(tmp_path):
     names = set(zipfile.ZipFile(wheel(tmp_path)).namelist())
     assert {name.split("/")[0].split("-")[0] for name in names} == {"everstep"}
     dashboard = {f"everstep/{path.relative_to(ROOT)}" for path in (ROOT / "api/dashboard/static").rglob("*.*")}
-    assert set() < dashboard <= names
+    source = {
+        f"everstep/{path.relative_to(ROOT)}"
+        for top in ("api", "service", "workers")
+        for path in (ROOT / top).rglob("*.py")
+    }
+    assert set() < dashboard < dashboard | source <= names
 
 
 # The chart's rehearsal trains from a wheel too.
