@@ -64,6 +64,9 @@ class Checkpoint(_Answer):
     step: int
     pinned: bool
     time: float | None
+    generation: int
+    abandoned: bool
+    """Whether a rollback has set it aside. It is then listed while it is pinned, and can only be forked."""
 
 
 class Job(_Answer):
@@ -83,6 +86,8 @@ class Job(_Answer):
     seconds_left: float | None
     layout: Layout | None
     devices: int
+    held_devices: int
+    """The devices that are reserved for the job. That includes its spares, and those that it keeps while it waits."""
     standbys: int
     """How many standby trainers are ready to take over a device."""
     spares: list[str]
@@ -103,7 +108,7 @@ class Job(_Answer):
     faults: dict[str, int]
     """The number of faults of each cause."""
     checkpoint: SavedStep | None
-    """The last checkpoint that this job made."""
+    """The last checkpoint that this job made, and that has not been set aside."""
     acts: list[Act]
     """The operations that users have asked for, and that are not done yet."""
     run_id: str | None
@@ -129,6 +134,7 @@ class Step(_Answer):
     balance_loss: NotRequired[float]
     expert_load: NotRequired[float]
     loss_scale: NotRequired[float]
+    milestone: NotRequired[bool]
     tokens_trained: NotRequired[int]
     z_loss: NotRequired[float]
     router_z_loss: NotRequired[float]
@@ -154,11 +160,13 @@ class Event(_Answer):
     device: NotRequired[str | None]
     evidence: NotRequired[dict[str, Any]]
     layout: NotRequired[Layout]
-    source: NotRequired[str]
+    because: NotRequired[str]
+    unasked: NotRequired[bool]
+    source: NotRequired[str | None]
     seconds: NotRequired[float]
-    steps_lost: NotRequired[int]
+    steps_lost: NotRequired[int | None]
     act: NotRequired[str]
-    user: NotRequired[str]
+    user: NotRequired[str | None]
 
 
 class LogLine(_Answer):
@@ -186,7 +194,7 @@ class Node(_Answer):
     address: str
     devices: list[str]
     state: str
-    """One of ready, cordoned, draining, preempted and quarantined."""
+    """One of ready, cordoned, draining, drained, preempted and quarantined."""
     quarantined: dict[str, str]
     """The reason for each quarantined device."""
     holders: dict[str, str]

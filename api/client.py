@@ -129,9 +129,16 @@ class Client:
         """`devices` is as resources.devices in the spec."""
         return self._steer(job_id, "resize", {"devices": devices})
 
-    def update(self, job_id: str, settings: Mapping[str, Any], at_step: int | None = None, unskip: Spans = ()) -> Job:
+    def update(
+        self,
+        job_id: str,
+        settings: Mapping[str, Any],
+        at_step: int | None = None,
+        unskip: Spans = (),
+        resume: bool = False,
+    ) -> Job:
         """Such as {"train.lr": 1e-4}. Its paths are the service's. Like each act, it only asks; see `outcome`."""
-        return self._steer(job_id, "update", {"set": settings, "at_step": at_step, "unskip": unskip})
+        return self._steer(job_id, "update", {"set": settings, "at_step": at_step, "unskip": unskip, "resume": resume})
 
     def upload_settings(self, job_id: str, settings: Mapping[str, Any], on_progress: OnProgress | None = None) -> Json:
         """For `update`, with any local data that the service cannot see uploaded."""
@@ -141,8 +148,8 @@ class Client:
         spec = JobSpec.model_validate(self._request("GET", f"{_job_path(job_id)}/spec"))
         return settings_for_service(self._transport, spec, settings, Path.cwd(), on_progress)
 
-    def rollback(self, job_id: str, to_step: int, skip: Spans = (), unskip: Spans = ()) -> Job:
-        return self._steer(job_id, "rollback", {"to_step": to_step, "skip": skip, "unskip": unskip})
+    def rollback(self, job_id: str, to_step: int, skip: Spans = (), unskip: Spans = (), resume: bool = False) -> Job:
+        return self._steer(job_id, "rollback", {"to_step": to_step, "skip": skip, "unskip": unskip, "resume": resume})
 
     def save_checkpoint(self, job_id: str) -> Job:
         return self._steer(job_id, "checkpoints")
@@ -154,7 +161,7 @@ class Client:
         """Waits for the event that says what came of the operation which gave `asked`. It may be `refused`."""
         events = self.feed(asked["id"], "events", kind=["updated", "rolled_back", "saved", "profiled", "refused"])
         with self.patient():
-            while not (own := [event for event in events.read() if event["act"] == asked["acts"][-1]["id"]]):
+            while not (own := [event for event in events.read() if event.get("act") == asked["acts"][-1]["id"]]):
                 time.sleep(0.2)
         last: Event = own[-1]
         return last

@@ -121,6 +121,7 @@ def print_job(job: Job, as_json: bool) -> None:
         "state": job["state"],
         "reason": job["reason"],
         "progress": progress_line(job | {"state": "running"}),
+        "holds": job["state"] == "queued" and job["held_devices"] and f"{job['held_devices']} device(s), kept warm",
         "generation": job["generation"],
         "goodput": job["goodput"] and f"{job['goodput']:.1%}",
         "output": job["output"],

@@ -18,9 +18,9 @@ if TYPE_CHECKING:
     from everstep.service.cluster.nodes import NodeList
 
 
-def scratch_jobs(stack: contextlib.ExitStack, nodes: Sequence[Node]) -> Jobs:
+def scratch_jobs(stack: contextlib.ExitStack, nodes: Sequence[Node], kind: type[Store] = Store) -> Jobs:
     scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="everstep-run-")))
-    return Jobs(Store(open_database(f"sqlite:///{scratch / 'everstep.db'}")), nodes)
+    return Jobs(kind(open_database(f"sqlite:///{scratch / 'everstep.db'}")), nodes)
 
 
 def start_serving(

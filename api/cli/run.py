@@ -31,6 +31,7 @@ from everstep.workers.storage.output_lock import check_not_in_use
 
 if TYPE_CHECKING:
     from everstep.service.operations.jobs import Jobs
+    from everstep.service.operations.kept_acts import Steered
 
 _MOST_SHOWN_EVALUATIONS = 100
 
@@ -51,6 +52,8 @@ def run_job(
         which = missing[0] if missing[0].isidentifier() else "a variable"
         raise InputError(f"secrets names {which}, and `everstep run` takes secrets from its environment. Set it there.")
     check_not_in_use(Output(str(spec.output)))
+    so_far = _steered(spec)
+    spec = so_far.spec if so_far else spec
     if spec.command and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
         check_may_restart(spec, "Slurm has requeued the job.")
     if wait := next((wait for wait in open_waits(spec) if not is_in_output(wait)), None):
@@ -78,19 +81,22 @@ def run_job(
     from everstep.service.domain.home import ensure_token, where_token_is
     from everstep.service.domain.job_state import WrongStateError
     from everstep.service.domain.users import ADMIN
+    from everstep.service.operations.kept_acts import KeepingStore, Steered
     from everstep.service.store.cluster_records import ClusterView
 
     with contextlib.ExitStack() as stack:
         if as_json:  # Ray prints its own news there
             stack.enter_context(contextlib.redirect_stdout(sys.stderr))
         listener, token = stack.enter_context(bind(LOOPBACK, port)), ensure_token()
-        jobs = scratch_jobs(stack, local_nodes)
+        jobs = scratch_jobs(stack, local_nodes, KeepingStore)
         if ray_address:
             node_list = stack.enter_context(joined(ray_address))
             jobs.store.cluster.publish(ClusterView(tuple(node_list.refresh(timeout_seconds=10))))
         for name in spec.secrets:
             jobs.vault.put(ADMIN.name, name, os.environ[name])
-        job_id = jobs.submit(spec).id
+        job_id = (submitted := jobs.submit(spec)).id
+        assert isinstance(jobs.store, KeepingStore)
+        jobs.store.keep(submitted, so_far or Steered(spec, spec))
         if not ray_address:
             print(f"Starting {len(local_nodes)} Ray node{'s' * (len(local_nodes) > 1)}", file=sys.stderr)
             node_list = stack.enter_context(embedded(local_nodes, record=None))
@@ -116,8 +122,11 @@ def run_job(
             nonlocal asks_for_requeue
             asks_for_requeue = asks_for_requeue or is_out_of_time(job)
             if signals.received or asks_for_requeue or is_stranded():
+                why = "its time limit is near" if asks_for_requeue else "a local node or device was lost"
                 with contextlib.suppress(WrongStateError):
-                    jobs.suspend(job_id)
+                    jobs.suspend(
+                        job_id, why=f"`everstep run` stops, as {'it got a signal' if signals.received else why}."
+                    )
 
         job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_need_be, pause=signals.pause)
         if job["state"] == "succeeded" and spec.milestone_job:
@@ -126,6 +135,18 @@ def run_job(
             print("error: a local node or device was lost, and the job cannot go on without it.", file=sys.stderr)
     print_outcome(job, as_json)
     return _exit_status(spec, job, signals.received, asks_for_requeue)
+
+
+def _steered(spec: JobSpec) -> "Steered | None":
+    """None for an output that no act has been kept in, which spares bad input a slow import."""
+    with contextlib.suppress(OSError):  # which validation explains
+        if Output(str(spec.output)).journals.exists():
+            from everstep.service.operations.kept_acts import steered
+
+            if (so_far := steered(spec)).is_kept or so_far.acts:
+                print("It goes on with the changes that were asked of it while it ran.", file=sys.stderr)
+            return so_far
+    return None
 
 
 def _await_evaluations(jobs: "Jobs", signals: StopSignals, is_out_of_time: Callable[[], bool]) -> None:

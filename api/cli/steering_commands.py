@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 Unskipped = Annotated[list[str] | None, typer.Option(metavar="A-B", help="Skipped batches to train after all.")]
+Resumes = Annotated[bool, typer.Option("--resume", help="Have a job that was cancelled train again.")]
 
 
 @app.command()
@@ -30,6 +31,7 @@ def update(
         int | None, typer.Option(min=1, help="By default the first that the trainers can take it at.")
     ] = None,
     unskip: Unskipped = None,
+    resume: Resumes = False,
     as_json: AsJson = False,
 ) -> None:
     """Change a job from some step on: its rate, length, data, priority, or any field that a resume may change."""
@@ -45,7 +47,7 @@ def update(
     if any(field.startswith("data") for field in values):
         with showing_transfers() as show:
             values = client.upload_settings(job_id, values, show)
-    _print(_outcome(client, client.update(job_id, values, at_step, _spans("--unskip", unskip))), as_json)
+    _print(_outcome(client, client.update(job_id, values, at_step, _spans("--unskip", unskip), resume)), as_json)
 
 
 @app.command()
@@ -54,11 +56,12 @@ def rollback(
     to_step: Annotated[int, typer.Option(min=0, help="That of a checkpoint, or 0.")],
     skip: Annotated[list[str] | None, typer.Option(metavar="A-B", help="Batches to leave out.")] = None,
     unskip: Unskipped = None,
+    resume: Resumes = False,
     as_json: AsJson = False,
 ) -> None:
     """Go back to a checkpoint, and set all later steps aside."""
     spans, client = (_spans("--skip", skip), _spans("--unskip", unskip)), connect()
-    _print(_outcome(client, client.rollback(job_id, to_step, *spans)), as_json)
+    _print(_outcome(client, client.rollback(job_id, to_step, *spans, resume)), as_json)
 
 
 @app.command()
@@ -96,7 +99,12 @@ def unpin(job_id: JobId, step: CheckpointStep = None, as_json: AsJson = False) -
 def _set_pin(job_id: str, step: int | None, is_pinned: bool, as_json: bool) -> None:
     client = connect()
     step = step or max(
-        (found["step"] for found in client.checkpoints(job_id) if is_pinned or found["pinned"]), default=0
+        (
+            found["step"]
+            for found in client.checkpoints(job_id)
+            if (not found["abandoned"] if is_pinned else found["pinned"])
+        ),
+        default=0,
     )
     if not step:
         raise InputError(f"job {job_id} has no {'' if is_pinned else 'pinned '}checkpoint.")

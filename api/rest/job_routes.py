@@ -17,6 +17,7 @@ from everstep.service.operations.drills import Injection, parse_drill, start_dri
 from everstep.service.operations.jobs import Jobs
 from everstep.service.planner.options import PlanOptions
 from everstep.service.runs.planning import for_a_plan, plan_report
+from everstep.service.scheduler.forecast import why_it_would_wait
 from everstep.service.spec.documents import parse_document
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.link import Drill
@@ -56,6 +57,7 @@ def job_routes(jobs: Jobs) -> APIRouter:
             data_files=found.data_files,
             resumes=found.resumes,
             notes=list(found.notes),
+            would_wait=why_it_would_wait(found.demand, caller, jobs.nodes, jobs.store.cluster.restrictions()),
         )
 
     @router.get("/jobs")
@@ -81,10 +83,12 @@ def job_routes(jobs: Jobs) -> APIRouter:
         return job.spec.plain() if caller.sees_all_of(job.owner) else public_spec(job.spec.plain())
 
     @router.get("/jobs/{job_id}/draft")
-    def get_draft(caller: Caller, job_id: str, fork: bool = False, step: Step = None) -> dict[str, Any]:
+    def get_draft(
+        caller: Caller, job_id: str, fork: bool = False, step: Step = None, generation: int | None = None
+    ) -> dict[str, Any]:
         """A spec like the job's, or that of a fork of it, which the caller can submit as it stands."""
         caller.require(Role.USER, "submit a job")
-        return draft_of(jobs, jobs.get(job_id), caller, fork or step is not None, step)
+        return draft_of(jobs, jobs.get(job_id), caller, fork or step is not None, step, generation)
 
     @router.get("/jobs/{job_id}/parent")
     def get_parent(caller: Caller, job_id: str) -> answers.Job:

@@ -19,18 +19,21 @@ StepInPath = Annotated[int, Path(ge=1, lt=2**53)]
 Unskipped = Annotated[
     list[tuple[Count, Count]], Field(max_length=1000, description="[first, last] skipped batches to train after all.")
 ]
+Resumes = Annotated[bool, Field(strict=True, description="Whether a job that was cancelled is to train again.")]
 
 
 class Update(BaseModel, extra="forbid"):
     set: Annotated[dict[str, Any], Field(description='Such as {"train.lr": 1e-4}.')] = {}
     at_step: Annotated[Count | None, Field(description="By default the first that can still change.")] = None
     unskip: Unskipped = []
+    resume: Resumes = False
 
 
 class Rollback(BaseModel, extra="forbid"):
     to_step: CountOrZero
     skip: Annotated[list[tuple[Count, Count]], Field(max_length=1000, description="[first, last] batches.")] = []
     unskip: Unskipped = []
+    resume: Resumes = False
 
 
 class Profile(BaseModel, extra="forbid"):
@@ -44,13 +47,17 @@ def steering_routes(jobs: Jobs) -> APIRouter:
     def update_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Changes any field that a resume may change. The event `updated` follows, or `refused`."""
         asked = read_json_or_yaml(body, Update)
-        return job_answer(steering.update(jobs, job_id, asked.set, asked.at_step, caller, asked.unskip), caller)
+        return job_answer(
+            steering.update(jobs, job_id, asked.set, asked.at_step, caller, asked.unskip, asked.resume), caller
+        )
 
     @router.post("/rollback", openapi_extra=takes(Rollback, or_yaml=True))
     def roll_back_job(caller: Caller, job_id: str, body: Body) -> answers.Job:
         """Goes back to a checkpoint. The event `rolled_back` follows, or `refused`."""
         asked = read_json_or_yaml(body, Rollback)
-        return job_answer(steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller, asked.unskip), caller)
+        return job_answer(
+            steering.roll_back(jobs, job_id, asked.to_step, asked.skip, caller, asked.unskip, asked.resume), caller
+        )
 
     @router.get("/checkpoints")
     def list_checkpoints(job_id: str, cursor: Cursor = None, limit: Limit = 100) -> Listing[answers.Checkpoint]:
@@ -68,8 +75,11 @@ def steering_routes(jobs: Jobs) -> APIRouter:
         return answer(answers.Checkpoint, steering.set_pin(jobs, job_id, step, True, caller))
 
     @router.post("/checkpoints/{step}/unpin")
-    def unpin_checkpoint(caller: Caller, job_id: str, step: StepInPath) -> answers.Checkpoint:
-        return answer(answers.Checkpoint, steering.set_pin(jobs, job_id, step, False, caller))
+    def unpin_checkpoint(
+        caller: Caller, job_id: str, step: StepInPath, generation: int | None = None
+    ) -> answers.Checkpoint:
+        """`generation` tells a checkpoint that a rollback has abandoned from a later one of the same step."""
+        return answer(answers.Checkpoint, steering.set_pin(jobs, job_id, step, False, caller, generation))
 
     @router.post("/profiles", openapi_extra=takes(Profile, or_yaml=True))
     def profile_job(caller: Caller, job_id: str, body: Body) -> answers.Job:

@@ -40,6 +40,7 @@ def job_answer(job: Job, caller: User) -> answers.Job:
         step=status.step,
         layout=plain(status.layout),
         devices=status.layout.devices if status.layout and status.state is not JobState.QUEUED else 0,
+        held_devices=status.held_devices if status.state.is_active else 0,
         generation=status.generation,
         goodput=status.goodput,
         reason=reason,
@@ -70,7 +71,7 @@ def job_answer(job: Job, caller: User) -> answers.Job:
 
 
 def node_answer(standing: NodeStanding, caller: User) -> answers.Node:
-    node, bars = standing.node, [one.bar.value for one in standing.restrictions if not one.device]
+    node = standing.node
     quarantined = {
         device: one.reason if caller.is_admin else before_details(one.reason)
         for one in standing.restrictions
@@ -81,7 +82,7 @@ def node_answer(standing: NodeStanding, caller: User) -> answers.Node:
         id=node.id,
         address=node.address,
         devices=list(node.devices),
-        state=bars[-1] if bars else "ready",
+        state=standing.state,
         quarantined=quarantined,
         holders=standing.holders,
         strikes=dict(standing.strikes),
@@ -138,6 +139,8 @@ class Verdict(BaseModel):
     data_files: int
     resumes: bool
     notes: list[str]  # sentences on what would not be trained
+    would_wait: str | None
+    """Why the job would not start even if it had the cluster to itself."""
 
 
 class Listing(BaseModel, Generic[T]):

@@ -1,10 +1,13 @@
 """A Ray cluster on this machine: a head with no devices, and real nodes beside it, all on loopback."""
 
 import contextlib
+import dataclasses
 import json
 import os
+import re
 import secrets
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -17,6 +20,7 @@ import psutil
 
 from everstep.service.cluster.machine import LOOPBACK, unused_port
 from everstep.service.planner.hardware import Node
+from everstep.service.planner.labels import MACHINES
 from everstep.workers.contract.errors import EverstepError
 from everstep.workers.processes.environment import without_credentials
 from everstep.workers.storage.files import create_file
@@ -60,8 +64,9 @@ class EmbeddedRay:
         folder = tempfile.mkdtemp(prefix="everstep-", dir=None if len(tempfile.gettempdir()) < 16 else "/tmp")
         cluster = cls(Path(folder), unused_port(LOOPBACK), secrets.token_hex(32), tied)
         cluster._start_head()
-        for node in nodes:
-            cluster.add_node(node)
+        for number, node in enumerate(nodes):
+            # Ray gives a node a new id at each start, so its cordon, drain or quarantine goes by this name.
+            cluster.add_node(dataclasses.replace(node, labels=((MACHINES[0], f"{_host_name()}-{number}"),)))
         return cluster
 
     @classmethod
@@ -106,7 +111,8 @@ class EmbeddedRay:
         """Returns its keeper, from which all of the node's processes descend."""
         gpus = node.devices if node.gpu_memory_bytes else ()
         options = {"num_cpus": node.device_count, "num_gpus": len(gpus), "memory": node.host_memory_bytes}
-        return self._keep([], {"gcs_address": self.address, **options}, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
+        joining = {"gcs_address": self.address, "labels": dict(node.labels), **options}
+        return self._keep([], joining, {"CUDA_VISIBLE_DEVICES": ",".join(gpus)})
 
     def wait_for_head(self) -> None:
         deadline = time.monotonic() + START_SECONDS
@@ -161,6 +167,11 @@ class EmbeddedRay:
         self._children.append(child)
         self.keepers.append(psutil.Process(child.pid))
         return self.keepers[-1]
+
+
+def _host_name() -> str:
+    """As the value of a Ray label may be."""
+    return "-".join(re.findall("[A-Za-z0-9]+", socket.gethostname()[:50])) or "local"
 
 
 def _is_alive(process: psutil.Process) -> bool:

@@ -131,7 +131,7 @@ class CheckpointCommitter:
         self._damaged.add(checkpoint)
         self.damage.append(problem)
         message = f"The checkpoint of step {checkpoint.step} is damaged and is skipped: {problem}."
-        self._journal.event("checkpoint_damaged", checkpoint.step, message)
+        self._journal.event("checkpoint_damaged", checkpoint.step, message, checkpoint_step=self.newest_step)
 
     def export(self, checkpoint: CheckpointId) -> Future[None]:
         return self._thread.submit(self._export, checkpoint)

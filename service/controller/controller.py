@@ -16,10 +16,12 @@ from everstep.service.controller.generation import Generation
 from everstep.service.controller.journal import JobLog, Journal, journal_path
 from everstep.service.controller.messages import UPGRADED, ControllerSettings, Directives, Policy, StatusReport
 from everstep.service.controller.milestones import answer_milestones
+from everstep.service.controller.missed_fault import MissedFault
 from everstep.service.controller.monitor import Monitor
 from everstep.service.controller.output_watch import WatchedGenerations
 from everstep.service.controller.placement import Placement
 from everstep.service.controller.requests import Requests
+from everstep.service.controller.restart_causes import why_restarted
 from everstep.service.controller.restart_guard import RestartGuard
 from everstep.service.controller.runtime import Agents, Runtime
 from everstep.service.controller.safeguards import choose_safeguards
@@ -30,8 +32,9 @@ from everstep.service.controller.states import LISTEN_SECONDS, TRANSITIONS, Stat
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.controller.stored_run import StoredRun
 from everstep.service.domain.events import Cause, change_the_run
-from everstep.service.domain.job_state import DesiredState, JobState
-from everstep.service.health.diagnosis import WRONG_RESULTS, Diagnosis, Distrust, diagnose_gpu
+from everstep.service.domain.job_state import BY_THE_SERVICE, Because, DesiredState, JobState, Stop
+from everstep.service.health.diagnosis import WRONG_RESULTS, Diagnosis, Distrust, diagnose_gpu, diagnose_lost_node
+from everstep.service.planner.demand import Demand
 from everstep.service.planner.search import NoLayoutError, Plan
 from everstep.service.recovery.cadence import checkpoint_interval_seconds
 from everstep.service.recovery.policy import RESUME_STARTS_OVER, why_state_cannot_follow
@@ -83,7 +86,10 @@ class Controller:
         self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
         self._run = run = StoredRun(record, output, generations)
         self._committer = committer = CheckpointCommitter(runtime, config, policy.retention, generations, journal)
-        self._recorder = recorder = StatusRecorder(runtime, run, settings, journal, generations, committer.newest_step)
+        self._recorder = recorder = StatusRecorder(
+            runtime, run, settings, journal, generations, lambda: committer.newest_step
+        )
+        self._missed_fault = MissedFault(settings, generations.newest, recorder)
         self._log = JobLog(journal, recorder.status.log_bytes, lambda total: recorder.update(log_bytes=total))
         self._fleet = Fleet(agents, clock, settings.epoch)
         self._monitor = Monitor(self._fleet, clock, policy.hang_timeout_seconds)
@@ -102,6 +108,7 @@ class Controller:
         self._source: Source | None = None  # which PLANNING hands to LAUNCHING or FINISHING
         self._diagnosis: Diagnosis | None = None  # which RECOVERING acts on
         self._generation: Generation | None = None
+        self._last_launch: tuple[Generation, Demand] | None = None
         self._inventories: dict[str, Inventory] = {}
         self._may_be_in_memory = settings.replaces_lost_controller
         self._awaited = self._placement.granted_nodes  # a generation waits for these, and for no newcomer
@@ -117,7 +124,8 @@ class Controller:
     def exchange(self, directives: Directives, cursor: int) -> StatusReport:
         """Takes the service's directives, and returns the status and the journal. It runs on another thread."""
         in_use = self._placement.follow(directives, journal_read=cursor)
-        crash, status, entries = self._crash, self._recorder.status, self._journal.entries_after(cursor)
+        crash, status = self._crash, self._recorder.status_given(directives.shortage)
+        entries = self._journal.entries_after(cursor)
         if len(entries) > _MAX_ENTRIES_A_REPORT:
             self._journal.has_new_event.set()  # so that the service comes for the rest at once
             crash = None
@@ -279,9 +287,7 @@ class Controller:
         if not self._placement.should_leave(generation.plan, self._fleet.ready, self._unreachable, may_grow):
             return False
         if self._placement.is_leaving_avoided(generation.plan):
-            self._recorder.interrupted(
-                "It leaves a device that is slow, or whose node has given notice.", self._clock.time()
-            )
+            self._recorder.leaves_bad_device()
         return True
 
     def _plan(self) -> State:
@@ -352,6 +358,12 @@ class Controller:
         self._awaited &= known - news.lost.keys() - self._fleet.cut_off
         if self._generation:
             self._generation.lose(news.lost, news.silent_seconds)
+        elif holders := (news.lost.keys() - news.problems.keys()) & self._inventories.keys():
+            # Between two generations, as during a save, its agent holds some of the state.
+            for node_id in sorted(holders & self._placement.nodes_in_use):
+                fault = diagnose_lost_node(node_id, news.lost, (), news.silent_seconds)
+                self._recorder.fault(fault, self._clock.time())
+            self._inventories = {node: held for node, held in self._inventories.items() if node not in holders}
         for node_id, problem in news.problems.items():
             if self._recorder.has_trained:
                 self._recorder.unfit_node(node_id, problem)
@@ -390,6 +402,7 @@ class Controller:
             self._recorder.training(generation, self._clock.time())
             self._checkpoint_asked_at = self._checkpoint_asked_at or self._clock.monotonic()
             self._faults.trained_on |= devices_of(generation.plan.nodes)
+        self._missed_fault.hear(message)
         if generation:
             generation.hear(message)
         elif isinstance(message, TrainerError) and message.kind in WRONG_RESULTS:
@@ -426,7 +439,9 @@ class Controller:
         diagnosis = self._monitor.conclude(generation, diagnosis, self._placement.directives.spares)
         if diagnosis.cause is Cause.OUT_OF_MEMORY:
             self._standbys.note_out_of_memory(generation)
-        self._faults.handle(diagnosis, generation, noticed_at)
+        self._faults.handle(
+            diagnosis, generation, min(noticed_at, generation.noticeable_at(diagnosis.unnoticed_seconds))
+        )
         return State.PLANNING
 
     def _stop(self, generation: Generation) -> State:
@@ -435,16 +450,19 @@ class Controller:
             self._recorder.trained_until(self._clock.time())
         if self.state is not State.STOPPING:
             told = generation.node_ids if generation.runs_own_code else generation.node_ids[:1]
+            generation.was_told_to_stop = True
             self._fleet.signal(told, Signal.STOP)
         return State.STOPPING
 
     def _halt_generation(self) -> State:
-        """Other faults no longer matter to trainers that end anyway, but a wrong result puts their state in doubt."""
+        """Few faults matter to trainers that end anyway, but a wrong result or a lost node risks their state."""
         generation = self._generation
         assert generation
         self._halt()
         if (fault := self._monitor.diagnose_ended(generation)) and fault.distrust is Distrust.UNVERIFIED:
             self._faults.handle(fault, generation, self._clock.time())
+        elif fault and fault.cause is Cause.NODE_LOST:
+            self._recorder.fault(fault, self._clock.time(), generation=generation.number)
         return State.PLANNING
 
     def _halt(self) -> None:
@@ -454,6 +472,7 @@ class Controller:
         self._listen(0)
         if self._inherited <= self._inventories.keys():
             self._unhalted = frozenset()
+        self._missed_fault.tell()
         self._log.flush()
         self._generation = None
         self._recorder.update(workers=())
@@ -507,7 +526,8 @@ class Controller:
                 return State.SAVING
             self._placement.keep_only(None)
             self._inherited = set()
-            self._recorder.waiting(f"It waits, with step {source.step} saved: {error}")
+            why = self._placement.directives.shortage or f"It has too few devices left: {error}"
+            self._recorder.lacks_devices(f"{why} Step {source.step} is saved.")
         except OSError as error:
             self._faults.restart_at = self._clock.monotonic() + 1
             self._recorder.waiting(f"It waits for its output folder, which cannot be written: {error.strerror}.")
@@ -530,12 +550,17 @@ class Controller:
             replays_until_step=self._faults.replays_until_step(chosen, source.step),
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
-        self._recorder.launched(generation)
+        self._recorder.launched(generation, self._cause_of(generation))
         prepared, verified_step = self._standbys.hand_over(chosen, self._inventories), self._recorder.verified_step
         launches = generation.launches(
             node_protections, self._inventories, verified_step, prepared, self._settings.policy.norms_every_steps
         )
         self._recorder.update(workers=generation.workers(self._fleet.call("launch", launches)))
+
+    def _cause_of(self, generation: Generation) -> tuple[Because, str] | None:
+        directives = self._placement.directives
+        last, self._last_launch = self._last_launch, (generation, directives.demand)
+        return last and why_restarted(last[0], generation, last[1] != directives.demand, directives.eviction)
 
     def _finish(self) -> State:
         source = self._source
@@ -554,8 +579,18 @@ class Controller:
         return self._keep_saving()
 
     def _end(self, state: JobState, reason: str | None = None) -> State:
+        stop = self._why_it_stops(state)
         self._committer.close()
         saved_step = self._committer.saved_step()
         self._output_lock.release()
-        self._recorder.ended(state, reason, saved_step)
+        self._recorder.ended(state, reason, saved_step, stop)
         return State.ENDED
+
+    def _why_it_stops(self, state: JobState) -> Stop | None:
+        directives = self._placement.directives
+        if state is not JobState.SUSPENDED:
+            return directives.stop if state is JobState.CANCELLED else None
+        if self._spikes.suspension or self._suspends_itself:
+            return Stop(Because.SPIKE if self._spikes.suspension else Because.SCRIPT)
+        is_upgraded = directives.desired_state is DesiredState.RUN
+        return Stop(Because.UPGRADE, BY_THE_SERVICE.message) if is_upgraded else directives.stop

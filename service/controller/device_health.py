@@ -26,7 +26,7 @@ class DeviceHealth:
         """Records a fault, with a strike against its culprit. Returns the strike if it leads to a quarantine."""
         device = generation.device_of(fault.rank)
         strike = self._strike_for(fault, device, generation.plan.layout.devices, generation.number)
-        self._recorder.fault(fault, noticed_at, device, strike)
+        self._recorder.fault(fault, noticed_at, device, strike, generation.number)
         return strike if strike and self._judge(strike, fault) else None
 
     def blame_host_memory(self, node_id: str, problem: str) -> None:

@@ -43,7 +43,8 @@ class Generation:
         self.first_step_seconds = 0.0
         self.step_seconds: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self.first_error_at: float | None = None
-        self.is_ready = self.is_halted = self.has_failed_milestone = False
+        self.is_ready = self.is_halted = self.has_failed_milestone = self.was_told_to_stop = False
+        self._launch_time = clock.time()
         self.protection = Protection()
         self.milestones: list[int] = []  # that the trainers have gone past, and still keep
         self.under_notice: set[str] = set()
@@ -85,6 +86,11 @@ class Generation:
     def saw_wrong_results(self) -> set[tuple[str, str]]:
         """Holds the node and device of each rank that has reported one."""
         return {self._places[error.rank] for error in self._errors if error.kind in WRONG_RESULTS}
+
+    def noticeable_at(self, diagnosis_delay_seconds: float) -> float:
+        """When a controller that was listening would have found its fault. This one may have been frozen."""
+        ended_at = (max(one.time, self._launch_time) for of_kind in (self._exits, self._errors) for one in of_kind)
+        return min([self._clock.time(), *(moment + diagnosis_delay_seconds for moment in ended_at)])
 
     def hear(self, message: TrainerMessage) -> None:
         if isinstance(message, StepRecord):

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass, field, replace
 
-from everstep.service.domain.events import Entry, Scores
-from everstep.service.domain.job_state import DesiredState, JobStatus, Operation
+from everstep.service.domain.events import Entry, EventTotals, Scores
+from everstep.service.domain.job_state import DesiredState, JobStatus, Operation, Stop, Worker
 from everstep.service.health.quarantine import Strike
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
@@ -68,6 +68,8 @@ class ControllerSettings:
     has_run: bool = False  # since that request
     how_lost: str = ""  # the controller that this one replaces
     inherited_devices: Devices = frozenset()  # on which that controller's trainers may still run
+    inherited_workers: tuple[Worker, ...] = ()  # of the generation in `status`
+    totals: EventTotals = field(default_factory=EventTotals)  # of the job's events so far
     failure: str | None = None  # with one, the controller only saves the job, which then fails for this reason
 
 
@@ -102,10 +104,12 @@ class Directives:
     spares: tuple[Node, ...] = ()  # reserved too, and kept warm
     term: int = 0  # of the leader that gives them
     operations: tuple[Operation, ...] = ()
-    pause_reason: str = ""  # why the desired state is PAUSE
+    stop: Stop | None = None  # why the desired state is not RUN
     strikes: tuple[Strike, ...] = ()  # the job's own, and those of any job on its devices and nodes
     needed_steps: frozenset[int] = frozenset()  # that other jobs need saved and kept
     scores: tuple[Scores, ...] = ()  # for the trackers, until an event says that they have them
+    shortage: str | None = None  # as in the scheduler's Grant, and so is the next
+    eviction: str | None = None
     amendment: Amendment | None = field(default=None, compare=False)
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from everstep.service.controller.messages import ControllerSettings, Directives
 from everstep.service.controller.status_recorder import StatusRecorder
-from everstep.service.domain.job_state import DesiredState, ScriptHistory
+from everstep.service.domain.job_state import BY_THE_SERVICE, DesiredState, ScriptHistory
 from everstep.service.planner.demand import Demand
 from everstep.service.recovery.policy import at_kept_size, why_not_restarted
 from everstep.service.runs.records import read_history, write_history
@@ -48,7 +48,7 @@ class RestartGuard:
         if fault := self._recorder.last_fault:
             return why_not_restarted(str(self._recorder.status.reason), fault.evidence.get("traceback", ""))
         if directives.desired_state is DesiredState.PAUSE:
-            return why_not_restarted(directives.pause_reason)
+            return why_not_restarted((directives.stop or BY_THE_SERVICE).message)
         return why_not_restarted("It had to leave its devices, as for a drain or a restart of the service.")
 
     @contextlib.contextmanager

@@ -4,7 +4,7 @@ import dataclasses
 import math
 import shlex
 import statistics
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from everstep.service.controller.generation import Generation
@@ -12,12 +12,13 @@ from everstep.service.controller.journal import Journal
 from everstep.service.controller.messages import ControllerSettings
 from everstep.service.controller.runtime import Runtime
 from everstep.service.controller.stored_run import StoredRun
-from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SCORES, SKIPPED, UPDATED, Cause, Scores
-from everstep.service.domain.job_state import JobState, JobStatus, Operation, OperationKind, Worker
+from everstep.service.domain.events import QUARANTINED, ROLLED_BACK, SCORES, SKIPPED, STARTS, UPDATED, Cause, Scores
+from everstep.service.domain.job_state import Because, JobState, JobStatus, Operation, OperationKind, Stop, Worker
 from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.health.quarantine import Strike, quarantine_message
 from everstep.service.recovery.sources import Tier
 from everstep.service.runs import operation_events
+from everstep.service.scheduler.allocation import Devices, devices_of
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import (
     Evaluation,
@@ -41,6 +42,7 @@ _TRACKED = (
     *("tokens_trained", "z_loss", "router_z_loss", "max_logit", "noise_scale"),
 )
 _TRACKED_BY_NAME = {"source_losses": "source_loss", "weight_norms": "weight_norm", "grad_norms": "grad_norm"}
+_GRANTED = "It waits for the nodes that it has been granted to answer."
 _TIERS = {Tier.MEMORY: "memory", Tier.PEER: "a peer's copy", Tier.STORAGE: "storage"}
 
 
@@ -52,10 +54,11 @@ class StatusRecorder:
         settings: ControllerSettings,
         journal: Journal,
         generations: Generations,
-        stored_step: int,
+        checkpoint_step: Callable[[], int],
     ) -> None:
         self._run, self._generations, status = run, generations, settings.status
         self._journal, self._clock, self._output = journal, runtime.clock, runtime.output
+        self._checkpoint_step = checkpoint_step
         self._tracked_step = 0
         self._scored_by: set[str] = set()
         self._staging_nodes: set[str] = set()
@@ -72,7 +75,7 @@ class StatusRecorder:
         last = read_last_line(self._output.steps) or {"generation": 0, "step": 0, "loss": None}
         self._last_logged = self._last_evaluated = (last["generation"], last["step"])
         self._last_logged_at = last.get("time", 0)
-        self.furthest_step = max(generations.not_rolled_back(last["generation"], last["step"]), stored_step)
+        self.furthest_step = max(generations.not_rolled_back(last["generation"], last["step"]), checkpoint_step())
         self.verified_step: int = min(last.get("verified_step", self.furthest_step), self.furthest_step)
         loss = last["loss"] if last["step"] == self.furthest_step else None
         self._status = dataclasses.replace(
@@ -82,6 +85,12 @@ class StatusRecorder:
             self.update(generation=generations.newest)
         self._clock_began: float | None = None
         self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
+        self._trained_on: Devices = frozenset()
+        self._cause: tuple[Because, str] = Because.SERVICE, "Another controller has taken over."  # of the next start
+        self._is_rolled_back = self._lacks_devices = False
+        self._waits_since: float | None = None
+        change = settings.totals.change
+        self._inherited_start = change.time if settings.replaces_lost_controller and change.kind in STARTS else None
         self._kept: tuple[bool, bool] | None = None
         self._fault_at: float | None = None
         self._step_logged_at = 0.0
@@ -93,6 +102,12 @@ class StatusRecorder:
         if self._clock_began is None:
             return self._status
         return dataclasses.replace(self._status, elapsed_seconds=self._clock.time() - self._clock_began)
+
+    def status_given(self, shortage: str | None) -> JobStatus:
+        """While the job lacks devices, its reason is the scheduler's."""
+        status = self.status
+        is_waiting = self._lacks_devices and status.state is JobState.QUEUED
+        return dataclasses.replace(status, reason=shortage or _GRANTED) if is_waiting else status
 
     @property
     def has_trained(self) -> bool:
@@ -127,6 +142,9 @@ class StatusRecorder:
         self.update(
             step=record.step,
             loss=record.loss,
+            grad_norm=record.grad_norm,
+            lr=record.lr,
+            tokens_trained=record.tokens_trained,
             step_seconds=seconds,
             tokens_per_second=record.tokens / seconds or None,
             mfu=generation.meter.mfu(record.tokens / seconds) if generation else self._status.mfu,
@@ -147,6 +165,7 @@ class StatusRecorder:
             self._last_evaluated = result.generation, result.step
             is_finite = result.loss < _LARGEST_LOSS
             figures = {"loss": result.loss, "perplexity": math.exp(result.loss)} if is_finite else {}
+            self.update(eval_loss=figures.get("loss"))
             told = "{loss:.4f}, and perplexity {perplexity:,.2f}".format(**figures) if is_finite else str(result.loss)
             each = ", ".join(f"{name} {loss:.4f}" for name, loss in (result.sets or {}).items())
             message = f"After step {result.step}, held-out loss is {told}." + f" By set: {each}." * bool(each)
@@ -174,9 +193,10 @@ class StatusRecorder:
             summary = f"Ray Train's worker {news.rank} failed: {news.summary}"
             self.finding(Diagnosis(cause, summary, news.rank, worker.node_id), worker.device)
 
-    def launched(self, generation: Generation) -> None:
-        protection = generation.protection
-        state = JobState.RECOVERING if self._fault_at else JobState.STARTING
+    def launched(self, generation: Generation, cause: tuple[Because, str] | None) -> None:
+        protection, self._cause = generation.protection, cause or self._cause
+        has_waited = self._status.state in (JobState.QUEUED, JobState.STARTING)
+        state = JobState.RECOVERING if self._fault_at and not has_waited else JobState.STARTING
         state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
         self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
         self.last_fault = None
@@ -192,48 +212,93 @@ class StatusRecorder:
     def training(self, generation: Generation, since: float) -> None:
         layout, source = generation.plan.layout, generation.source
         details = {"layout": dataclasses.asdict(layout), "devices": layout.devices, "generation": generation.number}
-        where = f"{layout} on {_count(len(generation.plan.nodes), 'node')}"
+        details["checkpoint_step"] = self._checkpoint_step()
         resumes_itself = generation.runs_own_code and not source.state
-        steps_lost = 0 if resumes_itself else self._status.step - source.step
+        steps_lost = self._status.step - source.step
         self.update(state=JobState.RUNNING, reason=None, step=source.step + resumes_itself * self._status.step)
         if self._trackers and not resumes_itself:
             self._trackers.rewind(source.step)
         self._clock_began = self._clock_began or since - self._status.elapsed_seconds
-        if self._trained_layout is None:
-            config = self._run.config
-            facts = {"data": data_facts(config)} if isinstance(config, RunConfig) else {}
-            beginning = f"Resuming after step {source.step}" if source.step else "Starting"
-            notes = data_notes(config.data.sources) if isinstance(config, RunConfig) else []
-            message = " ".join([f"{beginning} with {where}: {self._scope()}.", *notes])
-            self._event("started", message, **details, **facts)
-        elif layout != self._trained_layout:
-            before = self._trained_layout
-            others = (f"{name} {value}" for name, value in vars(layout).items() if value != getattr(before, name))
-            change = f"after {before}" if str(before) != str(layout) else f"now with {' and '.join(others)}"
-            self._event("resized", f"Going on with {where}, {change}.", **details)
+        self._tell_of_start(generation, since, details)
         if self._fault_at is not None:
-            seconds = max(0.0, since - self._fault_at)
+            seconds = max(0.0, since - self._paused_since(self._fault_at, marks_steps=not resumes_itself))
             origin = _TIERS[source.tier] if source.step else "the initial weights"
             message = (
-                f"Its code was started again after {seconds:.2f} s."
-                if resumes_itself
-                else f"Training again from {origin} after {seconds:.2f} s, with {_count(steps_lost, 'step')} to repeat."
+                f"Training again from {origin} after {seconds:.2f} s, with {_count(steps_lost, 'step')} to repeat."
             )
-            self._event("recovered", message, source=source.tier, seconds=seconds, steps_lost=steps_lost, **details)
-        self._trained_layout, self._fault_at = layout, None
+            state: dict[str, Any] = {"source": source.tier, "steps_lost": steps_lost}
+            if resumes_itself:  # only its code knows from what
+                message, state = f"Its code was started again after {seconds:.2f} s.", dict.fromkeys(state)
+            self._event("recovered", message, seconds=seconds, **state, **details)
+        self._trained_layout, self._trained_on = layout, devices_of(generation.plan.nodes)
+        self._fault_at = self._waits_since = self._inherited_start = None
+        self._is_rolled_back = False
+
+    def _tell_of_start(self, generation: Generation, now: float, details: dict[str, Any]) -> None:
+        layout, before, step = generation.plan.layout, self._trained_layout, generation.source.step
+        where = f"{layout} on {_count(len(generation.plan.nodes), 'node')}"
+        if before is None:
+            config = self._run.config
+            facts = {"data": data_facts(config)} if isinstance(config, RunConfig) else {}
+            beginning = f"Resuming after step {step}" if step else "Starting"
+            notes = data_notes(config.data.sources) if isinstance(config, RunConfig) else []
+            self._event(
+                "started", " ".join([f"{beginning} with {where}: {self._scope()}.", *notes]), **details, **facts
+            )
+            return
+        because, why = self._why_it_starts(now)
+        details = details | {"because": because, "from_devices": before.devices}
+        if layout != before:
+            others = (f"{name} {value}" for name, value in vars(layout).items() if value != getattr(before, name))
+            change = f"after {before}" if str(before) != str(layout) else f"now with {' and '.join(others)}"
+            self._event("resized", f"{why} Going on with {where}, {change}.".lstrip(), **details)
+        elif because is not Because.FAULT:  # which `recovered` tells of
+            kind = "restarted" if devices_of(generation.plan.nodes) == self._trained_on else "moved"
+            self._event(kind, f"{why} Training again with {where}.", **details)
+
+    def _why_it_starts(self, now: float) -> tuple[Because, str]:
+        if self._fault_at is not None:
+            return Because.FAULT, ""
+        if self._waits_since is not None:
+            return Because.WAIT, f"Its wait is over, after {now - self._waits_since:,.0f} s."
+        return (Because.ROLLBACK, "The run was rolled back.") if self._is_rolled_back else self._cause
+
+    def _paused_since(self, fault_at: float, marks_steps: bool) -> float:
+        """A lost controller's trainers may have stopped long before this one came."""
+        if self._inherited_start is None or not marks_steps:
+            return fault_at
+        return min(fault_at, max(self._inherited_start, self._last_logged_at + (self._status.step_seconds or 0)))
 
     def fault(
-        self, diagnosis: Diagnosis, noticed_at: float, device: str | None = None, strike: Strike | None = None
+        self,
+        diagnosis: Diagnosis,
+        noticed_at: float,
+        device: str | None = None,
+        strike: Strike | None = None,
+        generation: int | None = None,
     ) -> None:
+        """`generation` is the one that the fault has ended."""
         self.faults, self.last_fault = self.faults + 1, diagnosis
-        self.interrupted(_sentence(diagnosis.summary), noticed_at - diagnosis.unnoticed_seconds)
-        self.finding(diagnosis, device, strike)
+        self._interrupted(_sentence(diagnosis.summary), noticed_at - diagnosis.unnoticed_seconds)
+        self.finding(diagnosis, device, strike, generation)
 
-    def finding(self, diagnosis: Diagnosis, device: str | None = None, strike: Strike | None = None) -> None:
+    def finding(
+        self,
+        diagnosis: Diagnosis,
+        device: str | None = None,
+        strike: Strike | None = None,
+        generation: int | None = None,
+    ) -> None:
         """Records a fault's event, and leaves the job's state as it is."""
         culprit = {"rank": diagnosis.rank, "node_id": diagnosis.node_id, "device": device}
-        message, struck = _sentence(diagnosis.summary), {"strike": dataclasses.asdict(strike)} if strike else {}
-        self._event("fault", message, cause=diagnosis.cause, **culprit, evidence=dict(diagnosis.evidence), **struck)
+        optional = {
+            "strike": strike and dataclasses.asdict(strike),
+            "at_step": diagnosis.step,
+            "generation": generation,
+        }
+        details = culprit | {name: value for name, value in optional.items() if value}
+        message = _sentence(diagnosis.summary)
+        self._event("fault", message, cause=diagnosis.cause, evidence=dict(diagnosis.evidence), **details)
 
     def recomputed(self, news: Recomputed) -> None:
         summary = f"{news.summary}, but not when it ran again. Its kernels vary, so no device is blamed"
@@ -245,8 +310,14 @@ class StatusRecorder:
             message = f"Node {node_id[:8]} cannot pin host memory, so its GPUs use slower, staged copies: {problem}."
             self._event("staged_copies", message, node_id=node_id)
 
-    def interrupted(self, reason: str, since: float) -> None:
-        self._fault_at = self._fault_at or since
+    def leaves_bad_device(self) -> None:
+        reason, is_news = "It leaves a device that is slow, or whose node has given notice.", self._fault_at is None
+        self._interrupted(reason, self._clock.time())
+        if is_news:
+            self._event("leaving", reason, because=Because.FAULT)
+
+    def _interrupted(self, reason: str, since: float) -> None:
+        self._fault_at = min(since, self._fault_at or since)
         self.update(state=JobState.RECOVERING, reason=reason)
 
     def trained_until(self, moment: float) -> None:
@@ -265,8 +336,9 @@ class StatusRecorder:
     def rolled_back(self, step: int, message: str, **details: Any) -> None:
         from_step = self._status.step
         self.furthest_step, self.verified_step = step, min(step, self.verified_step)
-        self.update(generation=self._generations.newest, step=step, loss=None)
-        self._event(ROLLED_BACK, message, **details, from_step=from_step)
+        self._status, self._is_rolled_back = self._status.rolled_back_to(step), True
+        self.update(generation=self._generations.newest)
+        self._event(ROLLED_BACK, message, **details, from_step=from_step, checkpoint_step=self._checkpoint_step())
 
     def amended(self, operation: Operation, at_step: int, notices: Sequence[str] = ()) -> None:
         if operation.kind is OperationKind.ROLLBACK:
@@ -282,9 +354,19 @@ class StatusRecorder:
         self._journal.has_new_event.set()
 
     def waiting(self, reason: str) -> None:
+        """For its output."""
         if (self._status.state, self._status.reason) != (JobState.QUEUED, reason):
-            self.update(state=JobState.QUEUED, reason=reason)
-            self._event("waiting", reason)
+            self._wait(reason, Because.STORAGE)
+
+    def lacks_devices(self, reason: str) -> None:
+        if not (self._lacks_devices and self._status.state is JobState.QUEUED):
+            self._wait(reason, Because.SCHEDULER)
+
+    def _wait(self, reason: str, because: Because) -> None:
+        has_stopped, self._lacks_devices = self._status.state is not JobState.QUEUED, because is Because.SCHEDULER
+        self._waits_since = self._waits_since or self._clock.time()
+        self.update(state=JobState.QUEUED, reason=reason)
+        self._event("waiting", reason, because=because, unasked=has_stopped)
 
     def quarantined(self, culprit: Strike, fault: Diagnosis, strikes: int) -> None:
         message = quarantine_message(culprit, fault, strikes)
@@ -294,18 +376,21 @@ class StatusRecorder:
     def unfit_node(self, node_id: str, problem: str) -> None:
         self._event("node_unfit", f"Node {node_id[:8]} is left out: {problem}", node_id=node_id)
 
-    def ended(self, state: JobState, reason: str | None, saved_step: int | None) -> None:
+    def ended(self, state: JobState, reason: str | None, saved_step: int | None, stop: Stop | None) -> None:
         """Records the job's end. `saved_step` is None if the output cannot be read."""
         saved = f"Step {saved_step} is saved." if saved_step else "No step is saved."
         has_model = isinstance(self._run.config, RunConfig)
         saved = saved if saved_step or has_model else "Everstep holds none of its state."
         saved = "Its output cannot be read." if saved_step is None else saved
-        messages = {
-            JobState.SUCCEEDED: f"The model is in {self._output.model}." if has_model else "Its code has ended.",
-            JobState.SUSPENDED: f"Stopped. {saved}",
-            JobState.CANCELLED: f"Cancelled. {saved}",
-        }
-        self._event(state.value, reason or messages[state])
+        if stop:
+            kind = "waiting" if stop.requeues and state is JobState.SUSPENDED else state.value
+            is_unasked = not stop.user and state is JobState.SUSPENDED and self._status.state is not JobState.QUEUED
+            message = f"{stop.message} {reason or saved}".lstrip()
+            self._event(kind, message, because=stop.because, user=stop.user, unasked=is_unasked)
+        elif state is JobState.SUCCEEDED:
+            self._event(state.value, f"The model is in {self._output.model}." if has_model else "Its code has ended.")
+        else:
+            self._event(state.value, reason or f"{'Stopped' if state is JobState.SUSPENDED else 'Cancelled'}. {saved}")
         if self._trackers:
             self._trackers.close()
         self._journal.close()

@@ -1,6 +1,6 @@
 """What users want of a job, where it stands, and why a well-formed request may be refused."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -52,6 +52,42 @@ class DesiredState(StrEnum):
     CANCEL = "cancel"
 
 
+class Because(StrEnum):
+    """What has caused a change of a job's state, or another start of its trainers."""
+
+    USER = "user"
+    SERVICE = "service"
+    UPGRADE = "upgrade"
+    SCHEDULER = "scheduler"
+    CLOSED_NODE = "closed_node"
+    FAULT = "fault"
+    WAIT = "wait"
+    STORAGE = "storage"
+    UPDATE = "update"
+    ROLLBACK = "rollback"
+    MILESTONE = "milestone"
+    PACE = "pace"
+    SPIKE = "spike"
+    SCRIPT = "script"
+
+
+@dataclass(frozen=True)
+class Stop:
+    """Who or what has a job stop."""
+
+    because: Because
+    message: str = ""
+    user: str | None = None
+    back_to: JobState | None = None  # the state in which an operation found it. `message` is then its reason
+
+    @property
+    def requeues(self) -> bool:
+        return self.because in (Because.SCHEDULER, Because.UPDATE, Because.ROLLBACK, Because.UPGRADE)
+
+
+BY_THE_SERVICE = Stop(Because.SERVICE, "The service was stopped or upgraded.")
+
+
 class OperationKind(StrEnum):
     UPDATE = "update"
     ROLLBACK = "rollback"
@@ -71,7 +107,7 @@ class Operation:
     skip: tuple[tuple[int, int], ...] = ()
     unskip: tuple[tuple[int, int], ...] = ()  # skipped batches that lie ahead, and are to be trained after all
     steps: int = 0  # to profile
-    revives: bool = False  # a job that had failed or been cancelled, and that must not train if this is refused
+    revives: bool = False  # a job that had ended, and that must not train if this is refused
 
     @property
     def needs_a_stop(self) -> bool:
@@ -103,7 +139,12 @@ class JobStatus:
     workers: tuple[Worker, ...] = ()
     spares: tuple[str, ...] = ()  # the nodes that are warm
     standbys: int = 0  # the standby trainers that are ready
+    held_devices: int = 0  # that are reserved for it, which some may be while it waits
     loss: float | None = None
+    grad_norm: float | None = None
+    lr: float | None = None
+    eval_loss: float | None = None  # the last
+    tokens_trained: int | None = None
     tokens_per_second: float | None = None
     step_seconds: float | None = None
     useful_seconds: float = 0  # spent on steps that were not made before
@@ -114,6 +155,9 @@ class JobStatus:
     time_spent: TimeParts = TimeParts()  # likewise, over all steps
     log_bytes: int = 0  # that its trainers have printed, and that were stored
     script: ScriptHistory = _NEVER_STARTED  # of a job that has a `command`
+
+    def rolled_back_to(self, step: int) -> "JobStatus":
+        return replace(self, step=step, loss=None, grad_norm=None, lr=None, eval_loss=None, tokens_trained=None)
 
     @property
     def goodput(self) -> float | None:

@@ -10,7 +10,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from everstep.service.domain.events import Cause
-from everstep.service.domain.job_state import JobState, JobStatus
+from everstep.service.domain.job_state import Because, JobState, JobStatus
 
 HIDDEN = "[hidden]"
 _COMMANDS = ("command", "resume_command")
@@ -20,6 +20,7 @@ _PUBLIC_FIELDS = {
     *("cause", "rank", "node_id", "device", "after", "lifted", "source", "seconds", "steps_lost"),
     *("batch", "figure", "value", "usual", "action", "blames", "loss", "perplexity", "tokens", "sets"),
     *("at_step", "set", "skip", "unskip", "from_step", "abandoned", "scores"),
+    *("because", "unasked", "from_devices", "checkpoint_step"),
 }
 _PUBLIC_EVIDENCE = {
     *("exit_status", "ranks", "suspects", "repeats", "nvml", "notice", "lost_nodes", "links", "left_out", "epoch"),
@@ -27,7 +28,7 @@ _PUBLIC_EVIDENCE = {
 }
 _KINDS_IN_OWN_WORDS = {
     *("checkpoint", "saved", "pinned", "unpinned", "profiled", "evaluation", "updated", "rolled_back", "skipped"),
-    "scores",
+    *("scores", "moved", "restarted", "leaving", "resumed"),
     *("recovered", "resized", "unprotected", "staged_copies", "drill", "taken_over", "succeeded", "cancelled"),
 }
 _CAUSES_THAT_QUOTE_ERRORS = {Cause.USER_ERROR, Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.NETWORK}
@@ -39,6 +40,12 @@ _SUMMARIES = {
     "failed": "The job failed.",
     "suspended": "The job was suspended.",
     "refused": "What {user} asked for was refused.",
+}
+_SUSPENSIONS: dict[object, str] = {
+    Because.USER: "{user} suspended the job.",
+    Because.SERVICE: "The job was suspended, as its service was stopped.",
+    Because.SPIKE: "The job has suspended itself after a spike.",
+    Because.SCRIPT: "The job has suspended itself, as its state cannot follow a resize.",
 }
 
 
@@ -88,6 +95,8 @@ def _public_message(event: Mapping[str, Any]) -> str:
     kind, evidence, message = event["kind"], event.get("evidence", {}), str(event.get("message", ""))
     if kind in ("waiting", "yielding", "quarantined", "no_standby"):
         return before_details(message)
+    if kind == "suspended" and (summary := _SUSPENSIONS.get(event.get("because"))):
+        return f"{summary.format(user=event.get('user'))} {_FOR_THE_OWNER}"
     is_plain_end = "error" not in evidence and ("exit_status" in evidence or "epoch" in evidence)
     has_own_cause = kind == "fault" and event.get("cause") not in _CAUSES_THAT_QUOTE_ERRORS
     if kind in _KINDS_IN_OWN_WORDS or has_own_cause or is_plain_end:

@@ -98,11 +98,16 @@ def _find_bad_gpu(signals: Signals) -> Diagnosis | None:
 def _find_lost_node(signals: Signals) -> Diagnosis | None:
     if not signals.lost_nodes:
         return None
-    node_id, how = next(iter(signals.lost_nodes.items()))
-    ranks = [rank for rank, node in enumerate(signals.rank_nodes) if node == node_id]
-    evidence = {"ranks": ranks, "lost_nodes": dict(signals.lost_nodes)}
-    only_rank = ranks[0] if len(ranks) == 1 else None
-    summary, silent_seconds = f"node {node_id[:8]} was lost: {how}", signals.lost_nodes_silent_seconds
+    node_id = next(iter(signals.lost_nodes))
+    return diagnose_lost_node(node_id, signals.lost_nodes, signals.rank_nodes, signals.lost_nodes_silent_seconds)
+
+
+def diagnose_lost_node(
+    node_id: str, lost_nodes: Mapping[str, str], rank_nodes: Sequence[str], silent_seconds: float
+) -> Diagnosis:
+    ranks = [rank for rank, node in enumerate(rank_nodes) if node == node_id]
+    evidence = {"ranks": ranks, "lost_nodes": dict(lost_nodes)}
+    summary, only_rank = f"node {node_id[:8]} was lost: {lost_nodes[node_id]}", ranks[0] if len(ranks) == 1 else None
     return Diagnosis(Cause.NODE_LOST, summary, only_rank, node_id, evidence=evidence, unnoticed_seconds=silent_seconds)
 
 

@@ -103,7 +103,7 @@ class Term:
                 if job.status.state.is_active:
                     self._store.update(job, wish=DesiredState.RUN)
                 else:
-                    self._jobs.resume(job.id)
+                    self._jobs.resume(job.id, by_the_service=True)
             except EverstepError as error:
                 self._store.update(job, wish=DesiredState.SUSPEND)
                 _log.warning("Job %s was not resumed: %s", job.id, error)

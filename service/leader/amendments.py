@@ -12,13 +12,14 @@ from pathlib import Path
 from typing import Any
 
 from everstep.service.domain.events import ROLLED_BACK, UPDATED, Entry, service_event
-from everstep.service.domain.job_state import DesiredState, Operation, OperationKind
+from everstep.service.domain.job_state import DesiredState, JobState, Operation, OperationKind
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import (
     abandon_in_earlier_jobs,
     exported_checkpoint,
     run_columns,
 )
+from everstep.service.operations.steering import check_rollback_target
 from everstep.service.runs import operation_events
 from everstep.service.runs.resolving import Resolved, record_run, resolve
 from everstep.service.runs.skips import taking_back_skips
@@ -27,8 +28,8 @@ from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.updates import OF_THE_QUEUE, with_settings
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.histories import POINTS_OF_A_BRANCH
-from everstep.service.store.store import Change, Job, Store
-from everstep.workers.contract.errors import DamagedStateError, EverstepError, InputError
+from everstep.service.store.store import Change, Job, Store, wish_columns
+from everstep.workers.contract.errors import EverstepError, InputError
 from everstep.workers.data.parts import Tokenising
 from everstep.workers.records.run_record import LastOperation, read_record, require_record
 from everstep.workers.state import pins
@@ -91,8 +92,7 @@ def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool
         if Generations(output).has_rollback(operation.id):  # what is begun must be finished
             raise
         entries = _logged(output, operation, _refusal(job, operation, error))
-        ends_again = {"wish": DesiredState.CANCEL} if operation.revives and len(job.acts) == 1 else {}
-        store.change(job, lambda _: Change(None, entries, ends_again))
+        store.change(job, lambda now: Change(None, entries, _after_refusal(now, operation)))
         pins.let_go(output, operation.id)
         return False
     store.confirm_lead()
@@ -102,14 +102,10 @@ def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool
     return True
 
 
-def check_whole(output: Output, step: int) -> None:
-    """Before all later checkpoints are given up for it."""
-    checkpoint = find_checkpoint(output, step, "to_step")
-    try:
-        CheckpointFiles(output, checkpoint).check()
-    except DamagedStateError as error:
-        others = ", ".join(str(found.step) for found in list_checkpoints(output) if found != checkpoint)
-        raise InputError(f"the checkpoint of step {step} is damaged: {error}. Use {others or 'step 0'}.") from None
+def _after_refusal(job: Job, operation: Operation) -> dict[str, Any]:
+    """A job that had ended must not train on. Its driver puts it back as it was."""
+    was_revived = operation.revives or (job.stop and job.stop.back_to)
+    return {"wish": DesiredState.CANCEL} if was_revived and len(job.acts) == 1 and job.wish is DesiredState.RUN else {}
 
 
 def record_notices(store: Store, job: Job, output: Output, notices: Sequence[str]) -> None:
@@ -143,7 +139,7 @@ def _resolved(store: Store, amendment: Planned, output: Output, how: Tokenising,
     resolved = resolve(amendment.spec, store.cluster.view().nodes, how, made=amendment.made)
     resolved = taking_back_skips(resolved, amendment.unskip, amendment.made)
     if goes_back and amendment.made:
-        check_whole(output, amendment.made)
+        check_rollback_target(output, find_checkpoint(output, amendment.made, "to_step"), CheckpointFiles.check)
     return resolved
 
 
@@ -186,8 +182,11 @@ def _carry_out(
 
     def decide(now: Job) -> Change:
         plain = spec_to_store(now, spec.plain(), [operation])
-        status = dataclasses.replace(now.status, step=back_to, loss=None) if goes_back else None
-        return Change(status, logged, {"spec": plain, **columns})
+        stop = now.stop
+        if stop and stop.back_to:  # a suspended job's reason is outdated, and one that had ended trains on
+            stop = dataclasses.replace(stop, message="") if stop.back_to is JobState.SUSPENDED else None
+        status = now.status.rolled_back_to(back_to) if goes_back else None
+        return Change(status, logged, {"spec": plain, **columns, **wish_columns(now.wish, stop)})
 
     store.change(job, decide)
 

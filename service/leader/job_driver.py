@@ -10,13 +10,13 @@ from everstep.service.cluster import actors
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.controller.actor import ControllerHandle, ControllerLostError
 from everstep.service.controller.messages import Directives
-from everstep.service.domain.events import Entry, change_the_run, service_event
-from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
+from everstep.service.domain.events import Entry, EntryKind, change_the_run, service_event
+from everstep.service.domain.job_state import Because, DesiredState, JobState, JobStatus, OperationKind, Stop
 from everstep.service.leader.amendments import spec_to_store
 from everstep.service.leader.next_controller import JournalRecovery, controller_settings, discard_journal
 from everstep.service.leader.preparation import Preparation
 from everstep.service.operations.drills import pardoned
-from everstep.service.operations.jobs import Jobs
+from everstep.service.operations.jobs import Jobs, resumed_by_the_service
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.runs.demand import demand_of, own_code_demand
@@ -24,7 +24,7 @@ from everstep.service.runs.run_inputs import have_changed
 from everstep.service.scheduler.allocation import Claim, Devices, Grant, Standing, shares_of
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.node_history import strikes_for_job
-from everstep.service.store.store import Change, Job
+from everstep.service.store.store import Change, Job, wish_columns
 from everstep.service.store.transactions import DeposedError
 from everstep.workers.contract.config import AnyConfig, CodeConfig, RunConfig
 from everstep.workers.contract.errors import EverstepError, InputError
@@ -56,6 +56,7 @@ class JobDriver:
         self._failure: str | None = None  # for which a last controller is saving the job
         self._yields: str | None = None  # to whom, and why
         self._standing = Standing()
+        self._held_devices = job.status.held_devices
         self.has_ended = False
 
     def close(self) -> None:
@@ -74,9 +75,7 @@ class JobDriver:
             self._config = None
             self._prepare_anew(job)
         if not job.has_controller and job.wish is not DesiredState.RUN and not _owes_an_operation(job):
-            self._end_without_controller(
-                job, JobState.CANCELLED if job.wish is DesiredState.CANCEL else JobState.SUSPENDED, None
-            )
+            self._end_as_asked(job)
             return None
         self._config = self._config or self._prepared(job)
         if self._config is None or (job.must_stop_for_an_operation and not job.has_controller):
@@ -109,20 +108,23 @@ class JobDriver:
                     grant, nodes=shares_of(grant.nodes, may_use), spares=shares_of(grant.spares, may_use)
                 )
         held, now = reservations.hold(job.id, grant.devices | may_use, nodes), time.monotonic()
+        self._held_devices = len(reservations.holdings_of(job.id))
         if claim.demand.is_deviceless:  # Ray has nothing to reserve for it
             held = {node.id for node in grant.nodes}
         recent = {node_id: at for node_id, at in self._reserved_at.items() if now - at < _SWAP_SECONDS}
         reserved = self._reserved_at = recent | dict.fromkeys(held, now)
         granted, spares = (tuple(node for node in part if node.id in reserved) for part in (grant.nodes, grant.spares))
-        desired, pause_reason = self._desired_state(job, grant), self._yields or "The service was stopped or upgraded."
+        desired, stop = self._desired_state(job, grant)
         strikes = strikes_for_job(self._store.node_history.strikes(), job.id, granted + spares)
         directives = Directives(
-            desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, pause_reason, strikes
+            desired, claim.demand, granted, preempted, spares, self._store.term, job.acts, stop, strikes
         )
         directives = dataclasses.replace(
             directives,
             needed_steps=self._store.needed_steps(job),
             scores=job.unlogged_scores,
+            shortage=grant.shortage,
+            eviction=grant.eviction,
             amendment=self._preparation.live.offer,
         )
         if self._journal_recovery:
@@ -179,7 +181,7 @@ class JobDriver:
             is_explained = isinstance(error, EverstepError | OSError)
             problem = str(error) if is_explained else f"The job could not be prepared:\n{traceback.format_exc()}"
             if job.wish is DesiredState.CANCEL:
-                self._end_without_controller(job, JobState.CANCELLED, None)
+                self._end_as_asked(job)
             elif job.has_controller:  # it trains on, and its output may come back
                 self._wait(job, f"The service cannot read its output: {problem}")
                 self._prepare_again(job)
@@ -190,7 +192,7 @@ class JobDriver:
                 self._wait(job, f"It waits for a store that does not answer: {problem}")
                 self._prepare_again(job)
             else:
-                self._end_without_controller(job, JobState.FAILED, problem)
+                self._fail(job, problem)
         else:
             self._store.update(job, total_steps=config.train.steps if isinstance(config, RunConfig) else None)
             return config
@@ -222,17 +224,24 @@ class JobDriver:
         self._preparation, self._prepared_at = Preparation(self._jobs, job), time.monotonic()
         self._has_waited, self._inputs_changed = False, None
 
-    def _desired_state(self, job: Job, grant: Grant) -> DesiredState:
+    def _desired_state(self, job: Job, grant: Grant) -> tuple[DesiredState, Stop | None]:
         if job.wish is not DesiredState.RUN or not job.has_controller:
-            return job.wish
+            return job.wish, job.stop
         if grant.must_yield and not self._yields:
             self._store.update(job, entries=service_event("yielding", job.status.step, grant.must_yield))
             self._yields = grant.must_yield
-        return DesiredState.PAUSE if self._yields or job.must_stop_for_an_operation else DesiredState.RUN
+        if self._yields:
+            return DesiredState.PAUSE, Stop(Because.SCHEDULER, self._yields)
+        if job.must_stop_for_an_operation:
+            user, kind = next((one.user, one.kind) for one in job.acts if one.needs_a_stop)
+            return DesiredState.PAUSE, Stop(Because(kind), f"It stops for {user}'s {kind}.", user)
+        return DesiredState.RUN, None
 
     def _wait(self, job: Job, reason: str) -> None:
-        if job.status.reason != reason:
-            self._store.change(job, lambda now: Change(dataclasses.replace(now.status, reason=reason)))
+        if (job.status.reason, job.status.held_devices) != (reason, held := self._held_devices):
+            self._store.change(
+                job, lambda now: Change(dataclasses.replace(now.status, reason=reason, held_devices=held))
+            )
 
     def _start_controller(
         self, job: Job, directives: Directives, how_lost: str | None = None, inherited: Devices = frozenset()
@@ -244,7 +253,7 @@ class JobDriver:
             secrets = self._jobs.vault.values(job.owner, job.spec.secrets)
         except InputError as error:
             if not replaces_lost:
-                self._end_without_controller(job, JobState.FAILED, str(error))
+                self._fail(job, str(error))
                 return
             self._failure = self._failure or str(error)
         settings = controller_settings(
@@ -270,16 +279,19 @@ class JobDriver:
         entries = self._taken_in(
             job, [entry for entry in report.entries if entry.number > job.journal_cursor], report.record
         )
-        if report.status.state.is_active:
-            self._store.update(job, report.status, entries)
+        status = dataclasses.replace(report.status, held_devices=self._held_devices)
+        if status.state.is_active:
+            self._store.update(job, status, entries)
             if report.crash:
                 raise ControllerLostError(report.crash)
-        elif report.status.state is JobState.SUSPENDED and job.wish is DesiredState.RUN and not report.suspends_itself:
-            queued = dataclasses.replace(report.status, state=JobState.QUEUED, reason=self._yields)
+        elif status.state is JobState.SUSPENDED and job.wish is DesiredState.RUN and not report.suspends_itself:
+            if _last_change(job, entries) == JobState.SUSPENDED:  # by a service that did not live to store that
+                entries += resumed_by_the_service(job)
+            queued = dataclasses.replace(status, state=JobState.QUEUED, reason=self._yields)
             self._store.update(job, queued, entries, has_controller=False)
             self._clear_away(job)
         else:
-            self._end(job, report.status, entries, report.suspends_itself)
+            self._end(job, status, entries, report.suspends_itself)
 
     def _taken_in(self, job: Job, entries: Sequence[Entry], record: RunRecord | None) -> list[Entry]:
         """A controller's entries, as they are to be stored. What it has changed in the run joins the job's spec."""
@@ -299,7 +311,7 @@ class JobDriver:
     def _replace_controller(self, job: Job, directives: Directives, recovery: JournalRecovery, held: Devices) -> None:
         if not recovery.entries.done():
             if job.wish is DesiredState.CANCEL:
-                self._end_without_controller(job, JobState.CANCELLED, None)
+                self._end_as_asked(job)
             return
         entries = self._taken_in(job, recovery.entries.result(), recovery.record)
         # What those generations made is this job's own, even if no controller lives to tell of them.
@@ -309,9 +321,7 @@ class JobDriver:
         self._journal_recovery = None
         self._lost_at_steps.append(job.status.step)
         if self._failure:
-            self._end_without_controller(
-                job, JobState.FAILED, f"{self._failure}\nThe steps since its last checkpoint are lost."
-            )
+            self._fail(job, f"{self._failure}\nThe steps since its last checkpoint are lost.")
             return
         if self._lost_at_steps.count(job.status.step) >= _MAX_CONTROLLERS_WITHOUT_PROGRESS:
             self._failure = f"Its controller was lost again and again, the last time: {recovery.how_lost}"
@@ -319,15 +329,29 @@ class JobDriver:
         self._start_controller(now, dataclasses.replace(directives, operations=now.acts), recovery.how_lost, held)
         discard_journal(job)
 
-    def _end_without_controller(self, job: Job, state: JobState, reason: str | None) -> None:
-        entries = service_event(state, job.status.step, reason or f"The job was {state}.")
-        self._end(job, dataclasses.replace(job.status, state=state, reason=reason, workers=()), entries)
+    def _fail(self, job: Job, reason: str) -> None:
+        """Ends a job that has no controller, as does the next."""
+        entries = service_event(JobState.FAILED, job.status.step, reason)
+        self._end(job, dataclasses.replace(job.status, state=JobState.FAILED, reason=reason), entries)
+
+    def _end_as_asked(self, job: Job) -> None:
+        if job.stop and job.stop.back_to:  # the operation's own event tells of this
+            self._end(job, dataclasses.replace(job.status, state=job.stop.back_to, reason=job.stop.message or None), [])
+            return
+        state = JobState.CANCELLED if job.wish is DesiredState.CANCEL else JobState.SUSPENDED
+        entries = _stop_event(job, state) if state is JobState.CANCELLED else []
+        self._end(job, dataclasses.replace(job.status, state=state, reason=None), entries)
 
     def _end(self, job: Job, status: JobStatus, entries: Sequence[Entry], suspends_itself: bool = False) -> None:
+        status = dataclasses.replace(status, workers=(), held_devices=0)
+
         def decide(now: Job) -> Change:
             columns: dict[str, object] = {"has_controller": False}
+            back_to = now.stop.back_to if now.stop else None
             if suspends_itself and now.wish is not DesiredState.CANCEL:
                 columns["wish"] = DesiredState.SUSPEND
+            elif back_to in (JobState.FAILED, JobState.SUCCEEDED):
+                columns |= wish_columns(DesiredState.RUN)
             is_cancelled_since = status.state is JobState.SUSPENDED and now.wish is DesiredState.CANCEL
             has_new_operation = _owes_an_operation(now) and (job.has_controller or now.acts != job.acts)
             if is_cancelled_since or has_new_operation:
@@ -336,7 +360,11 @@ class JobDriver:
             for operation in (one for one in now.acts if one.id not in answered):
                 message = f"The job stopped before {operation.user}'s {operation.kind}."
                 refusals += service_event("refused", status.step, message, act=operation.id, user=operation.user)
-            return Change(status, [*entries, *refusals], columns)
+            # Its controller may have stopped for another cause, and a job is told only once that it is suspended.
+            is_untold = status.state is JobState.SUSPENDED and status.state not in (back_to, _last_change(now, entries))
+            return Change(
+                status, [*entries, *(_stop_event(now, status.state) if is_untold else ()), *refusals], columns
+            )
 
         self.close()
         self._store.change(job, decide)
@@ -353,6 +381,16 @@ class JobDriver:
         if job.epoch:
             self._store.confirm_lead()
             actors.end_actors(name for name in actors.all_names() if actors.job_of(name) == job.id)
+
+
+def _last_change(job: Job, entries: Sequence[Entry]) -> str:
+    return job.tally.counting(entry.record for entry in entries if entry.kind is EntryKind.EVENT).change.kind
+
+
+def _stop_event(job: Job, state: JobState) -> list[Entry]:
+    if job.stop is None:  # an earlier release was asked
+        return service_event(state, job.status.step, f"The job was {state}.")
+    return service_event(state, job.status.step, job.stop.message, because=job.stop.because, user=job.stop.user)
 
 
 def _owes_an_operation(job: Job) -> bool:

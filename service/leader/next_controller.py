@@ -60,6 +60,8 @@ def controller_settings(
         withheld_logins=owner.withheld_logins,
         resume_command=job.spec.restart_command,
         request=f"{job.id} {job.queued_at}",
+        inherited_workers=job.status.workers,
+        totals=job.tally,
         has_run=(job.started_at or 0) >= job.queued_at,
     )
 

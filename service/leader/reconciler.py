@@ -23,7 +23,8 @@ from everstep.service.planner.hardware import Node
 from everstep.service.scheduler.allocation import Claim, Devices, allocate
 from everstep.service.scheduler.autoscaling import wanted_devices
 from everstep.service.scheduler.claims import Shares, aged_usage
-from everstep.service.scheduler.restrictions import Bar, Restriction, barred, usable
+from everstep.service.scheduler.closures import UNCHECKED
+from everstep.service.scheduler.restrictions import Bar, Restriction, barred
 from everstep.service.store.cluster_records import ClusterView, Holding
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.store import Job, Store
@@ -125,9 +126,8 @@ class Reconciler:
         if claims:
             others = self._other_work.devices(nodes, reservations)
             holdings = {job_id: devices - others for job_id, devices in reservations.holdings.items()}
-            # To the scheduler, a cordoned device is taken: only a job that has it may keep it.
-            holdings["no job's to take"] = others | barred(nodes, restrictions, Bar.CORDONED) | self._watchers.unread
-            grants = allocate(list(claims.values()), usable(nodes, restrictions), holdings, shares, time.time())
+            holdings |= {"other Ray work": others, UNCHECKED: self._watchers.unread}
+            grants = allocate(list(claims.values()), nodes, holdings, shares, time.time(), restrictions)
         by_id = {node.id: node for node in nodes}
         for job in (job for job in active if job.id in claims):
             self._store.confirm_lead()

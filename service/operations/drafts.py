@@ -1,6 +1,7 @@
 """Makes the spec of a new job from that of another, so that the user who asks can submit it as it stands."""
 
 import itertools
+import json
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +11,18 @@ from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.spec.changes import with_change
+from everstep.service.spec.schema import JobSpec
 from everstep.service.store.store import Job
+from everstep.workers.state import pins
 from everstep.workers.storage.output import Output
 
 _MOST_NAME_CHARACTERS = 100
 
 
-def draft_of(jobs: Jobs, job: Job, caller: User, is_fork: bool, step: int | None) -> dict[str, Any]:
-    plain, ending = (_fork_of(jobs, job, step) if is_fork else job.spec.plain()), "copy"
+def draft_of(
+    jobs: Jobs, job: Job, caller: User, is_fork: bool, step: int | None, generation: int | None = None
+) -> dict[str, Any]:
+    plain, ending = (_fork_of(jobs, job, step, generation) if is_fork else job.spec.plain()), "copy"
     if is_fork:
         ending = f"fork-{plain['fork_from']['step']}"
     if not caller.sees_all_of(job.owner):
@@ -37,14 +42,19 @@ def parent_of(jobs: Jobs, job: Job) -> Job:
     return earlier[-1]
 
 
-def _fork_of(jobs: Jobs, job: Job, step: int | None) -> dict[str, Any]:
-    spec, own = job.spec, OwnResults(jobs.store, job, Output(str(job.spec.output)))
-    if spec.brings_code or not own.checkpoints():
+def _fork_of(jobs: Jobs, job: Job, step: int | None, generation: int | None) -> dict[str, Any]:
+    spec, output = job.spec, Output(str(job.spec.output))
+    own = OwnResults(jobs.store, job, output)
+    abandoned = next((one for one in own.abandoned_pins() if (one.step, one.generation) == (step, generation)), None)
+    if spec.brings_code or not (abandoned or own.checkpoints()):
         raise WrongStateError(f"job {job.id} has no checkpoint of a model to fork from.")
-    step = own.checkpoint(step, "step").step
+    if abandoned and (copy := pins.record_at_pin(output, abandoned)):  # as the run was before its rollback
+        spec = JobSpec.model_validate(json.loads(copy)["spec"] | {"output": spec.output})
+    step = (abandoned or own.checkpoint(step, "step")).step
     if job.total_steps and step >= job.total_steps:  # the fork would have nothing to train
         spec = with_change(spec, step + 1, {"train.steps": 2 * step}, Path.cwd())
-    return spec.plain() | {"wait_for": [], "fork_from": {"output": spec.output, "step": step}}
+    origin = {"output": spec.output, "step": step} | ({"generation": generation} if abandoned else {})
+    return spec.plain() | {"wait_for": [], "fork_from": origin}
 
 
 def _free_place(jobs: Jobs, job: Job, caller: User, ending: str) -> tuple[str, str]:

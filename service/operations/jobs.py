@@ -1,31 +1,45 @@
 """What users may do to jobs. It changes only the database; the leader's reconciler makes it so."""
 
 import dataclasses
+import secrets
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
 from everstep.service.access.permits import check_milestone_permit, check_output, check_permit, check_read_files
 from everstep.service.access.vault import Vault, check_secret_names
-from everstep.service.domain.events import Entry, service_event
-from everstep.service.domain.job_state import DesiredState, JobState, NotFoundError, WrongStateError
+from everstep.service.domain.events import UPDATED, Entry, service_event
+from everstep.service.domain.job_state import (
+    BY_THE_SERVICE,
+    Because,
+    DesiredState,
+    JobState,
+    NotFoundError,
+    Operation,
+    OperationKind,
+    Stop,
+    WrongStateError,
+)
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.operations.waiting import awaited_jobs
+from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.recovery.policy import ADD_RESUME_COMMAND
 from everstep.service.runs.inputs import read_locations
+from everstep.service.runs.operation_events import of_update
 from everstep.service.runs.validation import Validated, validate, validate_new
 from everstep.service.runs.waits import input_within
+from everstep.service.scheduler.forecast import why_it_can_never_run
 from everstep.service.spec.loading import parse_spec
 from everstep.service.spec.schema import JobSpec
-from everstep.service.spec.updates import OF_THE_QUEUE
+from everstep.service.spec.updates import OF_THE_QUEUE, with_settings
 from everstep.service.store.cluster_records import ClusterView
-from everstep.service.store.store import Change, Job, Store, TakenError
+from everstep.service.store.store import Change, Job, Store, TakenError, wish_columns
 from everstep.service.store.tables import digest
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.hub_access import token_of, using_token
@@ -132,23 +146,32 @@ class Jobs:
         return job
 
     def cancel(self, job_id: str, caller: User = ADMIN) -> Job:
+        stop = Stop(Because.USER, f"{caller.name} cancelled the job.", caller.name)
+
         def decide(job: Job) -> Change:
             if job.status.state is not JobState.SUSPENDED:
-                return _stopping(job, DesiredState.CANCEL, JobState.CANCELLED)
-            entries = service_event("cancelled", job.status.step, "Cancelled while it was suspended.")
+                return _stopping(job, DesiredState.CANCEL, JobState.CANCELLED, stop)
+            entries = service_event("cancelled", job.status.step, stop.message, because=stop.because, user=stop.user)
             status = dataclasses.replace(job.status, state=JobState.CANCELLED, reason=None)
-            return Change(status, entries, {"wish": DesiredState.CANCEL})
+            return Change(status, entries, wish_columns(DesiredState.CANCEL, stop))
 
         self.store.change(self.get_own(job_id, caller), decide)
         return self._changed(job_id)
 
-    def suspend(self, job_id: str, desired: DesiredState = DesiredState.SUSPEND, caller: User = ADMIN) -> Job:
-        self.store.change(self.get_own(job_id, caller), lambda job: _stopping(job, desired, JobState.SUSPENDED))
+    def suspend(
+        self, job_id: str, desired: DesiredState = DesiredState.SUSPEND, caller: User = ADMIN, why: str | None = None
+    ) -> Job:
+        """With `why`, no user has asked for it."""
+        stop = (
+            Stop(Because.SERVICE, why) if why else Stop(Because.USER, f"{caller.name} suspended the job.", caller.name)
+        )
+        stop = BY_THE_SERVICE if desired is DesiredState.PAUSE else stop
+        self.store.change(self.get_own(job_id, caller), lambda job: _stopping(job, desired, JobState.SUSPENDED, stop))
         return self._changed(job_id)
 
-    def resume(self, job_id: str, caller: User = ADMIN) -> Job:
+    def resume(self, job_id: str, caller: User = ADMIN, by_the_service: bool = False) -> Job:
         def decide(job: Job) -> Change:
-            if job.status.state.is_active and job.wish is DesiredState.RUN:
+            if _is_to_run(job):
                 return Change()
             if job.status.state is not JobState.SUSPENDED:
                 raise WrongStateError(
@@ -157,13 +180,20 @@ class Jobs:
                 )
             place_in_queue = job.queued_at if job.wish is DesiredState.PAUSE else time.time()
             queued = dataclasses.replace(job.status, state=JobState.QUEUED, reason=None)
-            return Change(queued, columns={"wish": DesiredState.RUN, "queued_at": place_in_queue})
+            message = f"{caller.name} resumed the job."
+            entries = service_event("resumed", job.status.step, message, because=Because.USER, user=caller.name)
+            entries = resumed_by_the_service(job) if by_the_service else entries
+            return Change(queued, entries, wish_columns(DesiredState.RUN) | {"queued_at": place_in_queue})
 
         job = self.get_own(job_id, caller)
         if job.status.state is JobState.SUSPENDED and job.wish is not DesiredState.PAUSE:  # which no user had stopped
-            self.require_output(job)
-            self.check(job.spec, self.owner_of(job), nodes=(), has_begun=not job.is_waiting)
-            self._check_output_is_free(job.spec)
+            try:
+                self.require_output(job)
+                self.check(job.spec, self.owner_of(job), nodes=(), has_begun=not job.is_waiting)
+                self._check_output_is_free(job.spec)
+            except (InputError, WrongStateError):
+                if not _is_to_run(self.get(job_id)):  # or another request has just resumed it, and it is in its own way
+                    raise
         try:
             self.store.change(job, decide)
         except TakenError:
@@ -171,12 +201,12 @@ class Jobs:
         return self._changed(job_id)
 
     def resize(self, job_id: str, devices: Any, caller: User = ADMIN) -> Job:
-        plain = (job := self.get_own(job_id, caller)).spec.plain()
-        plain["resources"]["devices"] = devices
-        return self.requeue(job, parse_spec(plain, Path.cwd()))
+        self.requeue(self.get_own(job_id, caller), {"resources.devices": devices}, caller)
+        return self.get(job_id)
 
-    def requeue(self, job: Job, spec: JobSpec, entries: Sequence[Entry] = ()) -> Job:
-        """Gives the job the priority and the resources of that spec."""
+    def requeue(self, job: Job, settings: Mapping[str, Any], caller: User) -> Job:
+        """Sets the job's priority or resources. The last of the result's `acts` is the operation, which is done."""
+        spec = with_settings(job.spec, 1, settings, Path.cwd())
         is_resized = spec.resources != job.spec.resources
         if job.wish is DesiredState.CANCEL or not (job.status.state.is_active or job.is_suspended):
             raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be resized or given a priority.")
@@ -186,10 +216,21 @@ class Jobs:
                 f"job {job.id} cannot be resized, as its command would start again from its beginning. "
                 + ADD_RESUME_COMMAND
             )
-        self.check(spec, self.owner_of(job), has_begun=not job.is_waiting)
+        self.check_can_run(job, spec, self.check(spec, self.owner_of(job), has_begun=not job.is_waiting).demand)
+        operation = Operation(secrets.token_hex(6), OperationKind.UPDATE, caller.name, settings=dict(settings))
+        message, details = of_update(operation, job.status.step + 1)
+        entries = service_event(UPDATED, job.status.step, message, **details)
         given = {field: spec.plain()[field] for field in OF_THE_QUEUE}
         self.store.change(job, lambda now: Change(None, entries, {"spec": now.plain_spec | given}))
-        return self._changed(job.id)
+        changed = self._changed(job.id)
+        return dataclasses.replace(changed, acts=(*changed.acts, operation))
+
+    def check_can_run(self, job: Job, spec: JobSpec, demand: Demand) -> None:
+        """Refuses to change a job so that it would wait for ever. `demand` is that of the new spec."""
+        before, after = ((one.resources, one.parallel, one.train.micro_batch_size) for one in (job.spec, spec))
+        groups = self.settings.worker_groups
+        if before != after and (why := why_it_can_never_run(demand, self.owner_of(job), self.nodes, groups)):
+            raise InputError(f"job {job.id} is left as it is, since it could not train with that change. {why}")
 
     def check_no_job_is_active_in(self, spec: JobSpec) -> None:
         if self.store.job_active_in(str(spec.output)):
@@ -234,12 +275,21 @@ def _outputs_that_would_clash(output: str) -> set[str]:
     return {output, *around, *map(str, written)}
 
 
-def _stopping(job: Job, desired: DesiredState, outcome: JobState) -> Change:
+def resumed_by_the_service(job: Job) -> list[Entry]:
+    return service_event("resumed", job.status.step, "The service has started again.", because=Because.SERVICE)
+
+
+def _is_to_run(job: Job) -> bool:
+    return job.status.state.is_active and job.wish is DesiredState.RUN
+
+
+def _stopping(job: Job, desired: DesiredState, outcome: JobState, stop: Stop) -> Change:
     if job.status.state is outcome:  # a paused job must still be told, or the next service resumes it
-        return Change(columns={"wish": desired} if job.wish is DesiredState.PAUSE else {})
+        wish = wish_columns(desired, stop) if job.wish is DesiredState.PAUSE else {}
+        return Change(columns=wish | ({"stopped_at": None} if stop.user else {}))  # which ends its alert
     if not job.status.state.is_active or (job.wish is DesiredState.CANCEL and desired is not DesiredState.CANCEL):
         raise WrongStateError(f"job {job.id} is {_standing(job)}, so it cannot be {outcome}.")
-    return Change(columns={"wish": desired})
+    return Change(columns=wish_columns(desired, stop))
 
 
 def _standing(job: Job) -> str:

@@ -21,6 +21,13 @@ class NodeStanding:
     holders: dict[str, str] = field(default_factory=dict)  # the job, by device
     strikes: dict[str, int] = field(default_factory=dict)  # by device, with WHOLE_NODE for the node's own
 
+    @property
+    def state(self) -> str:
+        bars = [one.bar for one in self.restrictions if not one.device]
+        if bars[-1:] == [Bar.DRAINING] and not self.holders:
+            return "drained"
+        return bars[-1].value if bars else "ready"
+
     def state_of(self, device: str) -> str:
         bars = {one.bar for one in self.restrictions if device in one.devices_on(self.node)}
         if Bar.QUARANTINED in bars:
@@ -60,7 +67,9 @@ class NodeControls:
         return self._history.page(self.get(node_id).node, before, limit)
 
     def restrict(self, node_id: str, bar: Bar, user: str) -> NodeStanding:
-        self._cluster.restrict(Restriction(bar, self.get(node_id).node.id), user)
+        node = self.get(node_id).node
+        reason = f"{user} {'drained' if bar is Bar.DRAINING else 'cordoned'} node {node.id[:8]}."
+        self._cluster.restrict(Restriction(bar, node.id, reason=reason), user)
         self._jobs.changed.set()
         return self.get(node_id)
 

@@ -11,6 +11,7 @@ from everstep.service.store.histories import POINTS_OF_A_BRANCH
 from everstep.service.store.store import Job, Store
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.records.run_record import read_any_record, require_config
+from everstep.workers.state import pins
 from everstep.workers.state.checkpoints import choose_checkpoint, list_checkpoints
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
@@ -31,6 +32,9 @@ class OwnResults:
     def checkpoints(self) -> list[CheckpointId]:
         """Oldest first."""
         return [found for found in list_checkpoints(self._output, self._generations) if self._owns(found.generation)]
+
+    def abandoned_pins(self) -> list[CheckpointId]:
+        return [found for found in pins.abandoned(self._output, self._generations) if self._owns(found.generation)]
 
     def checkpoint(self, step: int | None, field: str = "--step") -> CheckpointId:
         """By default the last that the job saved."""

@@ -4,29 +4,32 @@ import contextlib
 import dataclasses
 import secrets
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from everstep.service.domain.events import UPDATED, service_event
+from everstep.service.domain.events import service_event
 from everstep.service.domain.job_state import (
+    Because,
     DesiredState,
     JobState,
     Operation,
     OperationKind,
+    Stop,
     UnavailableError,
     WrongStateError,
 )
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
-from everstep.service.runs.operation_events import of_update
 from everstep.service.runs.skips import check_skips_lie_ahead
+from everstep.service.runs.update_checks import check_course
 from everstep.service.spec.changes import with_skips
 from everstep.service.spec.updates import concern_only_the_queue, split_settings, with_settings
-from everstep.service.store.store import Change, Job, TakenError, acts_column
-from everstep.workers.contract.errors import InputError
+from everstep.service.store.store import Change, Job, TakenError, acts_column, wish_columns
+from everstep.workers.contract.errors import DamagedStateError, InputError
+from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, steps_made
@@ -42,16 +45,24 @@ class StoredCheckpoint:
     step: int
     pinned: bool
     time: float | None
+    generation: int
+    abandoned: bool = False  # by a rollback. It is listed as long as it is pinned
 
 
 def update(
-    jobs: Jobs, job_id: str, settings: Mapping[str, Any], at_step: int | None, caller: User, unskip: Spans = ()
+    jobs: Jobs,
+    job_id: str,
+    settings: Mapping[str, Any],
+    at_step: int | None,
+    caller: User,
+    unskip: Spans = (),
+    resumes: bool = False,
 ) -> Job:
     """Without `at_step`, from the first step by which the trainers can have it."""
     if at_step and not split_settings(settings)[0]:
         raise InputError("at_step is given, but nothing is set that makes an entry of changes. Leave it out.")
     if concern_only_the_queue(settings) and not unskip:
-        return _update_at_once(jobs, jobs.get_own(job_id, caller), settings, caller)
+        return jobs.requeue(jobs.get_own(job_id, caller), settings, caller)
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "updated")
         jobs.require_output(job)
@@ -67,23 +78,18 @@ def update(
             spec = with_settings(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
         if settings or not unskip:
             spec = with_settings(spec, at_step or made + 1, settings, Path.cwd())
-        jobs.check(spec, jobs.owner_of(job), made=made)
+        jobs.check_can_run(job, spec, jobs.check(spec, jobs.owner_of(job), made=made).demand)
+        check_course(spec, made, [*settings, *(field for earlier in job.acts for field in earlier.settings or ())])
         check_skips_lie_ahead(output, unskip, made)
         operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))
         for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
-        return _ask(jobs, job, operation)
+        return _ask(jobs, job, operation, resumes)
 
 
-def _update_at_once(jobs: Jobs, job: Job, settings: Mapping[str, Any], caller: User) -> Job:
-    operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, settings=dict(settings))
-    message, details = of_update(operation, job.status.step + 1)
-    event = service_event(UPDATED, job.status.step, message, **details)
-    changed = jobs.requeue(job, with_settings(job.spec, 1, settings, Path.cwd()), event)
-    return dataclasses.replace(changed, acts=(*changed.acts, operation))
-
-
-def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Spans, caller: User, unskip: Spans = ()) -> Job:
+def roll_back(
+    jobs: Jobs, job_id: str, to_step: int, skip: Spans, caller: User, unskip: Spans = (), resumes: bool = False
+) -> Job:
     with _opened(jobs, job_id, caller) as (job, output):
         _require_model(job, "rolled back")
         jobs.require_output(job)
@@ -93,9 +99,11 @@ def roll_back(jobs: Jobs, job_id: str, to_step: int, skip: Spans, caller: User, 
         jobs.check(with_skips(job.spec, skip), jobs.owner_of(job), made=to_step)
         check_skips_lie_ahead(output, unskip, to_step, skip)
         operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, None, tuple(skip), tuple(unskip))
+        pins.complete(output, [found for found in list_checkpoints(output) if found.step > to_step])
         if checkpoint:
+            check_rollback_target(output, checkpoint, CheckpointFiles.check_present)
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
-        return _ask(jobs, job, operation)
+        return _ask(jobs, job, operation, resumes)
 
 
 def save_checkpoint(jobs: Jobs, job_id: str, caller: User) -> Job:
@@ -115,28 +123,51 @@ def checkpoints_of(jobs: Jobs, job_id: str) -> list[StoredCheckpoint]:
     job = jobs.get(job_id)
     output = Output(str(job.spec.output))
     with _reading(output):
-        return [
-            StoredCheckpoint(
-                found.step, pins.is_pinned(output, found), CheckpointFiles(output, found).committed_at() or None
-            )
-            for found in OwnResults(jobs.store, job, output).checkpoints()
-        ]
+        own = OwnResults(jobs.store, job, output)
+        stored = [_stored(output, found) for found in own.checkpoints()]
+        stored += [_stored(output, found, is_abandoned=True) for found in own.abandoned_pins()]
+        return sorted(stored, key=lambda one: (one.step, one.generation))
 
 
-def set_pin(jobs: Jobs, job_id: str, step: int, is_pinned: bool, caller: User) -> StoredCheckpoint:
+def check_rollback_target(output: Output, checkpoint: CheckpointId, check: Callable[[CheckpointFiles], None]) -> None:
+    """Before all later checkpoints are given up for it."""
+    try:
+        check(CheckpointFiles(output, checkpoint))
+    except DamagedStateError as error:
+        others = ", ".join(str(found.step) for found in list_checkpoints(output) if found != checkpoint)
+        raise InputError(
+            f"the checkpoint of step {checkpoint.step} is damaged: {error}. Use {others or 'step 0'}."
+        ) from None
+
+
+def _stored(output: Output, found: CheckpointId, is_abandoned: bool = False) -> StoredCheckpoint:
+    committed_at = CheckpointFiles(output, found).committed_at() or None
+    return StoredCheckpoint(found.step, pins.is_pinned(output, found), committed_at, found.generation, is_abandoned)
+
+
+def set_pin(
+    jobs: Jobs, job_id: str, step: int, is_pinned: bool, caller: User, generation: int | None = None
+) -> StoredCheckpoint:
+    """Without `generation`, an abandoned checkpoint is meant only if the run has no pinned one of that step."""
     with _opened(jobs, job_id, caller) as (job, output):
-        checkpoint = OwnResults(jobs.store, job, output).checkpoint(step, "step")
+        own = OwnResults(jobs.store, job, output)
+        abandoned = own.abandoned_pins()
+        pinned = [] if is_pinned else [*abandoned, *(one for one in own.checkpoints() if pins.is_pinned(output, one))]
+        meant = [found for found in pinned if found.step == step and generation in (None, found.generation)]
+        checkpoint = meant[-1] if meant else own.checkpoint(step, "step")
+        if generation not in (None, checkpoint.generation):
+            raise InputError(f"generation is {generation}, but the run's step {step} is of {checkpoint.generation}.")
         (pins.pin if is_pinned else pins.unpin)(output, checkpoint)
         kind = "pinned" if is_pinned else "unpinned"
         message = f"{caller.name} {kind} the checkpoint of step {step}."
         jobs.store.update(job, entries=service_event(kind, step, message, user=caller.name))
-        return StoredCheckpoint(step, is_pinned, CheckpointFiles(output, checkpoint).committed_at() or None)
+        return _stored(output, checkpoint, checkpoint in abandoned)
 
 
-def _ask(jobs: Jobs, job: Job, operation: Operation) -> Job:
+def _ask(jobs: Jobs, job: Job, operation: Operation, resumes: bool = False) -> Job:
     def decide(now: Job) -> Change:
         state = now.status.state
-        revives = state in (JobState.FAILED, JobState.CANCELLED)
+        revives = not (state.is_active or now.is_suspended)
         columns = acts_column([*now.acts, dataclasses.replace(operation, revives=revives)])
         if len(now.acts) >= _MOST_OPERATIONS:
             raise WrongStateError(f"job {now.id} has {len(now.acts)} operations that are not done yet. Wait for them.")
@@ -144,11 +175,22 @@ def _ask(jobs: Jobs, job: Job, operation: Operation) -> Job:
             raise WrongStateError(f"job {now.id} is being cancelled. Ask again once it has ended.")
         if not operation.needs_a_stop and state not in (JobState.RUNNING, JobState.RECOVERING):
             raise WrongStateError(f"job {now.id} is {state}, and a {operation.kind} needs a job that is training.")
+        if not operation.needs_a_stop and now.wish is not DesiredState.RUN:
+            raise WrongStateError(f"job {now.id} is stopping, and a {operation.kind} needs a job that is training.")
+        if state is JobState.CANCELLED and not resumes:
+            raise WrongStateError(
+                f"job {now.id} was cancelled, and would train again after the {operation.kind}. If it is to, add "
+                '--resume, or "resume": true.'
+            )
         if state.is_active:
             return Change(columns=columns)
         # A suspended job is changed, and stays suspended. One that has ended trains on.
         is_suspended = state is JobState.SUSPENDED and now.wish is not DesiredState.PAUSE
-        columns |= {"wish": DesiredState.SUSPEND if is_suspended else DesiredState.RUN, "queued_at": time.time()}
+        found = Stop(Because(operation.kind), now.status.reason or "", operation.user, back_to=state)
+        columns |= wish_columns(
+            DesiredState.SUSPEND if is_suspended else DesiredState.RUN, found if is_suspended or revives else None
+        )
+        columns["queued_at"] = time.time()
         return Change(dataclasses.replace(now.status, state=JobState.QUEUED, reason=None), columns=columns)
 
     try:

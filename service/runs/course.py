@@ -26,6 +26,7 @@ from everstep.workers.contract.config import CoolDown, Fork, OptimizerPhase, Rat
 from everstep.workers.contract.data_config import DataConfig, ShortStep, SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
+from everstep.workers.data.row_tokens import row_tokens_until, rows_until
 from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.timetable import Timetable, rows_of_epochs, superseded, until_step
 
@@ -172,18 +173,6 @@ def check_outlasts_parent(steps: int, forked_at: int) -> None:
             f"train.steps, train.epochs or train.tokens ends the run by step {forked_at}, where it is forked. Each "
             f"counts the parent's steps too. Set train.steps to at least {forked_at + 1}."
         )
-
-
-def rows_until(data: DataConfig, step: int) -> int:
-    """If nothing were skipped, which is how epochs are counted."""
-    return _unskipped(data).rows_until(step)
-
-
-def row_tokens_until(data: DataConfig, fork: Fork | None, step: int) -> int:
-    """The tokens that count towards `train.tokens`. A fork's parent may have had other rows."""
-    if fork is None or fork.row_tokens is None:
-        return rows_until(data, step) * data.seq_len
-    return fork.row_tokens + (rows_until(data, step) - rows_until(data, fork.step)) * data.seq_len
 
 
 def _unskipped(data: DataConfig) -> Timetable:

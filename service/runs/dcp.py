@@ -8,13 +8,13 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from everstep.service.runs.course import row_tokens_until
 from everstep.service.spec.changes import stages, until
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import Fork, Names, RunConfig, decays
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data.row_tokens import row_tokens_until
 from everstep.workers.data.summary import listed
 from everstep.workers.data.timetable import completed
 from everstep.workers.models.dcp_names import METADATA, has_torchtitan_names

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from everstep.service.runs.course import auto_lr, check_outlasts_parent, expected_steps, row_tokens_until, rows_until
+from everstep.service.runs.course import auto_lr, check_outlasts_parent, expected_steps
 from everstep.service.runs.dcp import dcp_folders
 from everstep.service.runs.inputs import Inputs
 from everstep.service.runs.model_inputs import open_model, open_tokenizer, tokenizer_source
@@ -13,7 +13,7 @@ from everstep.service.runs.pinning import at_commits, pinned_record
 from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
 from everstep.service.spec.data_sources import TRAIN, entries
 from everstep.service.spec.fields import shown
-from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.schema import ForkSpec, JobSpec
 from everstep.workers.contract.config import (
     CoolDown,
     Fork,
@@ -27,13 +27,16 @@ from everstep.workers.contract.config import (
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data.row_tokens import row_tokens_until, rows_until
 from everstep.workers.data.timetable import Timetable, completed
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.weight_files import fingerprinted
-from everstep.workers.records.run_record import require_record
+from everstep.workers.records.run_record import RunRecord, read_any_record, require_record
+from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles
-from everstep.workers.state.checkpoints import find_checkpoint, remove_files
+from everstep.workers.state.checkpoints import choose_checkpoint, find_checkpoint, list_checkpoints, remove_files
 from everstep.workers.state.pins import holding
+from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 
 
@@ -192,11 +195,37 @@ def open_parent(spec: JobSpec) -> Parent | None:
             )
         if not output.record.exists():
             raise InputError(f"fork_from.output is {output.root}, which holds no run. Give the `output` of a job.")
-        record = pinned_record(require_record(output))
-        checkpoint = find_checkpoint(output, spec.fork_from.step, "fork_from.step")
+        checkpoint, record = _checkpoint_to_fork(output, spec.fork_from)
+        record = pinned_record(record)
     except OSError as error:
         raise InputError(f"fork_from.output {output.root} cannot be read: {error.strerror}.") from None
     return Parent(JobSpec.model_validate(record.spec), record.config, checkpoint)
+
+
+def _checkpoint_to_fork(output: Output, fork: ForkSpec) -> tuple[CheckpointId, RunRecord]:
+    """A pinned checkpoint that a rollback has abandoned comes with the record of the run that made it."""
+    record, generations = require_record(output), Generations(output)
+    current = list_checkpoints(output, generations)
+    meant = [
+        found
+        for found in (*pins.abandoned(output, generations), *current)
+        if found.step == fork.step and fork.generation in (None, found.generation)
+    ]
+    if not meant and fork.generation is not None:
+        raise InputError(
+            f"fork_from.generation is {fork.generation}, but {output.root} keeps no checkpoint of step {fork.step} of "
+            "that generation. Leave it out."
+        )
+    if not meant or meant[-1] in current:
+        return choose_checkpoint(output, current, fork.step, "fork_from.step"), record
+    if not (
+        (copy := pins.record_at_pin(output, meant[-1])) and isinstance(then := read_any_record(output, copy), RunRecord)
+    ):
+        raise InputError(
+            f"fork_from.step is {fork.step}, which an earlier release rolled back, so its place in the data is not "
+            "known. Fork from another step."
+        )
+    return meant[-1], then
 
 
 def check_fits_coming_parent(spec: JobSpec, inputs: Inputs, parent: JobSpec) -> None:

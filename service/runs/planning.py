@@ -9,13 +9,14 @@ from everstep.service.planner.hardware import Node, matching, why_none_match
 from everstep.service.planner.options import PlanOptions, live_cluster, named_cluster
 from everstep.service.planner.pins import check_pins
 from everstep.service.planner.report import Report, report_on
-from everstep.service.runs.course import expected_steps, outline_of, row_tokens_until
+from everstep.service.runs.course import expected_steps, outline_of
 from everstep.service.runs.demand import code_demand, demand_of
 from everstep.service.runs.model_inputs import shape_of
 from everstep.service.spec.changes import without_mixtures
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
+from everstep.workers.data.row_tokens import row_tokens_until
 from everstep.workers.records.run_record import require_record
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.locations import is_url

@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from everstep.service.scheduler import reasons
-from everstep.service.scheduler.claims import Claim, count_of
+from everstep.service.scheduler.claims import Claim, count_of, devices_of
+from everstep.service.scheduler.closures import Closures
 from everstep.service.scheduler.ledger import Ledger
 from everstep.service.scheduler.preemption import find_room
 
@@ -49,11 +50,11 @@ def _due_times(by_age: Sequence[Claim]) -> dict[str, float]:
 
 
 class Admission:
-    def __init__(self, ledger: Ledger) -> None:
+    def __init__(self, ledger: Ledger, closures: Closures) -> None:
         self.shortages: dict[str, str] = {}
         self.overtook: dict[str, frozenset[str]] = {}  # of the jobs that were given a target
         self.overtaken: set[str] = set()
-        self._ledger = ledger
+        self._ledger, self._closures = ledger, closures
         self._blocked: list[Claim] = []  # by other jobs' devices, and not by a quota or the cluster's size
 
     def serve(self, waiting: Sequence[Claim], usage: Mapping[str, float]) -> None:
@@ -61,7 +62,7 @@ class Admission:
         for claim in waiting:
             quota = self._ledger.quotas.get(claim.owner)
             if not cluster.most(claim):
-                self.shortages[claim.job_id] = reasons.never_fits(cluster, claim)
+                self.shortages[claim.job_id] = reasons.does_not_fit(self._closures, claim)
             elif quota is not None and cluster.fewest(claim) > quota:
                 self.shortages[claim.job_id] = reasons.never_fits_quota(claim, cluster.fewest(claim), quota)
             else:
@@ -84,7 +85,10 @@ class Admission:
             suspendable = [other for other in suspendable if other.priority < claim.priority]
         victims = None if _would_starve(claim, rivals) else find_room(ledger, claim, suspendable)
         if victims is None:
-            self.shortages[claim.job_id] = reasons.waits_for_devices(claim, fewest, is_first=not rivals)
+            if self._closures.shut_out(claim, devices_of(ledger.held[claim.job_id])):
+                self.shortages[claim.job_id] = reasons.does_not_fit(self._closures, claim)
+            else:
+                self.shortages[claim.job_id] = reasons.waits_for_devices(claim, fewest, is_first=not rivals)
             self._blocked.append(claim)
             return
         ledger.yielding |= {victim.job_id: reasons.yields_to(victim, claim) for victim in victims}

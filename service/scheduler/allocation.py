@@ -10,12 +10,13 @@ from everstep.service.planner.ranking import WORTHWHILE_GAIN
 from everstep.service.scheduler import reasons
 from everstep.service.scheduler.admission import Admission
 from everstep.service.scheduler.claims import Claim, Devices, Grant, Shares, Standing, count_of, devices_of, shares_of
+from everstep.service.scheduler.closures import Closures
 from everstep.service.scheduler.deviceless import place_deviceless
 from everstep.service.scheduler.growth import grow
 from everstep.service.scheduler.ledger import Cluster, Ledger
 from everstep.service.scheduler.placement import Nodes, dearest_first, fit, pace_on, place_anew, place_spares
 from everstep.service.scheduler.preemption import enforce_quotas
-from everstep.service.scheduler.restrictions import without
+from everstep.service.scheduler.restrictions import Bar, Restriction, usable, without
 
 __all__ = ["Claim", "Devices", "Grant", "Standing", "allocate", "devices_of", "shares_of"]
 
@@ -28,17 +29,26 @@ def allocate(
     holdings: Mapping[str, Devices],
     shares: Shares = _NO_SHARES,
     now: float = 0,
+    restrictions: Collection[Restriction] = (),
 ) -> dict[str, Grant]:
     """`holdings` is what each job has reserved now, the jobs of other services included."""
     own = {claim.job_id for claim in claims}
-    barred = frozenset().union(*(devices for job_id, devices in holdings.items() if job_id not in own))
-    grants = place_deviceless([claim for claim in claims if claim.demand.is_deviceless], nodes, barred)
-    grants |= _share_devices([claim for claim in claims if claim.job_id not in grants], nodes, holdings, shares, now)
+    closures = Closures(nodes, restrictions, {key: devices for key, devices in holdings.items() if key not in own})
+    # A cordoned device counts as taken: only a job that has it may keep it.
+    nodes, holdings = usable(nodes, restrictions), {**holdings, Bar.CORDONED: closures.cordoned}
+    grants = place_deviceless([claim for claim in claims if claim.demand.is_deviceless], nodes, closures)
+    with_devices = [claim for claim in claims if claim.job_id not in grants]
+    grants |= _share_devices(with_devices, nodes, holdings, shares, now, closures)
     return {claim.job_id: grants[claim.job_id] for claim in claims}
 
 
 def _share_devices(
-    claims: Sequence[Claim], nodes: Sequence[Node], holdings: Mapping[str, Devices], shares: Shares, now: float
+    claims: Sequence[Claim],
+    nodes: Sequence[Node],
+    holdings: Mapping[str, Devices],
+    shares: Shares,
+    now: float,
+    closures: Closures,
 ) -> dict[str, Grant]:
     ledger = Ledger(claims, Cluster(nodes), holdings, shares.quotas)
     running = {claim.job_id: grant for claim in claims if (grant := _as_it_is(ledger, claim))}
@@ -48,7 +58,7 @@ def _share_devices(
     waiting = {claim.job_id: claim for claim in claims if claim.job_id not in running and not claim.is_leaving}
 
     enforce_quotas(ledger)
-    admission = Admission(ledger)
+    admission = Admission(ledger, closures)
     admission.serve(list(waiting.values()), shares.usage)
     for claim in ledger.placed():
         if (claim.unreachable or claim.slowdowns) and not claim.must_stay:
@@ -65,7 +75,8 @@ def _share_devices(
             grant = handover.to_blocked(claim, admission.shortages[claim.job_id])
         else:
             grant = handover.to_admitted(claim)
-        grants[claim.job_id] = dataclasses.replace(grant, standing=_standing(claim, admission, waiting, now))
+        standing, eviction = _standing(claim, admission, waiting, now), closures.eviction(claim.in_use)
+        grants[claim.job_id] = dataclasses.replace(grant, standing=standing, eviction=eviction)
     return grants
 
 

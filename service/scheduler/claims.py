@@ -83,6 +83,7 @@ class Grant:
     spares: tuple[Node, ...] = ()
     must_yield: str | None = None  # to which job it must save and stop, and why
     standing: Standing = Standing()
+    eviction: str | None = None  # why some devices that it uses are closed to it
 
     @property
     def devices(self) -> Devices:

@@ -3,12 +3,17 @@
 from everstep.service.planner.hardware import conditions
 from everstep.service.planner.search import why_no_layout
 from everstep.service.scheduler.claims import Claim
-from everstep.service.scheduler.ledger import Cluster
+from everstep.service.scheduler.closures import Closures
 
 BEING_FREED = "It waits for other jobs to free devices, which they are doing for it now."
 
 
-def never_fits(cluster: Cluster, claim: Claim) -> str:
+def does_not_fit(closures: Closures, claim: Claim) -> str:
+    """Of a job that would wait even if it were the only one."""
+    cluster = closures.whole
+    if cluster.most(claim):
+        needs = _devices(cluster.fewest(claim))
+        return f"It waits for nodes that are closed to jobs, as it needs {needs}. {closures.in_words(claim)}"
     why = why_no_layout(claim.demand, cluster.scope(claim.demand).classes, cluster.nodes)
     return f"It waits for a larger cluster, and can never fit this one: {why}"
 

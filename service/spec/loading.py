@@ -90,6 +90,8 @@ def _check_across_fields(spec: JobSpec) -> None:
         raise InputError("health.max_rollbacks is set, but health.on_spike is not rollback. Set that, or remove this.")
     if spec.fork_from and spec.fork_from.output == spec.output:
         raise InputError(f"fork_from.output is {spec.output}, this job's own output. Give the fork another output.")
+    if (fork := spec.fork_from) and fork.generation is not None and (fork.step is None or fork.wait or fork.is_dcp):
+        raise InputError("fork_from.generation needs fork_from.step, and does not go with wait or format dcp.")
     _check_waits(spec)
     if devices == 0 and (not spec.command or spec.resources.gpu or spec.resources.spares):
         why = "beside resources.gpu or resources.spares" if spec.command else "without a command"

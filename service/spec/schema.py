@@ -197,6 +197,9 @@ class ForkSpec(Section):
     """The output folder or URL of the run to fork, or of a DCP checkpoint."""
     step: CountOrZero | None = None
     """The checkpoint step to fork from. Defaults to the latest. Of a DCP checkpoint, 0 takes only the weights."""
+    generation: CountOrZero | None = None
+    """The generation that saved the checkpoint. It tells a pinned checkpoint that a rollback has abandoned from a later
+    one of the same step."""
     format: Literal["everstep", "dcp"] = "everstep"
     """What the folder holds: a run of Everstep's, or a torch.distributed.checkpoint (DCP). Reading a DCP checkpoint
     unpickles its metadata, which can run code."""

@@ -135,6 +135,9 @@ def _restrict(
 ) -> None:
     restriction = dataclasses.replace(restriction, machine=_machine_of(connection, restriction.node_id))
     _lift(connection, restriction)
+    if restriction.machine and restriction.bar is not Bar.QUARANTINED:  # it replaces that of an earlier node there
+        earlier = RestrictionRow.machine == restriction.machine, RestrictionRow.bar != Bar.QUARANTINED
+        connection.execute(sa.delete(RestrictionRow).where(*earlier))
     connection.execute(sa.insert(RestrictionRow).values(dataclasses.asdict(restriction)))
     place = restriction.node_id, restriction.device, restriction.machine
     add_event(connection, _KINDS[restriction.bar], place, record, job_id)

@@ -8,7 +8,7 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.domain.events import NO_SCORES, ROLLED_BACK, SCORES, Entry, EntryKind, Scores
+from everstep.service.domain.events import NO_SCORES, ROLLED_BACK, SCORES, Entry, EntryKind, SavedStep, Scores
 from everstep.service.domain.privacy import public_event
 from everstep.service.store.charts import chart, summarise
 from everstep.service.store.tables import DeliveryRow, NoteRow, StepRow, SummaryRow, digest
@@ -29,6 +29,14 @@ def add_scores(connection: sa.Connection, job: int, scores: Scores) -> None:
         scored = record | {SCORES: record.get(SCORES, {}) | scores.values}
         connection.execute(sa.update(StepRow).where(*of_step).values(record=scored))
         summarise(connection, job, scores.step, scores.step)
+
+
+def find_saved(connection: sa.Connection, job: int, step: int) -> SavedStep | None:
+    """The job's last checkpoint of that step."""
+    query = sa.select(NoteRow.record).filter_by(job=job, kind=EntryKind.EVENT, topic="checkpoint")
+    query = query.where(NoteRow.record["step"].as_float() == step).order_by(NoteRow.number.desc()).limit(1)
+    event = connection.scalar(query)
+    return SavedStep(step, event["time"], event["seconds"]) if event else None
 
 
 def _abandon(connection: sa.Connection, job: int, rollback: Entry) -> Entry:
@@ -68,7 +76,9 @@ class Deliveries:
         self.addresses = addresses
 
     def add(self, connection: sa.Connection, job: Mapping[str, str], events: Iterable[Mapping[str, Any]]) -> None:
-        for event in (public_event(event) for event in events if event.get("kind") in self._kinds):
+        for event in (
+            public_event(event) for event in events if event.get("kind") in self._kinds or event.get("unasked")
+        ):
             message = {
                 "version": 1,
                 "id": uuid.uuid4().hex,

@@ -10,8 +10,8 @@ from typing import Any
 
 import sqlalchemy as sa
 
-from everstep.service.domain.events import SCORES, Entry, EntryKind, EventTotals, Scores
-from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, Operation
+from everstep.service.domain.events import SCORES, Entry, EntryKind, EventTotals, Scores, stopped_at
+from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, Operation, Stop
 from everstep.service.domain.users import ADMIN, Role
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store import charts, histories
@@ -26,7 +26,7 @@ from everstep.service.store.transactions import LeadRecord, Page, Transactions, 
 from everstep.workers.contract.codec import from_plain
 
 _ACTIVE = [state for state in JobState if state.is_active]
-_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores", "is_deleted"}
+_CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores", "is_deleted", "stop"}
 _NEEDED_AFTER_FAILURE_SECONDS = 7 * 86400
 _IS_LISTED = JobRow.state != DELETED
 READING, AWAITING = "Its data is being read.", "It waits for another job."
@@ -60,6 +60,8 @@ class Job:
     run_id: str | None = None
     base_generation: int | None = None
     taken_over_by: str | None = None
+    stop: Stop | None = None
+    stopped_at: float | None = None
     follow_ups: int = 0
     unlogged_scores: tuple[Scores, ...] = ()
     is_deleted: bool = False
@@ -181,6 +183,12 @@ class Store:
     def active_jobs(self) -> list[Job]:
         """Oldest first."""
         return self._jobs(sa.select(JobRow).where(JobRow.state.in_(_ACTIVE)).order_by(JobRow.number))
+
+    def jobs_that_stopped_unasked(self, failed_since: float) -> list[Job]:
+        """Those that are no longer active."""
+        is_recent = sa.and_(JobRow.state == JobState.FAILED, JobRow.stopped_at > failed_since)
+        is_suspended = sa.and_(JobRow.state == JobState.SUSPENDED, JobRow.stopped_at > 0)
+        return self._jobs(sa.select(JobRow).where(sa.or_(is_recent, is_suspended)).order_by(JobRow.number))
 
     def paused_jobs(self) -> list[Job]:
         return self._jobs(sa.select(JobRow).where(JobRow.wish == DesiredState.PAUSE).order_by(JobRow.number))
@@ -308,7 +316,8 @@ class Store:
         if events := [entry.record for entry in entries if entry.kind is EntryKind.EVENT]:
             note_events(connection, job.id, events)
             self.deliveries.add(connection, {"id": job.id, "name": job.spec.name, "owner": job.owner}, events)
-            columns["tally"] = dataclasses.asdict(job.tally.counting(events))
+            tally = job.tally.counting(events, functools.partial(histories.find_saved, connection, job.number))
+            columns |= {"tally": dataclasses.asdict(tally), "stopped_at": stopped_at(job.stopped_at, events)}
         if answered := {event["act"] for event in events if "act" in event}:
             columns |= acts_column(operation for operation in job.acts if operation.id not in answered)
         if logged := {event["job"] for event in events if event.get("kind") == SCORES}:
@@ -327,6 +336,10 @@ class Store:
 
 def acts_column(acts: Iterable[Operation]) -> dict[str, Any]:
     return {"acts": [dataclasses.asdict(operation) for operation in acts]}
+
+
+def wish_columns(wish: DesiredState, stop: Stop | None = None) -> dict[str, Any]:
+    return {"wish": wish, "stop": stop and dataclasses.asdict(stop)}
 
 
 def scores_column(unlogged: Iterable[Scores]) -> dict[str, Any]:
@@ -358,5 +371,6 @@ def _job(row: sa.Row[Any]) -> Job:
         queued_at=columns["queued_at"] or columns["created_at"],
         tally=from_plain(EventTotals, columns["tally"] or {}),
         acts=tuple(from_plain(Operation, operation) for operation in columns["acts"] or ()),
+        stop=from_plain(Stop, columns["stop"]),
         unlogged_scores=tuple(Scores(**scores) for scores in columns["unlogged_scores"] or ()),
     )

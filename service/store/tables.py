@@ -47,6 +47,8 @@ class JobRow(Base):
     run_id: Mapped[str | None] = mapped_column(String(64))
     base_generation: Mapped[int | None]
     taken_over_by: Mapped[str | None] = mapped_column(String(32))  # the next job that took its output
+    stop: Mapped[dict[str, Any] | None] = mapped_column(JSON)  # who or what has set `wish`
+    stopped_at: Mapped[float | None] = mapped_column(Double, index=True)  # while it is stopped with nobody having asked
     follow_ups: Mapped[int] = mapped_column(server_default="0", index=True)  # news that the leader has yet to act on
     unlogged_scores: Mapped[list[dict[str, Any]] | None] = mapped_column(JSON)  # which its trackers still lack
 

@@ -258,7 +258,7 @@ def test_cookie_is_closed_to_scripts_and_changes_nothing_from_another_site(app, 
         )
     assert "access-control-allow-origin" not in browser.options("/v1/jobs", headers={"Origin": "http://a.test"}).headers
     assert browser.get("/v1/nodes").json()["items"][0]["state"] == "ready"
-    assert browser.post("/v1/nodes/node-0/drain", headers=FROM_DASHBOARD).json()["state"] == "draining"
+    assert browser.post("/v1/nodes/node-0/drain", headers=FROM_DASHBOARD).json()["state"] == "drained"
 
 
 @pytest.mark.parametrize("end", ["logout", "revocation", "expiry"])

@@ -188,7 +188,7 @@ def test_admin_cordons_drains_and_uncordons_and_is_told_of_an_outage(dashboard, 
     row = dashboard.page.get_by_role("row", name="node-1")
     for buttons, state in (
         (["Cordon node-1"], "cordoned"),
-        (["Drain node-1", "Drain the node"], "draining"),
+        (["Drain node-1", "Drain the node"], "drained"),
         (["Uncordon node-1"], "ready"),
     ):
         for name in buttons:

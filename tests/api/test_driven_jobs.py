@@ -34,7 +34,7 @@ def test_job_is_stopped_for_an_update_that_needs_it_and_not_for_one_that_is_refu
     assert column(service.records(job_id), "kind") == ["started", "refused"]
     steering.update(jobs, job_id, {"train.lr": 5e-4, "env.A": "b"}, 5, ADMIN)
     service.wait_for_start(job_id, 2)
-    assert column(service.records(job_id), "kind") == ["started", "refused", "suspended", "updated", "started"]
+    assert column(service.records(job_id), "kind") == ["started", "refused", "waiting", "updated", "started"]
     assert require_record(service.output).config.train.rate_phase(5).lr == 5e-4
 
 

@@ -23,11 +23,13 @@ def job_id(jobs, move, tmp_path):
     jobs.store.update(jobs.get(job_id), has_controller=True)
     events = [
         {"kind": "fault", "cause": "hang"},
+        {"kind": "spike"},
         {"kind": "recovered", "seconds": 1.5},
         {"kind": "checkpoint", "step": 5, "time": time.time() - 1000, "seconds": 0.25},
         {"kind": "quarantined", "node_id": "node-2", "device": "cpu:0", "message": "why"},
     ]
     figures = {"step": 7, "loss": 2.5, "tokens_per_second": 900, "mfu": 0.4, "peak_memory_bytes": 64}
+    figures |= {"grad_norm": 0.5, "lr": 0.125, "eval_loss": 2.75, "tokens_trained": 448}
     figures |= {"useful_seconds": 1, "elapsed_seconds": 4, "step_parts": TimeParts(compute=3, bubble=1)}
     workers = (Worker(0, "node-0", "cpu:1", 1, 0, 0, 0, 0, 64, 0.9, 71),)
     move(job_id, "running", [Entry(0, EntryKind.EVENT, event) for event in events], workers=workers, **figures)
@@ -49,7 +51,7 @@ def scrape(http):
     }
 
 
-def test_metrics_show_a_job_while_it_is_active_and_its_faults_for_good(http, job_id, move):
+def test_metrics_show_a_job_while_it_is_active_and_its_faults_for_good(http, jobs, job_id, move):
     lasting = {"faults_total hang": 1, "recovery_seconds_count": 1, "recovery_seconds_sum": 1.5}
     lasting |= {"devices idle": 4, "devices busy": 1, "devices quarantined": 1}
     assert scrape(http) == lasting | {
@@ -57,6 +59,11 @@ def test_metrics_show_a_job_while_it_is_active_and_its_faults_for_good(http, job
         "job_info admin running": 1,
         "job_step": 7,
         "job_loss": 2.5,
+        "job_grad_norm": 0.5,
+        "job_learning_rate": 0.125,
+        "job_eval_loss": 2.75,
+        "job_trained_tokens": 448,
+        "job_spikes_total": 1,
         "job_tokens_per_second": 900,
         "job_mfu_ratio": 0.4,
         "job_goodput_ratio": 0.25,
@@ -69,11 +76,13 @@ def test_metrics_show_a_job_while_it_is_active_and_its_faults_for_good(http, job
         "job_recovery_seconds_sum": 1.5,
         "job_checkpoint_age_seconds": pytest.approx(1100, abs=100),
         "job_checkpoint_duration_seconds": 0.25,
-        "device_utilization_ratio cpu:1 node-0": 0.9,
-        "device_temperature_celsius cpu:1 node-0": 71,
+        "device_utilization_ratio cpu:1 127.0.0.1 node-0": 0.9,
+        "device_temperature_celsius cpu:1 127.0.0.1 node-0": 71,
     }
+    assert f'device="cpu:1",job_id="{job_id}",job_name="tiny"' in http.get("/metrics").text
     move(job_id, "queued")
-    assert scrape(http)["queue_depth"] == 1
+    jobs.store.update(jobs.get(job_id), queued_at=time.time() - 500)
+    assert (scrape(http)["queue_depth"], scrape(http)["job_queue_wait_seconds"]) == (1, pytest.approx(550, abs=50))
     move(job_id, "failed")
     assert {name: value for name, value in scrape(http).items() if "http" not in name} == lasting | {"jobs failed": 1}
 

@@ -211,7 +211,8 @@ def test_act_that_only_a_whole_check_refuses_never_stops_the_job(leader, http, g
         (late := tmp_path / "late.jsonl").write_text('{"text": "fine"}\n' * 20_000 + '{"text": \n{"text": "fine"}\n')
         http.post(f"/v1/jobs/{job_id}/update", json={"set": {"data.train": str(late)}}).raise_for_status()
     else:
-        next(leader.output.checkpoints.glob("step-00000004/*.safetensors")).write_bytes(b"")
+        shard = next(leader.output.checkpoints.glob("step-00000004/*.safetensors"))
+        shard.write_bytes(shard.read_bytes()[:-1] + b"x")
         http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 4}).raise_for_status()
     job = leader.check_operations(job_id)
     assert (job.must_stop_for_an_operation, job.acts, job.status.state, job.spec.changes) == (False, (), "running", [])
@@ -228,7 +229,7 @@ def test_job_trains_on_as_it_was_when_its_data_changes_between_the_check_and_the
 ):
     job_id = leader.train(leader.submit(12), 8, "running")
     config = require_config(leader.output)
-    http.post(f"/v1/jobs/{job_id}/update", json={"set": {"train.lr": 5e-4}}).raise_for_status()
+    http.post(f"/v1/jobs/{job_id}/update", json={"set": {"train.lr": 5e-4, "env.NEEDS": "a stop"}}).raise_for_status()
     job = leader.check_operations(job_id)
     (tmp_path / "a.jsonl").write_text('{"text": "other"}\n')
     jobs.store.update(job, dataclasses.replace(job.status, state=JobState.QUEUED), has_controller=False)

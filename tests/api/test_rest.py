@@ -243,7 +243,7 @@ def test_openapi_describes_the_spec_and_every_reference_resolves(http):
 
 
 def test_nodes_are_cordoned_drained_and_uncordoned(http):
-    for action, state in (("cordon", "cordoned"), ("drain", "draining"), ("uncordon", "ready")):
+    for action, state in (("cordon", "cordoned"), ("drain", "drained"), ("uncordon", "ready")):
         assert http.post(f"/v1/nodes/node-1/{action}").json()["state"] == state
         assert [node["state"] for node in http.get("/v1/nodes").json()["items"]] == ["ready", state, "ready"]
     assert "no single node" in detail(http.post("/v1/nodes/node/drain"), 404)

@@ -127,7 +127,7 @@ def test_update_whose_data_has_gone_is_refused_by_an_event_and_changes_nothing(h
 
 def test_rollback_to_a_damaged_checkpoint_is_refused_and_revives_nothing(http, jobs, trained):
     job_id, output = trained("cancelled")
-    http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 5}).raise_for_status()
+    http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 5, "resume": True}).raise_for_status()
     (output.checkpoints / "step-00000005/g000001.0-shard00000.safetensors").unlink()
     carry_out(jobs, job_id)
     (event,) = read_lines(output.events)
@@ -151,7 +151,9 @@ def test_rollback_that_has_set_steps_aside_is_never_refused(http, jobs, trained)
     ("state", "wish"), [("suspended", "suspend"), ("succeeded", "run"), ("failed", "run"), ("cancelled", "run")]
 )
 def test_job_that_has_ended_trains_on_and_a_suspended_one_does_not(http, trained, state, wish):
-    job = http.post(f"/v1/jobs/{trained(state)[0]}/update", json={"set": {"train.steps": 30}}).json()
+    job = http.post(
+        f"/v1/jobs/{trained(state)[0]}/update", json={"set": {"train.steps": 30}, "resume": state == "cancelled"}
+    ).json()
     assert (job["state"], job["wish"], column(job["acts"], "kind")) == ("queued", wish, ["update"])
 
 

@@ -19,6 +19,20 @@ tests:
           - exp_labels: {severity: critical, job_id: a, job_name: tutor}
             exp_annotations: {summary: "tutor holds devices, but stays at step 7."}
 
+  - name: a job stops unasked, and another trains again within two minutes
+    interval: 1m
+    input_series:
+      - {series: 'everstep_job_stopped_seconds{pod="x", job_id="a", job_name="tutor"}', values: 0+60x10}
+      - {series: 'everstep_job_stopped_seconds{pod="y", job_id="a", job_name="tutor"}', values: 0+60x10}
+      - {series: 'everstep_job_stopped_seconds{job_id="b"}', values: 0 60 stale}
+    alert_rule_test:
+      - {alertname: EverstepJobStopped, eval_time: 2m}
+      - alertname: EverstepJobStopped
+        eval_time: 3m
+        exp_alerts:
+          - exp_labels: {severity: critical, job_id: a, job_name: tutor}
+            exp_annotations: {summary: tutor stopped training unasked 3m 0s ago.}
+
   - name: faults count once, from the first of each cause, and preemptions do not
     interval: 1m
     input_series:

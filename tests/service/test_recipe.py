@@ -5,6 +5,7 @@ import math
 import re
 
 import pytest
+import torch
 
 from everstep.service.runs.model_inputs import open_model
 from everstep.service.runs.resolving import resolve
@@ -13,6 +14,7 @@ from everstep.service.spec.changes import with_change
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.output import Output
+from everstep.workers.trainer.telemetry.figures import StepFigures
 from tests.support.specs import TINY, merged, tiny_spec
 from tests.support.steering import course, pretend_checkpoint, pretend_step, recorded, steerable_spec
 
@@ -58,6 +60,14 @@ def test_length_in_tokens_follows_a_new_batch_size_and_gives_way_to_another_leng
     assert resolve(with_change(spec, 6, {"train.steps": 9}, tmp_path), ()).config.train.steps == 9
     with pytest.raises(InputError, match=r"would end with step 4.*or train.tokens above 192,"):
         resolve(with_change(spec, 6, {"train.tokens": 100}, tmp_path), ())
+
+
+def test_fork_of_a_checkpoint_with_no_count_of_tokens_counts_its_parents_rows_at_their_own_length(tmp_path):
+    config = recorded(fork_at(tmp_path, 5, {}, data={"seq_len": 16})).config
+    figures = StepFigures(config, None, None, None, 0, torch.zeros(5))
+    for step, tokens in ((5, 5 * 32), (7, 5 * 32 + 2 * 64)):
+        figures.resume(step)
+        assert figures._tokens == tokens
 
 
 def test_length_in_tokens_counts_the_rows_of_each_ancestor_at_their_own_length(tmp_path):

@@ -8,11 +8,19 @@ from everstep.service.controller.controller import Controller
 from everstep.service.controller.journal import journal_path, read_journal
 from everstep.service.controller.messages import Amendment, ControllerSettings, Directives, Policy, base_of
 from everstep.service.controller.runtime import Runtime
-from everstep.service.domain.events import QUARANTINED, EntryKind
-from everstep.service.domain.job_state import DesiredState, JobState, JobStatus, OperationKind
+from everstep.service.domain.events import QUARANTINED, EntryKind, EventTotals
+from everstep.service.domain.job_state import (
+    BY_THE_SERVICE,
+    Because,
+    DesiredState,
+    JobState,
+    JobStatus,
+    OperationKind,
+    Stop,
+)
 from everstep.service.health.quarantine import Strike
 from everstep.service.scheduler.allocation import Claim, Standing, allocate, devices_of
-from everstep.service.scheduler.restrictions import Bar, Restriction, usable
+from everstep.service.scheduler.restrictions import Bar, Restriction
 from everstep.service.store.node_history import KeptStrike, strikes_for_job
 from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.errors import DamagedStateError
@@ -67,7 +75,7 @@ class Job:
         self.queued_at, self.started_at, self.standing = world.clock.now, None, Standing()
         self.amendment = self.process = self.report = self.directives = self.yields = self.how_lost = None
         self.epoch = self.cursor = self.interruptions = 0
-        self.held, self.events = frozenset(), []
+        self.held, self.events, self.totals = frozenset(), [], EventTotals()
         self.agents, self.generations, self.bad_batches = {}, {}, set()
         self.parents = {}  # of each state that a step has made, the state before it
         self.trained_with = {}  # the batch and the learning rate, by state
@@ -113,7 +121,8 @@ class Service:
         claims = [self._claim(job) for job in active]
         question = claims, nodes, [*self.restrictions], {job.id: job.held for job in self.jobs if job.held}
         if question != self._last_allocation[0]:  # most passes change nothing
-            grants = allocate(claims, usable(nodes, self.restrictions), question[3], now=self._clock.now)
+            grants = allocate(claims, nodes, question[3], now=self._clock.now, restrictions=self.restrictions)
+            self._world.truths.decided(claims, nodes, grants)
             self._last_allocation = question, grants
         for job in active:
             self._drive(job, self._last_allocation[1][job.id])
@@ -185,6 +194,9 @@ class Service:
             preempted,
             grant.spares,
             operations=job.operations,
+            stop=None if desired is DesiredState.RUN else self._stop_of(job),
+            shortage=grant.shortage,
+            eviction=grant.eviction,
             amendment=self._amendment(job),
         )
         if self.strikes:
@@ -197,6 +209,11 @@ class Service:
         elif not grant.shortage:
             job.started_at = self._clock.now
             self._start_controller(job, directives)
+
+    def _stop_of(self, job):
+        if job.desired is not DesiredState.RUN:
+            return BY_THE_SERVICE if job.desired is DesiredState.PAUSE else Stop(Because.USER, "Stopped.", "ada")
+        return Stop(Because.SCHEDULER, job.yields) if job.yields else Stop(Because.ROLLBACK, "It goes back.", "ada")
 
     def _policy(self):
         setup = self._world.setup
@@ -229,6 +246,7 @@ class Service:
                 new = RunRecord(record.spec, config, LastOperation(operation.id, first_step, first_step))
                 ends = chance.random() < 0.2
                 job.amendment = Amendment(operation, new, base_of(record), self._policy(), first_step, ends)
+                self._world.truths.offered(job, job.amendment)
         return job.amendment
 
     def _start_controller(self, job, directives):
@@ -243,6 +261,8 @@ class Service:
             replaces_lost_controller=bool(job.how_lost),
             how_lost=job.how_lost or "",
             inherited_devices=job.held if job.how_lost else frozenset(),
+            inherited_workers=job.status.workers,
+            totals=job.totals,
             policy=self._policy(),
         )
         job.process, job.how_lost = ControllerProcess(self._world, job, settings, directives), None
@@ -260,6 +280,7 @@ class Service:
             process.answered_at, job.report, job.directives = self._clock.now, report, directives
             self._store(job, report.entries)
             self._world.invariants.reported(job, report)
+            self._world.truths.reported(job, report, directives)
             if report.status.state.is_active:
                 job.status = report.status
             elif report.status.state is JobState.SUSPENDED and job.desired is DesiredState.RUN:
@@ -272,7 +293,9 @@ class Service:
             job.cursor = entry.number
             if entry.kind is EntryKind.EVENT:
                 job.events.append(event := entry.record)
+                job.totals = job.totals.counting([event])
                 self._world.invariants.event(job, event)
+                self._world.truths.event(job, event)
                 job.operations = tuple(one for one in job.operations if one.id != event.get("act"))
                 if strike := from_plain(Strike, event.get("strike")):
                     self.strikes.append(KeptStrike(*strike.location, "", job.id, strike))

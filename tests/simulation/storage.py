@@ -49,6 +49,7 @@ class Store:
         elif content is not None:
             self.objects[key] = content
             world.invariants.written(key, content)
+            world.truths.written(key, content)
         elif key in self.objects:
             world.invariants.removing(key)
             del self.objects[key]

@@ -6,6 +6,7 @@ import math
 import pytest
 
 from everstep.service.controller import device_health
+from everstep.service.controller.amender import Amender
 from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.controller import Controller
 from everstep.service.controller.fault_handler import FaultHandler
@@ -17,11 +18,13 @@ from everstep.service.controller.placement import Placement
 from everstep.service.controller.source_selector import SourceSelector
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.events import Cause
+from everstep.service.domain.job_state import Because
 from everstep.service.health import diagnosis, quarantine
+from everstep.service.scheduler import reasons
 from everstep.service.scheduler.allocation import devices_of
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import remove_files
-from tests.simulation import invariants
+from tests.simulation import invariants, truths
 from tests.simulation.invariants import ViolationError
 from tests.simulation.schedules import run_schedule
 from tests.simulation.test_schedules import SCHEDULES
@@ -97,7 +100,30 @@ def trust_a_device_that_fails_its_test(patch):
     before(patch, FaultHandler, "handle", lambda handler, *_: setattr(handler, "trained_on", frozenset()))
 
 
+def keep_the_first_reason_for_a_wait(patch):
+    patch.setattr(StatusRecorder, "status_given", lambda recorder, _: recorder.status)
+
+
+def blame_the_cluster_for_a_drain(patch):
+    patch.setattr(reasons, "does_not_fit", lambda *_: "It can never fit this cluster.")
+
+
+def move_without_a_word(patch):
+    patch.setattr(StatusRecorder, "_why_it_starts", lambda *_: (Because.FAULT, ""))
+
+
+def store_an_update_that_came_too_late(patch):
+    def store(amender, amendment):
+        amender._run.change(amendment.record, lambda: None)
+
+    before(patch, Amender, "_miss", store)
+
+
 PLANTED = [
+    (keep_the_first_reason_for_a_wait, truths.WRONG_REASON),
+    (blame_the_cluster_for_a_drain, truths.WRONG_REASON),
+    (move_without_a_word, truths.UNTOLD),
+    (store_an_update_that_came_too_late, truths.REFUSAL_CHANGED),
     (trust_a_device_that_fails_its_test, invariants.SET_ASIDE_RESUMED),
     (prune_before_the_commit, invariants.CHECKPOINT_LOST),
     (ignore_a_later_claim, invariants.TWO_WRITERS),

@@ -21,6 +21,7 @@ from tests.simulation.clock import VirtualClock
 from tests.simulation.invariants import Invariants
 from tests.simulation.service import Job, Service
 from tests.simulation.storage import Store
+from tests.simulation.truths import Truths
 from tests.support.specs import start_run, tiny_spec
 
 
@@ -75,6 +76,7 @@ class World:
         self.began_at, self.history = self.clock.now, []
         self.new_number = itertools.count(1).__next__
         self.store, self.service, self.invariants = Store(self), Service(self), Invariants(self)
+        self.truths = Truths(self)
         self.machines = {}
         self.agents = []  # all that run, even those that Ray counts as dead
         self.step_seconds = lambda layout: setup.step_seconds

@@ -42,10 +42,11 @@ def read_record(output: Output) -> RunRecord | None:
     return record
 
 
-def read_any_record(output: Output) -> RunRecord | CodeRecord | None:
+def read_any_record(output: Output, copy: str | None = None) -> RunRecord | CodeRecord | None:
+    """With `copy`, an earlier content of run.json is read in its place."""
     record: RunRecord | CodeRecord
     try:
-        plain = json.loads(output.record.read_bytes())
+        plain = json.loads(copy or output.record.read_bytes())
         check_version(output.record, version := plain.pop("version"), FORMAT_VERSION)
         if version < 4 and "model" in plain["config"]:
             plain["config"]["model"] = todays_model(plain["config"]["model"])

@@ -12,7 +12,8 @@ from collections.abc import Collection, Iterator
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles, checkpoint_of
+from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.path import StoragePath
 
@@ -22,7 +23,29 @@ _PIN, _PRUNING = "pin", "pruning"
 
 
 def pin(output: Output, checkpoint: CheckpointId) -> None:
-    _keep(output, checkpoint, _PIN, None)
+    """The pin keeps run.json too. After a rollback, only that says how the checkpoint's steps were trained."""
+    _keep(output, checkpoint, _PIN, None, run=output.record.read_bytes().decode() if output.record.exists() else None)
+
+
+def record_at_pin(output: Output, checkpoint: CheckpointId) -> str | None:
+    """None for a pin of a release that kept none."""
+    run: str | None = json.loads(_mark(output, checkpoint, _PIN).read_bytes()).get("run")
+    return run
+
+
+def complete(output: Output, checkpoints: Collection[CheckpointId]) -> None:
+    """Adds run.json to the pins that lack it, before a rollback abandons their checkpoints."""
+    for checkpoint in checkpoints:
+        if is_pinned(output, checkpoint) and record_at_pin(output, checkpoint) is None:
+            pin(output, checkpoint)
+
+
+def abandoned(output: Output, generations: Generations) -> list[CheckpointId]:
+    """The pinned checkpoints that a rollback has set aside, oldest first."""
+    names = set(output.pins.names())
+    committed = map(checkpoint_of, output.checkpoints.glob(f"step-*/*-{MANIFEST}")) if names else ()
+    pinned = (found for found in committed if found and _mark(output, found, _PIN).name in names)
+    return sorted(found for found in pinned if generations.not_rolled_back(found.generation, found.step) < found.step)
 
 
 def unpin(output: Output, checkpoint: CheckpointId) -> None:
@@ -80,10 +103,10 @@ def pruning(
             mark.remove()
 
 
-def _keep(output: Output, checkpoint: CheckpointId, kind: str, until: float | None) -> None:
+def _keep(output: Output, checkpoint: CheckpointId, kind: str, until: float | None, **more: str | None) -> None:
     output.pins.make_folder()
     (mark := _mark(output, checkpoint, kind)).overwrite(
-        json.dumps({"version": FORMAT_VERSION, "until": until}).encode()
+        json.dumps({"version": FORMAT_VERSION, "until": until, **more}).encode()
     )
     manifest = CheckpointFiles(output, checkpoint).manifest  # listed, as NFS may remember a file that has gone
     if _mark(output, checkpoint, _PRUNING).status() or manifest.name not in manifest.parent.names():

@@ -100,7 +100,7 @@ def test_job_whose_secret_is_gone_when_its_controller_is_lost_is_saved_before_it
 @pytest.mark.parametrize("keeps_the_folder", [False, True])
 @pytest.mark.parametrize("next_comes", ["a step", "its end", "a suspend"])
 def test_job_whose_output_is_deleted_fails_and_calls_nothing_saved(service, saved_job, keeps_the_folder, next_comes):
-    before = len(service.records(saved_job))
+    before = sum(event["kind"] != "resumed" for event in service.records(saved_job))
     service.wait_until(lambda: len(list(read_lines(service.output.events))) == before, "the journal to be written")
     for path in service.output.root.iterdir() if keeps_the_folder else [service.output.root]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
@@ -130,7 +130,7 @@ def test_cancelled_job_does_not_name_a_checkpoint_that_was_deleted(service, save
     shutil.rmtree(service.output.checkpoints)
     service.jobs.cancel(saved_job)
     service.wait_for_end(saved_job)
-    assert service.records(saved_job)[-1]["message"] == "Cancelled. Everstep holds none of its state."
+    assert service.records(saved_job)[-1]["message"] == "admin cancelled the job. Everstep holds none of its state."
 
 
 def test_plain_script_may_clear_its_output_itself(service):

@@ -1,6 +1,5 @@
 """What a step logs beside its loss. Each figure's sums travel in the step's one all-reduce."""
 
-import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -13,7 +12,8 @@ from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.batches import UNTRAINED, Batches
-from everstep.workers.data.timetable import Timetable, completed
+from everstep.workers.data.row_tokens import row_tokens_until
+from everstep.workers.data.timetable import completed
 from everstep.workers.kernels.host_memory import to_device
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.agreement import Agreement
@@ -47,8 +47,7 @@ class StepFigures:
         high, low, self._signal, self._noise, self._last_norm = self._totals.tolist()
         self._tokens = int(high) * _EXACT_IN_FP32 + int(low)
         if step and not self._tokens:  # its checkpoint has no count
-            data = dataclasses.replace(completed(self._config), skip=())
-            self._tokens = Timetable(data).rows_until(step) * data.seq_len
+            self._tokens = row_tokens_until(completed(self._config), self._config.fork, step)
 
     def samples_noise_at(self, step: int) -> bool:
         every = ceil_div(self._norms_every_steps, _NOISE_SAMPLES_BETWEEN_NORMS)

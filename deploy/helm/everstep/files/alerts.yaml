@@ -22,6 +22,12 @@ groups:
         annotations:
           summary: "{{ $labels.job_name }} holds devices, but stays at step {{ $value }}."
 
+      - alert: EverstepJobStopped
+        expr: max by (namespace, job_id, job_name) (everstep_job_stopped_seconds) > 120
+        labels: {severity: critical}
+        annotations:
+          summary: "{{ $labels.job_name }} stopped training unasked {{ $value | humanizeDuration }} ago."
+
       - alert: EverstepRestartLoop
         expr: everstep:job_unplanned_faults - min_over_time(everstep:job_unplanned_faults[30m]) >= 5
         labels: {severity: critical}

@@ -27,6 +27,9 @@ def upgrade() -> None:
         for node in view.get("nodes", ()):
             node["matmul_flops"] = node.pop("product_flops", None)
         op.execute(cluster.update().values(view=view))
+    op.add_column("jobs", sa.Column("stop", sa.JSON))
+    op.add_column("jobs", sa.Column("stopped_at", sa.Double))
+    op.create_index("ix_jobs_stopped_at", "jobs", ["stopped_at"])
     op.add_column("jobs", sa.Column("follow_ups", sa.Integer, nullable=False, server_default="0"))
     op.create_index("ix_jobs_follow_ups", "jobs", ["follow_ups"])
     op.add_column("jobs", sa.Column("unlogged_scores", sa.JSON))

@@ -8,6 +8,7 @@ const NODE_LOOKS = {
   ready: ["good", "check"],
   cordoned: ["warn", "barred"],
   draining: ["warn", "leave"],
+  drained: ["warn", "barred"],
   preempted: ["warn", "clock"],
   quarantined: ["bad", "alert"],
 };

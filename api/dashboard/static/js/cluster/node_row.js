@@ -69,7 +69,7 @@ export function nodeButtons(node, changed) {
       dismiss: "Leave it",
       isHarmful: true,
       action: () => act("drain"),
-      success: `Node ${name} is draining.`,
+      success: `Node ${name} gets no more jobs, and its jobs leave.`,
     });
   const reopening = { action: () => act("uncordon"), success: `Node ${name} is open to jobs.` };
   const uncordon = () =>
@@ -87,7 +87,7 @@ export function nodeButtons(node, changed) {
   const buttons = [
     ["Cordon", isOpen && cordon],
     ["Drain", (isOpen || node.state === "cordoned") && drain],
-    ["Uncordon", (hasQuarantine(node) || ["cordoned", "draining"].includes(node.state)) && uncordon],
+    ["Uncordon", (hasQuarantine(node) || ["cordoned", "draining", "drained"].includes(node.state)) && uncordon],
   ];
   return [...buttons.map(([label, onclick]) => button(label, name, onclick)), retestButton(node, changed)];
 }

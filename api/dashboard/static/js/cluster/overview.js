@@ -24,7 +24,7 @@ export function overview(nodes, holders, waitingJobs, find) {
       figure("Devices", whole(total), kinds.size === 1 ? [...kinds][0] : count(kinds.size, "kind")),
       figure("In use", percent(tally.busy / total), `${count(tally.busy, "device")}, ${count(holders.size, "job")}`),
       figure("Idle", whole(tally.idle), `${count(waitingJobs, "job")} waiting`),
-      figure("Closed", whole(tally.closed), "cordoned or draining"),
+      figure("Closed", whole(tally.closed), "cordoned or drained"),
       figure("Quarantined", whole(tally.quarantined), "until a retest or an uncordon", tally.quarantined > 0 && "bad"),
     ),
     card(

@@ -10,7 +10,7 @@ import { icon } from "../parts/icons.js";
 import { card, crumbs, facts, figure } from "../parts/panels.js";
 import { live, nothing } from "../parts/placeholders.js";
 import { evidenceOf } from "./evidence.js";
-import { causeMeaning, causeName, isOngoing, outcomeBadge, recoveryOf, Story } from "./story.js";
+import { causeMeaning, causeName, faultTitle, isOngoing, outcomeBadge, recoveryOf, Story } from "./story.js";
 
 const SOURCES = { memory: "the nodes' own snapshots", peer: "a copy on another node", storage: "a checkpoint" };
 
@@ -54,7 +54,7 @@ function report(job, incident, total) {
       h(
         "div",
         crumbs(["Jobs", "#/jobs"], [job.name, jobLink(job.id)]),
-        h("div.title", h("h1", `${causeName(fault.cause)} at step ${whole(fault.step)}`), outcomeBadge(incident, job)),
+        h("div.title", h("h1", faultTitle(fault)), outcomeBadge(incident, job)),
         h("p.muted", `Incident ${number} of ${total} · ${moment(fault.time)}`),
       ),
       h("div.actions", neighbour(number - 1, icon("left"), "Earlier"), neighbour(number + 1, "Later", icon("right"))),
@@ -92,13 +92,15 @@ function cost(job, incident) {
   const isOpen = isOngoing(incident, job);
   const seconds = isOpen ? Math.max(0, Math.round(Date.now() / 1000 - incident.fault.time)) : recovery?.seconds;
   const span = faults > 1 ? `for ${faults} faults together` : "from the fault to training again";
-  const work = recovery && job.step_seconds && `about ${duration(recovery.steps_lost * job.step_seconds)} of training`;
+  const [lost, source] = [recovery?.steps_lost, recovery?.source];
+  const unknown = recovery && "only the job's own code knows";
+  const work = lost ? job.step_seconds && `about ${duration(lost * job.step_seconds)} of training` : unknown;
   return h(
     "dl.figures",
     figure("Time lost", duration(seconds), isOpen ? "so far" : recovery ? span : "no restart followed"),
-    figure("Steps to repeat", whole(recovery?.steps_lost), recovery?.steps_lost === 0 ? "no work was lost" : work),
+    figure("Steps to repeat", whole(lost), lost === 0 ? "no work was lost" : work),
     figure("Device time lost", duration(recovery && seconds * recovery.devices), recovery && "summed over its devices"),
-    figure("State from", recovery ? words(recovery.source) : UNKNOWN, SOURCES[recovery?.source]),
+    figure("State from", source ? words(source) : UNKNOWN, source ? SOURCES[source] : unknown),
     figure("Devices after", whole(recovery?.devices), recovery?.layout && layoutName(recovery.layout)),
   );
 }

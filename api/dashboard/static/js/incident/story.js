@@ -1,7 +1,7 @@
 // A job's events but for its checkpoints, and the incidents that they make up.
 
 import { get } from "../core/api.js";
-import { words } from "../core/format.js";
+import { whole, words } from "../core/format.js";
 import { isActive } from "../jobs/standing.js";
 import { badge } from "../parts/panels.js";
 
@@ -9,7 +9,7 @@ const ENDINGS = ["recovered", "started", "suspended", "cancelled", "failed", "su
 const MEASURES = ["resized", "quarantined", "skipped", "waiting", "node_unfit", "unprotected", "checkpoint_damaged"];
 // These are part of no incident. Each makes the page read its curves and checkpoints again.
 const STEERING = ["spike", "updated", "rolled_back", "pinned", "unpinned", "saved", "scores"];
-const KINDS = ["fault", ...ENDINGS, ...MEASURES, ...STEERING];
+const KINDS = ["fault", "moved", "leaving", ...ENDINGS, ...MEASURES, ...STEERING];
 const ANSWER_SECONDS = 600; // a later resize or quarantine is not put down to a finding
 const CAUSES = new Map([
   ["crash", ["Crash", "A trainer or the controller ended, or a device raised an error."]],
@@ -26,6 +26,8 @@ const CAUSES = new Map([
 ]);
 
 export const causeName = (cause) => CAUSES.get(cause)?.[0] ?? words(cause);
+// `step` is the last that was completed, and `at_step` the one that the fault's message names.
+export const faultTitle = (fault) => `${causeName(fault.cause)} at step ${whole(fault.at_step ?? fault.step)}`;
 export const causeMeaning = (cause) => CAUSES.get(cause)?.[1];
 
 export class Story {
@@ -70,8 +72,9 @@ function mayBeFinding({ cause, rank, evidence }) {
 function follow(incident, event) {
   if (incident.isFinding) {
     const isSoon = event.time - incident.fault.time < ANSWER_SECONDS;
-    if (event.kind === "recovered" && incident.fault.cause === "corruption") incident.isFinding = false;
-    else if (!(isSoon && ["resized", "quarantined"].includes(event.kind))) return false;
+    const isInterrupted = incident.fault.cause === (event.kind === "leaving" ? "straggler" : "corruption");
+    if (["recovered", "leaving"].includes(event.kind) && isInterrupted) incident.isFinding = false;
+    else if (!(isSoon && ["resized", "moved", "quarantined"].includes(event.kind))) return false;
   }
   incident.aftermath.push(event);
   if (ENDINGS.includes(event.kind)) incident.ending = event;

@@ -19,21 +19,23 @@ export function checkpointsTab({ id, story, refreshNow }) {
   const element = h("section.card.flush", { "aria-label": "Checkpoints" }, loading());
   let [checkpoints, readFor, pageNumber] = [[], null, 0];
 
-  function row(job, { step, time, pinned }) {
-    const named = (deed) => ({ "aria-label": `${deed} step ${step}` });
+  function row(job, { step, time, pinned, generation, abandoned }) {
+    const named = (deed) => ({ "aria-label": `${deed} ${abandoned ? "abandoned " : ""}step ${step}` });
     const pinning = pinned ? "Unpin" : "Pin";
-    const path = `/v1/jobs/${id}/checkpoints/${step}/${pinning.toLowerCase()}`;
+    const path = `/v1/jobs/${id}/checkpoints/${step}/${pinned ? `unpin?generation=${generation}` : "pin"}`;
+    const href = forkLink(job, step, abandoned ? generation : undefined);
     const button = (deed, label, act) =>
       h("button.button.small", { ...named(deed), onclick: () => attempt(act) }, label);
     const rollBack = () => askToRollBack(job, refreshNow, { latest: step });
     const actions = [
       maySteer(job) && button(pinning, pinning, () => post(path).then(refreshNow)),
-      job.hasModel && maySteer(job) && button("Roll back to", "Roll back", rollBack),
-      job.hasModel && maySteer(job) && button("Download", "Download", () => askToDownload(job, step)),
-      job.hasModel && maySubmit() && h("a.button.small", { ...named("Fork from"), href: forkLink(job, step) }, "Fork"),
+      job.hasModel && maySteer(job) && !abandoned && button("Roll back to", "Roll back", rollBack),
+      job.hasModel && maySteer(job) && !abandoned && button("Download", "Download", () => askToDownload(job, step)),
+      job.hasModel && maySubmit() && h("a.button.small", { ...named("Fork from"), href }, "Fork"),
     ];
-    const cells = [whole(step), moment(time), pinned && badge("info", "pin", "Pinned"), h("div.actions", actions)];
-    return h("tr", { key: step }, cells.map((cell) => h("td", cell)));
+    const kept = [pinned && badge("info", "pin", "Pinned"), abandoned && badge("warn", "back", "Abandoned")];
+    const cells = [whole(step), moment(time), kept, h("div.actions", actions)];
+    return h("tr", { key: `${step} ${generation}` }, cells.map((cell) => h("td", cell)));
   }
 
   function render(job, number = pageNumber) {

@@ -58,6 +58,7 @@ export function curves(context) {
   function showTools() {
     const { zoom, span, isLogarithmic } = view;
     const has = (kind) => story.events.some((event) => event.kind === kind);
+    const marks = new Set(marksOf(id, story).map((mark) => mark.kind));
     const scales = [[false, "Linear"], [true, "Log"]];
     patch(
       tools,
@@ -65,6 +66,8 @@ export function curves(context) {
         "ul.legend",
         h("li", h("span.mark.fault"), "Fault"),
         h("li", h("span.mark.resize"), "Resize"),
+        marks.has("update") && h("li", h("span.mark.update"), "Update"),
+        marks.has("rollback") && h("li", h("span.mark.rollback"), "Rollback"),
         has("spike") && h("li", h("span.mark.spike"), "Spike"),
         has("rolled_back") && h("li", h("span.mark.branch"), "Abandoned"),
         others.legend(shown),
@@ -177,13 +180,21 @@ function panelOf(curve) {
 function marksOf(jobId, story) {
   const of = (kind) => story.events.filter((event) => event.kind === kind);
   const link = withQuery(jobLink(jobId, "events"), { kind: "Spikes" });
+  // A resize has a mark of its own once it happens, and a layout that an update brings is part of that update.
+  const isOfTheRun = ({ set = {}, unskip = [] }) =>
+    unskip.length || Object.keys(set).some((field) => !/^(resources|priority)\b/.test(field));
+  const isResize = (event) => !["update", "rollback"].includes(event.because) || event.devices !== event.from_devices;
+  const resize = ({ step, layout }) => ({ step, kind: "resize", label: `Resized to ${layoutName(layout)}`, link: "" });
   return [
-    ...of("updated").map(({ at_step: step }) => ({ step, label: "Updated", link: "" })),
-    ...of("spike").map(({ step }) => ({ step, isSpike: true, label: "Spike", link })),
-    ...of("resized").map(({ step, layout }) => ({ step, label: `Resized to ${layoutName(layout)}`, link: "" })),
+    ...of("updated")
+      .filter(isOfTheRun)
+      .map(({ at_step: step }) => ({ step, kind: "update", label: "Updated", link: "" })),
+    ...of("rolled_back").map(({ step }) => ({ step, kind: "rollback", label: "Rolled back to here", link: "" })),
+    ...of("spike").map(({ step }) => ({ step, kind: "spike", label: "Spike", link })),
+    ...of("resized").filter(isResize).map(resize),
     ...story.incidents.map(({ fault, number }) => ({
       step: fault.step,
-      isFault: true,
+      kind: "fault",
       label: causeName(fault.cause),
       link: incidentLink(jobId, number),
     })),

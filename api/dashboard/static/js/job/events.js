@@ -15,6 +15,10 @@ import { spikeDetails } from "./spike.js";
 const LOOKS = new Map([
   ["started", ["info", "play"]],
   ["resized", ["info", "resize"]],
+  ["moved", ["info", "leave"]],
+  ["leaving", ["warn", "leave"]],
+  ["restarted", ["info", "again"]],
+  ["resumed", ["info", "play"]],
   ["fault", ["bad", "alert"]],
   ["recovered", ["good", "again"]],
   ["checkpoint", ["plain", "save"]],
@@ -41,7 +45,7 @@ const FILTERS = {
   Faults: ["fault", "recovered", "quarantined", "skipped", "failed"],
   Spikes: ["spike", "skipped"],
   Operations: ["updated", "rolled_back", "saved", "pinned", "unpinned", "profiled", "refused"],
-  Resizes: ["started", "resized", "waiting", "suspended"],
+  Resizes: ["started", "resized", "moved", "restarted", "leaving", "yielding", "waiting", "suspended", "resumed"],
   Checkpoints: ["checkpoint", "checkpoint_failed", "checkpoint_damaged", "scores", "no_scores"],
 };
 

@@ -3,7 +3,7 @@
 import { h, patch } from "../core/dom.js";
 import * as format from "../core/format.js";
 import { incidentLink } from "../core/links.js";
-import { causeName, outcomeBadge, recoveryOf } from "../incident/story.js";
+import { faultTitle, outcomeBadge, recoveryOf } from "../incident/story.js";
 import { faultCount, heldDevices, progressBar } from "../jobs/standing.js";
 import { card, figure, pageOf } from "../parts/panels.js";
 import { nothing } from "../parts/placeholders.js";
@@ -41,13 +41,15 @@ function headlines(job) {
   const total = job.total_steps && h("span.muted", ` / ${format.whole(job.total_steps)}`);
   const left = job.seconds_left !== null && h("span", `${format.duration(job.seconds_left)} left`);
   const spares = job.spares.length ? ` + ${format.count(job.spares.length, "spare")}` : "";
+  const layout = job.layout && format.layoutName(job.layout) + spares;
+  const use = job.state === "queued" ? "kept warm while it waits" : layout;
   const pace = job.step_seconds && `${format.duration(job.step_seconds)} a step`;
   return [
     figure("Step", [format.whole(job.step), total], [progressBar(job), left], "wide"),
     figure("Loss", format.precise(job.loss), job.loss !== null && `at step ${format.whole(job.step)}`),
     figure("Tokens/s", format.compact(job.tokens_per_second), pace),
     figure("Goodput", format.percent(job.goodput), faults ? `with ${format.count(faults, "fault")}` : "no faults"),
-    figure("Devices", format.whole(devices), devices > 0 && format.layoutName(job.layout) + spares),
+    figure("Devices", format.whole(devices), devices > 0 && use),
     figure("Last checkpoint", format.whole(checkpoint?.step), checkpoint ? format.ago(checkpoint.time) : "none yet"),
   ];
 }
@@ -55,13 +57,14 @@ function headlines(job) {
 function incidentRow(job, incident) {
   const { fault, number } = incident;
   const recovery = recoveryOf(incident);
-  const cost = recovery && `in ${format.duration(recovery.seconds)}, ${format.count(recovery.steps_lost, "step")} lost`;
+  const lost = Number.isInteger(recovery?.steps_lost) ? `, ${format.count(recovery.steps_lost, "step")} lost` : "";
+  const cost = recovery && `in ${format.duration(recovery.seconds)}${lost}`;
   return h(
     "li",
     { key: number },
     h(
       "div",
-      h("a", { href: incidentLink(job.id, number) }, `${causeName(fault.cause)} at step ${format.whole(fault.step)}`),
+      h("a", { href: incidentLink(job.id, number) }, faultTitle(fault)),
       h("span.aside", { title: format.moment(fault.time) }, format.ago(fault.time)),
       h("small", { title: fault.message }, fault.message),
     ),

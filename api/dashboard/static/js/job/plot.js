@@ -23,7 +23,7 @@ export function loadPlotly() {
 
 /**
  * `lines` are {points, isAbandoned} or {points, colour, label}, and lie beneath the curve's own.
- * `marks` are {step, isFault, isSpike, label, link}. `range` is that of the steps.
+ * `marks` are {step, kind, label, link}. `range` is that of the steps.
  */
 export function plot(element, curve, points, { label, lines, marks, range, isLogarithmic }) {
   const style = getComputedStyle(element);
@@ -74,7 +74,7 @@ export function plot(element, curve, points, { label, lines, marks, range, isLog
       minorloglabels: "complete",
     },
     yaxis2: { overlaying: "y", range: [0, 1], visible: false, fixedrange: true },
-    shapes: marks.map(({ step, isFault }) => ({
+    shapes: marks.map(({ step, kind }) => ({
       type: "line",
       layer: "below",
       yref: "paper",
@@ -83,7 +83,7 @@ export function plot(element, curve, points, { label, lines, marks, range, isLog
       y0: 0,
       y1: 1,
       opacity: 0.55,
-      line: { width: 1, dash: isFault ? "3px,3px" : "1px,3px", color: colour(isFault ? "bad-mark" : "muted") },
+      line: { width: 1, dash: MARKS[kind].dash ?? "1px,3px", color: colour(kind === "fault" ? "bad-mark" : "muted") },
     })),
   };
   return Plotly.react(element, traces, layout, CONFIG);
@@ -114,18 +114,26 @@ function lineTrace(curve, { points, isAbandoned, label }, unit, colour) {
   return isAbandoned ? { ...line, opacity: 0.3, hovertemplate: "%{text}, abandoned<extra></extra>" } : line;
 }
 
+const MARKS = {
+  fault: { symbol: "triangle-down", colour: "bad-mark", size: 10, isOnTop: true, dash: "3px,3px" },
+  spike: { symbol: "circle", colour: "series-2", size: 7, isOnTop: true },
+  resize: { symbol: "diamond", colour: "muted", size: 7 },
+  update: { symbol: "square", colour: "series-1", size: 7 },
+  rollback: { symbol: "triangle-left", colour: "series-4", size: 10 },
+};
+
 function markTrace(marks, colour) {
-  const isOnTop = (mark) => mark.isFault || mark.isSpike;
+  const looks = marks.map((mark) => MARKS[mark.kind]);
   return {
     x: marks.map((mark) => mark.step),
-    y: marks.map((mark) => (isOnTop(mark) ? 1 : 0)),
+    y: looks.map((look) => (look.isOnTop ? 1 : 0)),
     yaxis: "y2",
     mode: "markers",
     cliponaxis: false,
     marker: {
-      size: marks.map((mark) => (mark.isFault ? 10 : 7)),
-      symbol: marks.map((mark) => (mark.isFault ? "triangle-down" : mark.isSpike ? "circle" : "diamond")),
-      color: marks.map((mark) => colour(mark.isFault ? "bad-mark" : mark.isSpike ? "series-2" : "muted")),
+      size: looks.map((look) => look.size),
+      symbol: looks.map((look) => look.symbol),
+      color: looks.map((look) => colour(look.colour)),
       opacity: 1,
       line: { width: 0 },
     },

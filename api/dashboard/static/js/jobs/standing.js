@@ -20,7 +20,7 @@ const LOOKS = {
 export const isActive = (job) => ACTIVE_STATES.includes(job.state);
 export const isStopping = (job) => isActive(job) && job.wish !== "run";
 export const faultCount = (job) => Object.values(job.faults).reduce((sum, number) => sum + number, 0);
-export const heldDevices = (job) => (isActive(job) ? job.devices : 0);
+export const heldDevices = (job) => (isActive(job) && job.state !== "queued" ? job.devices : job.held_devices);
 
 export function stateBadge(job) {
   if (isStopping(job)) return badge("warn", "clock", job.wish === "cancel" ? "Cancelling" : "Suspending");

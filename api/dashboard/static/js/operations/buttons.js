@@ -10,7 +10,7 @@ import { askToDownload } from "./download.js";
 import { askToRollBack } from "./rollback.js";
 import { askToUpdate } from "./update.js";
 
-export const forkLink = (job, step) => withQuery("#/submit", { fork: job.id, step });
+export const forkLink = (job, step, generation) => withQuery("#/submit", { fork: job.id, step, generation });
 
 /** `changed` is called after each act. */
 export function operationsBar(job, changed) {

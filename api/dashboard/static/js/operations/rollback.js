@@ -7,7 +7,8 @@ import { ask } from "../parts/dialogs.js";
 
 /** It offers the newest checkpoint up to step `latest`, and to skip `batch`. */
 export async function askToRollBack(job, changed, { latest = Infinity, batch } = {}) {
-  const checkpoints = (await getAll(`/v1/jobs/${job.id}/checkpoints`)).toReversed();
+  const checkpoints = (await getAll(`/v1/jobs/${job.id}/checkpoints`)).filter((one) => !one.abandoned).toReversed();
+  const resume = job.state === "cancelled";
   const offered = checkpoints.find(({ step }) => step <= latest)?.step;
   const option = ({ step, time }) =>
     h("option", { value: step, selected: step === offered }, `Step ${whole(step)}${time ? `, ${ago(time)}` : ""}`);
@@ -18,7 +19,7 @@ export async function askToRollBack(job, changed, { latest = Infinity, batch } =
 
   function action() {
     const ranges = { skip: rangesOf(skip.value), unskip: rangesOf(unskip.value) };
-    const body = JSON.stringify({ to_step: Number(target.value), ...ranges });
+    const body = JSON.stringify({ to_step: Number(target.value), ...ranges, resume });
     return post(`/v1/jobs/${job.id}/rollback`, { body }).then(changed);
   }
 
@@ -31,7 +32,7 @@ export async function askToRollBack(job, changed, { latest = Infinity, batch } =
       h("label", "Batches to skip", skip),
       h("label", "Skipped batches to train after all", unskip),
     ),
-    confirm: "Roll the job back",
+    confirm: resume ? "Roll back and train again" : "Roll the job back",
     dismiss: "Keep its steps",
     isHarmful: true,
     action,

@@ -2,6 +2,7 @@
 
 import { get } from "../core/api.js";
 import { h } from "../core/dom.js";
+import { isActive } from "../jobs/standing.js";
 import { ask } from "../parts/dialogs.js";
 
 const MIXTURE = "data.train";
@@ -33,7 +34,7 @@ export async function askToUpdate(job, act) {
     const set = Object.fromEntries(typed.map(([field, text]) => [field, Number.isFinite(+text) ? +text : text]));
     if (mixture.value.trim()) set[MIXTURE] = sourcesOf(mixture.value);
     if (!Object.keys(set).length) throw new Error("Fill in at least one new value.");
-    return act("update", { set, at_step: step.value ? step.valueAsNumber : null });
+    return act("update", { set, at_step: step.value ? step.valueAsNumber : null, resume: job.state === "cancelled" });
   }
 
   ask({
@@ -45,7 +46,7 @@ export async function askToUpdate(job, act) {
       h("label.whole", "Mixture: a path and its weight on each line", mixture),
       h("label", "From step", step),
     ),
-    confirm: "Update the job",
+    confirm: isActive(job) || job.state === "suspended" ? "Update the job" : "Update and train again",
     dismiss: "Keep it as it is",
     action,
     success: `Job ${job.name} is being updated.`,

@@ -108,15 +108,17 @@ async function specNamedBy(query) {
   const path = `/v1/jobs/${encodeURIComponent(query.get("fork") || query.get("like"))}`;
   const [job, spec] = await Promise.all([
     get(path),
-    get(`${path}/draft`, { fork: query.has("fork"), step: query.get("step") }),
+    get(`${path}/draft`, { fork: query.has("fork"), step: query.get("step"), generation: query.get("generation") }),
   ]);
   const kinship = query.has("fork") ? `A fork, after step ${spec.fork_from.step}, of` : "A new job like";
   return `# ${kinship} ${job.name} (${job.id}).\n${toYaml(spec)}\n`;
 }
 
-function approval({ output, parameters, data_files: files, resumes, notes }) {
+function approval({ output, parameters, data_files: files, resumes, notes, would_wait: wait }) {
   return [
-    notice("good", "This spec is valid."),
+    wait
+      ? notice("warn", `This spec has no error, but its job cannot start. ${wait}`)
+      : notice("good", "This spec is valid."),
     ...notes.map((note) => notice("warn", note)),
     facts([
       ["Parameters", parameters > 0 && compact(parameters)],
