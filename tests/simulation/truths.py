@@ -4,8 +4,8 @@ import collections
 import json
 import re
 
-from everstep.service.domain.events import ROLLED_BACK, STARTS, UPDATED
-from everstep.service.domain.job_state import DesiredState, JobState
+from everstep.service.domain.events import ROLLED_BACK, STARTS, UPDATED, EntryKind
+from everstep.service.domain.job_state import JobState
 from everstep.service.planner.search import plan_within
 from everstep.service.scheduler.restrictions import usable
 from tests.support.state_events import EVENTS_OF_STATE, names_its_cause
@@ -60,11 +60,10 @@ class Truths:
             wanted = EVENTS_OF_STATE[status.state] | ({"waiting"} if status.state is JobState.SUSPENDED else set())
             self._require(told & wanted, UNTOLD, f"it is {status.state} after {sorted(told)}")
             told -= wanted
-        if status.state is JobState.RUNNING and job.desired is DesiredState.RUN:
-            trainers = job.generations.get(status.generation)
-            has_trained = trainers and status.step > trainers.launch.resume_step
+        stepping = {entry.record["generation"] for entry in report.entries if entry.kind is EntryKind.STEP}
+        if status.state is JobState.RUNNING and status.generation in stepping:
             is_told = status.generation in self._generations[job.id]
-            self._require(is_told or not has_trained, UNTOLD, f"generation {status.generation} trains")
+            self._require(is_told, UNTOLD, f"generation {status.generation} trains")
         self._states[job.id] = status.state
         if report.missed and job.amendment and report.missed == job.amendment.key:
             self._missed.add(report.missed)
