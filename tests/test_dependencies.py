@@ -1,5 +1,6 @@
 import ast
 import re
+import subprocess
 import sys
 import tomllib
 from importlib.metadata import packages_distributions
@@ -35,3 +36,8 @@ def test_private_modules_of_torch_and_ray_are_used_only_by_the_files_for_that():
     uses = re.compile(r"\btorch(\.\w+)*\._[a-z]")
     files = (path for room in ("api", "service", "workers") for path in (ROOT / room).rglob("*.py"))
     assert {path.name for path in files if uses.search(re.sub('".*"', "", path.read_text()))} == {"torch_private.py"}
+
+
+def test_no_command_imports_ray_before_it_has_set_the_environment_that_ray_reads_then():
+    modules = ", ".join(f"everstep.api.cli.{path.stem}" for path in (ROOT / "api/cli").glob("[a-z]*.py"))
+    subprocess.run([sys.executable, "-c", f"import sys, {modules}; assert 'ray' not in sys.modules"], check=True)

@@ -14,7 +14,7 @@ from everstep.service.cluster.connection import embedded, joined
 from everstep.service.cluster.machine import LOOPBACK, divide_machine
 from everstep.service.cluster.own_node import own_node
 from everstep.service.doctor.findings import Check, Finding, Status
-from everstep.service.doctor.storage_checks import nearest_folder
+from everstep.service.doctor.folders import nearest_folder
 from everstep.workers.contract.errors import InputError
 from everstep.workers.processes.stop_signals import StopSignals
 

@@ -2,37 +2,18 @@
 
 import contextlib
 import fcntl
-import os
 import shutil
-import threading
 import uuid
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import BinaryIO, TypeVar
+from typing import BinaryIO
 
 from everstep.service.doctor.examiners import Examiners
 from everstep.service.doctor.findings import Check, Finding, Status
+from everstep.service.doctor.folders import TIMEOUT_SECONDS, in_time, nearest_folder
 from everstep.service.doctor.storage_findings import judge_storage
-from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.probes import Failure, StorageMeasures
 from everstep.workers.storage.probe import COMMAND, unseen_marks, write_mark
-
-T = TypeVar("T")
-
-TIMEOUT_SECONDS = 30.0
-
-
-def nearest_folder(folder: Path) -> Path:
-    """`folder` if it exists, and otherwise the one that it would be made in."""
-
-    def find() -> Path:
-        nearest = next(path for path in (folder, *folder.parents) if os.path.lexists(path))
-        if not os.path.isdir(nearest):
-            raise InputError(f"--output is {folder}, but {nearest} is not a folder. Give the folder for jobs' outputs.")
-        return nearest
-
-    return in_time(find)
 
 
 @contextlib.contextmanager
@@ -44,23 +25,6 @@ def scratch_folder(folder: Path) -> Iterator[Path]:
             yield scratch
     finally:
         in_time(lambda: shutil.rmtree(scratch, ignore_errors=True))
-
-
-def in_time(work: Callable[[], T], timeout_seconds: float = TIMEOUT_SECONDS) -> T:
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(work())
-        except Exception as error:
-            result.set_exception(error)
-
-    thread = threading.Thread(target=run, name="storage check", daemon=True)
-    thread.start()
-    thread.join(timeout_seconds)
-    if thread.is_alive():
-        raise TimeoutError(f"it did not answer in {timeout_seconds:g} s")
-    return result.result()
 
 
 def _begin(scratch: Path) -> BinaryIO:

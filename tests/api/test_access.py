@@ -74,9 +74,9 @@ def test_users_see_and_revoke_only_their_own_tokens(user):
     [
         ({"user": "../bob"}, "small letters"),
         ({"user": "admin", "role": "viewer"}, "service's own"),
-        ({"user": "ann", "role": "boss"}, "role: "),
-        ({"user": "ann", "max_devices": -1}, "max_devices: "),
-        ({"user": "ann", "quota": 1}, "quota: "),
+        ({"user": "ann", "role": "boss"}, "role cannot be"),
+        ({"user": "ann", "max_devices": -1}, "max_devices cannot be"),
+        ({"user": "ann", "quota": 1}, "quota is not known"),
     ],
 )
 def test_bad_order_for_a_token_is_refused(http, order, words):

@@ -107,10 +107,10 @@ def test_large_body_gets_413(http, path):
         ("GET", "/v2", 404, "Not Found"),
         ("DELETE", "/v1/jobs", 405, "Not Allowed"),
         ("POST", "/v1/jobs", 422, "the spec is empty"),
-        ("GET", "/v1/jobs?limit=1001", 422, "limit: "),
+        ("GET", "/v1/jobs?limit=1001", 422, "limit cannot be"),
         ("GET", "/v1/jobs/a%00", 422, "NUL"),
-        ("GET", "/v1/jobs?cursor=x", 422, "cursor: "),
-        ("GET", f"/v1/jobs?cursor={2**63}", 422, "cursor: "),
+        ("GET", "/v1/jobs?cursor=x", 422, "cursor cannot be"),
+        ("GET", f"/v1/jobs?cursor={2**63}", 422, "cursor cannot be"),
     ],
 )
 def test_every_error_is_a_problem_document(http, method, path, status, words):

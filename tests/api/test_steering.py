@@ -223,3 +223,12 @@ def test_skip_that_lies_ahead_is_taken_back_in_whole_or_in_part(http, jobs, trai
     assert require_record(output).config.data.skip == ((11, 11), (14, 14))
     assert load_spec(output.spec).data.skip == jobs.get(job_id).spec.data.skip == [(11, 11), (14, 14)]
     assert "took back the skip of batches 12 to 13" in list(read_lines(output.events))[-1]["message"]
+
+
+def test_pin_that_is_being_written_keeps_its_checkpoint(trained):
+    _, output = trained()
+    pins.pin(output, (checkpoints := list_checkpoints(output))[0])
+    (mark,) = output.pins.glob("*.pin")
+    mark.rename(f"{mark}.0a1b2c3d.partial")
+    with pins.pruning(output, checkpoints) as doomed:
+        assert doomed == set(checkpoints[1:])

@@ -9,6 +9,7 @@ import pytest
 from everstep.service.cluster import ray_private
 from everstep.service.cluster.nodes import keep_measurements, with_measurements
 from everstep.service.doctor.findings import Check, Status
+from everstep.service.doctor.folders import in_time
 from everstep.service.doctor.link_checks import check_collectives, judge_all_reduce
 from everstep.service.doctor.node_findings import (
     judge_answer,
@@ -17,7 +18,6 @@ from everstep.service.doctor.node_findings import (
     judge_shared_memory,
     judge_versions,
 )
-from everstep.service.doctor.storage_checks import in_time
 from everstep.service.doctor.storage_findings import judge_storage
 from everstep.service.health.collectives import in_rounds
 from everstep.service.health.links import links_to_test

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import math
 from types import SimpleNamespace
 
 from everstep.service.controller.controller import Controller
@@ -23,8 +24,9 @@ from everstep.service.scheduler.allocation import Claim, Standing, allocate, dev
 from everstep.service.scheduler.restrictions import Bar, Restriction
 from everstep.service.store.node_history import KeptStrike, strikes_for_job
 from everstep.workers.contract.codec import from_plain
-from everstep.workers.contract.errors import DamagedStateError
+from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.records.run_record import LastOperation, RunRecord, require_record
+from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.generations import Generations
@@ -233,11 +235,14 @@ class Service:
         ):
             job.amendment = None
         if operation and not job.amendment and job.status.state is JobState.RUNNING:
-            with contextlib.suppress(OSError):
+            with contextlib.suppress(OSError, InputError):
                 record, chance = require_record(job.output), self._world.chance
                 first_step, train = job.status.step + chance.randint(1, 6), record.config.train
                 if operation.kind is OperationKind.ROLLBACK:
-                    first_step = 1 + chance.choice([0, *(found.step for found in list_checkpoints(job.output))])
+                    target = chance.choice([None, *list_checkpoints(job.output)])
+                    first_step = 1 + (target.step if target else 0)
+                    if target:
+                        pins.hold(job.output, target, operation.id, math.inf)
                 rate = dataclasses.replace(train.rate_phase(1), first_step=first_step, lr=chance.random())
                 config = dataclasses.replace(
                     record.config,

@@ -119,9 +119,9 @@ def not_kept(output: Output, checkpoints: Collection[CheckpointId]) -> set[Check
     for name in output.pins.names() if checkpoints else ():
         stem, _, kind = name.partition(".")
         with contextlib.suppress(FileNotFoundError, ValueError):  # let go of, or being written
-            if kind == _PIN or (
-                kind != _PRUNING and json.loads((output.pins / name).read_bytes())["until"] > time.time()
-            ):
+            # A pin's file is written under another name at first.
+            is_pin = kind.partition(".")[0] == _PIN
+            if is_pin or (kind != _PRUNING and json.loads((output.pins / name).read_bytes())["until"] > time.time()):
                 kept.add(stem)
     return {checkpoint for checkpoint in checkpoints if _stem(checkpoint) not in kept}
 
