@@ -59,7 +59,8 @@ def plan(
     from everstep.service.runs.planning import for_a_plan, plan_report, run_to_plan
     from everstep.service.spec.loading import document_of, load_document, parse_spec
 
-    given = {"cluster": cluster, "tokens": tokens, "price": price, "bytes_per_parameter": bytes_per_parameter}
+    given: dict[str, object] = {"cluster": cluster, "tokens": tokens, "price": price}
+    given["bytes_per_parameter"] = bytes_per_parameter
     given |= {"network_gbps": network_gbps, "link_gbps": link_gbps, "tflops": tflops, "top": top}
     run = run_to_plan(job)
     given |= {"host_gb_per_gpu": host_gb_per_gpu, "noise_scale": run.noise_scale if run else None}

@@ -259,6 +259,8 @@ class Rayless:
             controller._fleet.listen = lambda _: sys.exit()
             thread.join()
             controller._journal.close()
+            if trackers := controller._recorder._trackers:  # whose threads a real kill ends too
+                trackers.close()
             controller._output_lock.release()
 
         thread, controller.close = threading.Thread(target=run, daemon=True), die

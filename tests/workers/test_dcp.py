@@ -199,7 +199,7 @@ def test_state_passes_through_in_small_chunks_of_which_few_are_held(tmp_path, in
         assert_holds(config, 2, expected)
         return config, list_checkpoints(Output(config.output))[0]
 
-    settings = MODERN[family] | {"num_hidden_layers": 2}
+    settings = MODERN[family] | ({} if "layer_types" in MODERN[family] else {"num_hidden_layers": 2})
     (model := stepped(settings))[0].config.save_pretrained(tmp_path / "config")
     source, expected, held, most = {"from": "config"}, state_of(*model), [], []
     dcp.save(expected, checkpoint_id=tmp_path / "dcp")
