@@ -8,7 +8,7 @@ from concurrent.futures import Future
 from everstep.service.controller.journal import Journal
 from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.cadence import RetentionPolicy, steps_to_keep
-from everstep.workers.contract.config import AnyConfig, RunConfig
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
@@ -23,12 +23,10 @@ class CheckpointCommitter:
     def __init__(
         self,
         runtime: Runtime,
-        config: AnyConfig,
         retention: RetentionPolicy,
         generations: Generations,
         journal: Journal,
     ) -> None:
-        self._config = config
         self._output, self._export_model = runtime.output, runtime.export_model
         self.retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
@@ -133,8 +131,8 @@ class CheckpointCommitter:
         message = f"The checkpoint of step {checkpoint.step} is damaged and is skipped: {problem}."
         self._journal.event("checkpoint_damaged", checkpoint.step, message, checkpoint_step=self.newest_step)
 
-    def export(self, checkpoint: CheckpointId) -> Future[None]:
-        return self._thread.submit(self._export, checkpoint)
+    def export(self, config: RunConfig, checkpoint: CheckpointId) -> Future[None]:
+        return self._thread.submit(self._export, config, checkpoint)
 
     def close(self) -> None:
         """Waits for the commits and the export that are under way."""
@@ -211,13 +209,12 @@ class CheckpointCommitter:
             if not files.manifest.exists():
                 remove_files(sorted(files.paths(), key=str))  # the indexes first, which `_check_files` looks for
 
-    def _export(self, checkpoint: CheckpointId) -> None:
-        assert isinstance(self._config, RunConfig)
+    def _export(self, config: RunConfig, checkpoint: CheckpointId) -> None:
         self._generations.check_current()
         if checkpoint in self._inherited:  # no trainer will read it, and the export reads only its weights
             CheckpointFiles(self._output, checkpoint).map_shards(CheckpointShard.verify)
         try:
-            self._export_model(self._config, checkpoint, self._output.model)
+            self._export_model(config, checkpoint, self._output.model)
         except Exception:
             self._generations.check_current()  # a deleted output explains any error
             raise

@@ -85,7 +85,7 @@ class Controller:
         self._generations = generations = WatchedGenerations(output, config.run_id)
         self._journal = journal = Journal(runtime, journal_path(output, settings.job_id, settings.epoch), generations)
         self._run = run = StoredRun(record, output, generations)
-        self._committer = committer = CheckpointCommitter(runtime, config, policy.retention, generations, journal)
+        self._committer = committer = CheckpointCommitter(runtime, policy.retention, generations, journal)
         self._recorder = recorder = StatusRecorder(
             runtime, run, settings, journal, generations, lambda: committer.newest_step
         )
@@ -572,7 +572,9 @@ class Controller:
             reason = RESUME_STARTS_OVER if self._restarts.is_spent else self._spikes.suspension
             return self._end(JobState.SUSPENDED, reason)
         newest = self._committer.newest
-        if is_saved and (self._has_code_succeeded or (newest and self._final_save.export(newest))):
+        if is_saved and (
+            self._has_code_succeeded or (newest and self._final_save.export(self._run.record.config, newest))
+        ):
             return self._end(JobState.SUCCEEDED)
         if self._final_save.export_failure:
             return self._end(JobState.FAILED, self._final_save.export_failure)

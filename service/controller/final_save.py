@@ -6,6 +6,7 @@ from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.runtime import Runtime
 from everstep.service.recovery.sources import Source
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.errors import DamagedStateError, EverstepError
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 
@@ -55,9 +56,9 @@ class FinalSave:
                 self._retry_later(f"step {newest.step} cannot be found: {error.strerror}")
         return newest in (None, self._confirmed)
 
-    def export(self, checkpoint: CheckpointId) -> bool:
+    def export(self, config: RunConfig, checkpoint: CheckpointId) -> bool:
         if self._exporting is None and self._clock.monotonic() >= self._retry_at:
-            self._exporting = self._committer.export(checkpoint)
+            self._exporting = self._committer.export(config, checkpoint)
         if self._exporting is None or not self._exporting.done():
             return False
         finished, self._exporting = self._exporting, None

@@ -81,13 +81,14 @@ def spec_to_store(now: Job, plain: dict[str, Any], done: Iterable[Operation]) ->
     return plain | {field: now.plain_spec[field] for field in OF_THE_QUEUE if field not in given}
 
 
-def amend(store: Store, job: Job, operation: Operation, how: Tokenising) -> bool:
+def amend(jobs: Jobs, job: Job, operation: Operation, how: Tokenising) -> bool:
     """False if the operation is refused. The caller has the output's lock."""
-    output = Output(str(job.spec.output))
+    store, output = jobs.store, Output(str(job.spec.output))
     try:
         amendment = amendment_of(job.spec, steps_made(output), operation, output)
         goes_back = operation.kind is OperationKind.ROLLBACK or amendment.made < job.status.step
-        resolved = _resolved(store, amendment, output, how, goes_back)
+        with jobs.hub_access(amendment.spec, jobs.owner_of(job)):
+            resolved = _resolved(store, amendment, output, how, goes_back)
     except Exception as error:
         if Generations(output).has_rollback(operation.id):  # what is begun must be finished
             raise

@@ -13,6 +13,7 @@ from everstep.service.domain.job_state import DesiredState, JobState, Operation,
 from everstep.service.leader.amendments import amendment_of, checked
 from everstep.service.leader.next_controller import policy_of
 from everstep.service.operations.jobs import Jobs
+from everstep.service.runs.records import pin_earlier_milestones
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store.store import Job
 from everstep.workers.contract.errors import EverstepError
@@ -76,6 +77,7 @@ class LiveAmendments:
         resolved = checked(self._jobs, job, planned, operation, how)
         if not resolved.resumes:  # a rollback to the start, before any step is in the log
             return None
+        pin_earlier_milestones(output, resolved.spec)
         is_same_kind = resolved.config.data.turn_end_ids == record.config.data.turn_end_ids  # of row, for the compiler
         last = LastOperation(operation.id, planned.made + 1, planned.at_step)
         return Amendment(

@@ -100,8 +100,8 @@ class Preparation:
                 self._lock = OutputLock(self._output, first=True)
             except OutputInUseError:
                 self._wait("It waits for its output, in which another process is at work.")
+        job, was_refused = self._amended()
         with jobs.hub_access(job.spec, jobs.owner_of(job)):
-            job, was_refused = self._amended()
             OwnResults(jobs.store, job, self._output).require_output()
             try:
                 config = self._recorded(job.spec)
@@ -120,7 +120,7 @@ class Preparation:
             operation = next(operation for operation in job.acts if operation.needs_a_stop)
             self.reason = f"It is being changed, as {operation.user} asked."
             self._check_open()
-            was_refused |= not amend(self._jobs.store, job, operation, self._tokenising())
+            was_refused |= not amend(self._jobs, job, operation, self._tokenising())
         return job, was_refused
 
     def _recorded(self, spec: JobSpec) -> AnyConfig:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from everstep.service.access.permits import check_milestone_permit
 from everstep.service.domain.events import service_event
 from everstep.service.domain.job_state import (
     Because,
@@ -25,6 +26,7 @@ from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.runs.skips import check_skips_lie_ahead
 from everstep.service.runs.update_checks import check_course
+from everstep.service.runs.validation import check_milestone_job
 from everstep.service.spec.changes import with_skips
 from everstep.service.spec.updates import concern_only_the_queue, split_settings, with_settings
 from everstep.service.store.store import Change, Job, TakenError, acts_column, wish_columns
@@ -79,6 +81,9 @@ def update(
         if settings or not unskip:
             spec = with_settings(spec, at_step or made + 1, settings, Path.cwd())
         jobs.check_can_run(job, spec, jobs.check(spec, jobs.owner_of(job), made=made).demand)
+        if spec.milestone_job != job.spec.milestone_job:
+            check_milestone_permit(spec, jobs.owner_of(job), jobs.settings.roots)
+            check_milestone_job(spec)
         check_course(spec, made, [*settings, *(field for earlier in job.acts for field in earlier.settings or ())])
         check_skips_lie_ahead(output, unskip, made)
         operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))

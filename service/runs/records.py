@@ -17,6 +17,7 @@ from everstep.workers.contract.config import CodeConfig, Evaluated
 from everstep.workers.contract.errors import InputError
 from everstep.workers.own_code.commands import PYTHON, command_of_rank
 from everstep.workers.records.run_record import CodeRecord, RunRecord, read_any_record, require_record, write_record
+from everstep.workers.state import pins
 from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
 from everstep.workers.storage.json_lines import read_last_line, read_lines
 from everstep.workers.storage.output import Output, check_version
@@ -29,6 +30,14 @@ _HEADING = "# The whole spec of this run, as it now stands. Everstep rewrites th
 def write_run(output: Output, record: RunRecord | CodeRecord) -> None:
     write_record(output, record)
     output.spec.overwrite((_HEADING + dump_document(record.spec, allow_unicode=True)).encode())
+
+
+def pin_earlier_milestones(output: Output, spec: JobSpec) -> None:
+    """Before the run takes that spec, whose `checkpoint.keep_every_steps` might have them pruned."""
+    before, now = require_record(output).spec["checkpoint"].get("keep_every_steps"), spec.checkpoint.keep_every_steps
+    for checkpoint in list_checkpoints(output) if before and before != now else ():
+        if checkpoint.step % before == 0 and not (now and checkpoint.step % now == 0):
+            pins.pin(output, checkpoint)
 
 
 FORMAT_VERSION = 1

@@ -28,7 +28,7 @@ from everstep.service.runs.model_inputs import check_model_can_learn, generation
 from everstep.service.runs.older_runs import upgraded
 from everstep.service.runs.pinning import pinned, with_revisions
 from everstep.service.runs.recipe import check_recipe, notices_on_new_warmups, notices_on_warmup
-from everstep.service.runs.records import write_run
+from everstep.service.runs.records import pin_earlier_milestones, write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
 from everstep.service.spec.changes import all_entries, merged, skips_after, stages, with_skips
@@ -138,6 +138,8 @@ def record_run(spec: JobSpec, resolved: Resolved, operation: LastOperation | Non
         output.generation_settings.overwrite(json.dumps(resolved.generation_settings).encode())
     elif not require_record(output).config.transformers_version:
         resolved.tokenizer.save(output.tokenizer)
+    if resolved.resumes:
+        pin_earlier_milestones(output, spec)
     for name in _span_files(resolved.config):
         copy_to_output(name, output)
     write_run(output, RunRecord(resolved.spec.plain(), resolved.config, operation))

@@ -49,11 +49,15 @@ class Validated:
         return self.demand.architecture.parameter_count() if self.demand.architecture else 0
 
 
-def validate_new(spec: JobSpec, nodes: Sequence[Node], awaited: Mapping[str, JobSpec | None]) -> Validated:
-    """Of a job that has not begun. `awaited` has the outputs that it still waits for, with their jobs' specs."""
+def check_milestone_job(spec: JobSpec) -> None:
     if spec.milestone_job:
         with about_milestone_job():
             check_code(milestone_spec(spec))
+
+
+def validate_new(spec: JobSpec, nodes: Sequence[Node], awaited: Mapping[str, JobSpec | None]) -> Validated:
+    """Of a job that has not begun. `awaited` has the outputs that it still waits for, with their jobs' specs."""
+    check_milestone_job(spec)
     if spec.evaluates and spec.evaluates.output not in awaited:
         find_evaluated(spec.evaluates)
     if field := input_within(spec, awaited):

@@ -10,6 +10,7 @@ import pytest
 
 from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.leader.amendments import amend
+from everstep.service.leader.preparation import Preparation
 from everstep.service.spec.loading import load_spec
 from everstep.service.store.store import Store
 from everstep.workers.contract.errors import InputError
@@ -57,7 +58,7 @@ def trained(http, jobs, move, tmp_path):
 
 def carry_out(jobs, job_id):
     while (job := jobs.get(job_id)).acts:
-        amend(jobs.store, job, job.acts[0], HERE)
+        amend(jobs, job, job.acts[0], HERE)
 
 
 def test_rollback_is_done_in_full_whichever_of_its_writes_a_kill_follows(http, jobs, trained):
@@ -232,3 +233,22 @@ def test_pin_that_is_being_written_keeps_its_checkpoint(trained):
     mark.rename(f"{mark}.0a1b2c3d.partial")
     with pins.pruning(output, checkpoints) as doomed:
         assert doomed == set(checkpoints[1:])
+
+
+def test_new_interval_of_milestones_drops_no_earlier_one(http, jobs, trained):
+    job_id, output = trained()
+    for every in (5, 10):
+        http.post(f"/v1/jobs/{job_id}/update", json={"set": {"checkpoint.keep_every_steps": every}}).raise_for_status()
+        carry_out(jobs, job_id)
+    assert [found.step for found in list_checkpoints(output) if pins.is_pinned(output, found)] == [5, 15]
+
+
+def test_update_checks_a_milestone_job_and_can_drop_a_secret_that_is_gone(http, jobs, trained):
+    job_id, _ = trained()
+    command = {"milestone_job": {"command": ["true"], "workdir": "/nowhere"}}
+    assert "which is not a folder" in http.post(f"/v1/jobs/{job_id}/update", json={"set": command}).text
+    jobs.store.update(job := jobs.get(job_id), spec=job.plain_spec | {"secrets": ["OLD_TOKEN"]})
+    http.post(f"/v1/jobs/{job_id}/update", json={"set": {"secrets": []}}).raise_for_status()
+    preparation = Preparation(jobs, jobs.get(job_id))
+    assert (preparation.result.result(60).train.steps, jobs.get(job_id).spec.secrets) == (20, [])
+    preparation.close()

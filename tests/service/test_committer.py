@@ -68,7 +68,7 @@ def test_controller_that_was_replaced_cannot_claim_commit_prune_or_log(config):
     output = Output(config.output)
     generations = Generations(output)
     journal = Journal(Runtime(output), journal_path(output, "job", 9), generations)
-    committer = CheckpointCommitter(Runtime(output), config, RetentionPolicy(1), generations, journal)
+    committer = CheckpointCommitter(Runtime(output), RetentionPolicy(1), generations, journal)
     save(config, 7)  # its successor
     before = {path: path.read_bytes() for path in output.root.rglob("*") if path.is_file()}
 

@@ -37,7 +37,7 @@ def save(config, step, calls_before_death=None, verified_step=0):
     generation = generations.claim(max((found.step for found in list_checkpoints(output)), default=0))
     journal = Journal(Runtime(output), journal_path(output, "job", generation), generations)
     committer, pool, outbox = (
-        CheckpointCommitter(Runtime(output), config, RetentionPolicy(1), generations, journal),
+        CheckpointCommitter(Runtime(output), RetentionPolicy(1), generations, journal),
         SlotPool(1 << 30),
         Outbox(),
     )

@@ -13,8 +13,11 @@ from everstep.service.operations import steering
 from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
 from everstep.service.spec.updates import with_settings
+from everstep.workers.models.export import export_model
+from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
+from tests.support.models import TEMPLATE, short_chats
 from tests.support.rayless import Rayless
 from tests.support.reference import assert_same_run, column, plain_loop
 from tests.support.specs import merged, start_run, tiny_spec, wait_for
@@ -168,3 +171,15 @@ def test_milestone_whose_save_fails_is_saved_from_memory_and_costs_no_step(servi
     assert service.wait_for_end(job).state == "succeeded"
     assert [found.step for found in list_checkpoints(service.output)] == [20, 40, 45]
     assert service.launches[job][1].resume_step >= 21
+
+
+def test_model_of_a_run_that_got_chats_as_it_trained_stops_at_the_end_of_a_turn(service):
+    job = start(service, data={"seq_len": 37, "chat_template": TEMPLATE.replace("{{ eos_token }}", "|")})
+    chats, step = short_chats(service.folder)["train"], service.status_of(job).step
+    settings = {"data.train": chats, "train.steps": step + 1520}
+    outcome(service, steering.update(service.jobs, job, settings, step + 1500, ADMIN))
+    assert (service.wait_for_end(job).state, service.status_of(job, "epoch")) == ("succeeded", 1)
+    export_model(require_record(service.output).config, list_checkpoints(service.output)[-1], service.folder / "again")
+    for name in ("config.json", "generation_config.json"):
+        assert (service.output.model / name).read_text() == (service.folder / "again" / name).read_text()
+    assert require_record(service.output).config.data.turn_end_ids
