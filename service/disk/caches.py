@@ -14,6 +14,7 @@ from everstep.service.disk.removals import Cleaning, Kind, Removal
 from everstep.workers.data.run_rows import RunTokens
 from everstep.workers.data.timetable import completed
 from everstep.workers.data.token_cache import tokens_folder
+from everstep.workers.own_code.workdir import cached_workdir
 from everstep.workers.records.run_record import RunRecord, read_any_record
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.storage.output import Output
@@ -26,6 +27,7 @@ _ENTRIES = {
     "hub": (f"hub/blocks/{_DIGEST}", f"hub/absent/{_DIGEST}", "hub/*/models--*", "hub/*/datasets--*"),
     "weights": (f"weights/{_DIGEST}",),
     "answers": (f"answers/{_DIGEST}",),
+    "code": (f"code/{_DIGEST}",),
     "compiled": ("compiled",),
 }
 _REMOVED = ".everstep-removed-"
@@ -41,6 +43,8 @@ def needed_entries(needs: Needs) -> set[Path]:
     for job in needs.unfinished.values():
         if isinstance(record := read_any_record(Output(str(job.spec.output))), RunRecord):
             needed.update(RunTokens.of_run(record.config).cache_folders(completed(record.config)))
+        elif record:
+            needed.add(cached_workdir(record.config))
     needed.update(path for path in cache_folder().glob("hub/*/*--*") if path.name.partition("--")[2] in names)
     return needed | ({cache_folder() / "compiled"} if needs.unfinished else set())
 
@@ -72,7 +76,7 @@ def _last_used(entry: Path) -> float:
 def _is_of_the_release(entry: Path) -> bool:
     """A run of format 3 finds its held-out documents from its old tokens, and any such run may yet resume."""
     with contextlib.suppress(OSError, ValueError):
-        return "digest" not in json.loads((entry / "index.json").read_bytes())
+        return entry.parent == tokens_folder() and "digest" not in json.loads((entry / "index.json").read_bytes())
     return False
 
 

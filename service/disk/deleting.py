@@ -3,8 +3,8 @@
 import contextlib
 import re
 
-from everstep.service.disk.needs import Needs, inputs_of, is_unfinished
-from everstep.service.disk.outputs import checkpoint_files, remove_checkpoints
+from everstep.service.disk.needs import Needs, has_taken_output, inputs_of, is_unfinished
+from everstep.service.disk.outputs import checkpoint_files, remove_checkpoints, step_folders
 from everstep.service.disk.removals import Cleaning, Kind, Removal
 from everstep.service.domain.job_state import WrongStateError
 from everstep.service.domain.users import Role, User
@@ -86,23 +86,32 @@ class _OutputDeletion:
         if held := files.keys() - free:
             raise self._refusal(f"its checkpoint of step {max(held).step} is being read. Try again in five minutes")
         _delete_records(self._jobs, self._job, self._cleaning)
-        size_bytes = sum(map(total_bytes, parts))
+        saved = {path: size for own in files.values() for path, size in own.items()}
+        size_bytes = sum(map(total_bytes, parts)) + sum(
+            size for path, size in saved.items() if path.parent not in parts
+        )
         self._cleaning.removed.append(Removal(Kind.OUTPUT, str(output.root), size_bytes, self._job.id))
         if not self._cleaning.dry_run:
-            remove_checkpoints([path for own in files.values() for path in own])
+            remove_checkpoints(saved)
+            for folder in {path.parent for path in saved}:
+                folder.remove_if_empty()
             if output.model in parts:
                 (output.model / CONFIG).remove()
             for part in parts:
                 remove_tree(part)
             output.data.remove_if_empty()
+            output.checkpoints.remove_if_empty()
 
     def _parts(self) -> list[StoragePath]:
         """What Everstep wrote, with run.json last. An output may be a project's folder, with a `data/` of its own."""
         output, spec = self._output, self._job.spec
-        apart = [output.record, output.lock, output.pins, output.data, output.generations]
+        apart = [output.record, output.lock, output.pins, output.data, output.generations, output.checkpoints]
         # These are a script's own, if it has them.
-        apart += [output.model, output.tokenizer] if spec.brings_code else []
+        if spec.brings_code:
+            apart += [output.model, output.tokenizer, output.tensorboard, output.wandb, output.profiles]
+            apart += [] if spec.milestone_job else [output.milestones]
         parts = [part for part in output.written() if part not in apart]
+        parts += [] if spec.brings_code else step_folders(output)
         parts += [output.results, output.scores] if spec.evaluates else []
         parts += [output.data / name for name in output.data.names() if _SPANS.fullmatch(name)]
         parts += output.root.glob(".model.*.partial")
@@ -138,6 +147,8 @@ class _OutputDeletion:
         results = OwnResults(self._jobs.store, job, self._output)
         if job.taken_over_by:
             raise self._refusal(f"job {job.taken_over_by} has taken it over. Delete it with that job")
+        if not has_taken_output(job):
+            raise self._refusal("the job never started, so the run there is not its own. Delete it without its output")
         if not results.is_same_run or results.is_taken_over():
             raise self._refusal("another job has trained there since. Delete this job without its output")
 

@@ -6,16 +6,16 @@ import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 from everstep.service.runs.inputs import data_locations
-from everstep.service.spec.data_sources import TRAIN, entries
 from everstep.service.spec.schema import JobSpec
-from everstep.service.spec.sections import DataSpec
 from everstep.service.store.disk_records import ENDED
 from everstep.service.store.store import Job, Store
+from everstep.workers.state import pins
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.hub import is_folder
-from everstep.workers.storage.locations import canonical
+from everstep.workers.storage.locations import canonical, is_url
 from everstep.workers.storage.output import Output
 
 _PAGE = 1000
@@ -23,6 +23,10 @@ _PAGE = 1000
 
 def is_unfinished(job: Job) -> bool:
     return job.status.state not in ENDED
+
+
+def has_taken_output(job: Job) -> bool:
+    return bool(job.run_id or job.epoch)
 
 
 class Needs:
@@ -59,8 +63,8 @@ class Needs:
         # "0" is the character after "/".
         first, stop = (bisect.bisect_left(self._inputs, (edge, "")) for edge in (inside, f"{inside[:-1]}0"))
         for place, job_id in dict.fromkeys(self._inputs[first:stop]):
-            if is_unfinished(job := self._jobs[job_id]) or Output(job.plain_spec["output"]).record.exists():
-                yield job, place.removesuffix("/")
+            if _may_go_on(self._jobs[job_id]):
+                yield self._jobs[job_id], place.removesuffix("/")
 
     def followers_of(self, output: str) -> Iterator[tuple[Job, int | None]]:
         """Each unfinished job that has yet to take a checkpoint of that output or waits for it, with any step."""
@@ -84,9 +88,25 @@ class Needs:
 
     def _inputs_of(self, job: Job) -> set[tuple[str, str]]:
         """Each place, as a folder, with the job's id."""
-        updates = (one.settings[TRAIN] for one in job.acts if one.settings and TRAIN in one.settings)
-        places = [entry.source.path for given in updates for entry in entries(DataSpec(train=given))]
+        places = [place for act in job.acts for place in _paths_within(act.settings)]
+        if not job.spec.brings_code:  # a fork of a pin has the data that the run had then
+            for spec in pins.specs_at_pins(Output(job.plain_spec["output"])):
+                places += _paths_within([spec.get(field) for field in ("model", "data", "changes", "milestone_job")])
         return {(f"{self._canonical(one)}/", job.id) for one in (*places, *inputs_of(job.spec)) if is_folder(one)}
+
+
+def _may_go_on(job: Job) -> bool:
+    """A run that cannot be found may be on a volume that is not mounted. Only deleting its output says it is gone."""
+    has_had_run = has_taken_output(job) and not job.plain_spec.get("evaluates")
+    return is_unfinished(job) or has_had_run or Output(job.plain_spec["output"]).record.exists()
+
+
+def _paths_within(value: Any) -> list[str]:
+    """At any depth, as settings can be written in several forms."""
+    if isinstance(value, str):
+        return [*([value] if Path(value).is_absolute() or is_url(value) else []), *_paths_among([value])]
+    parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [path for part in parts for path in _paths_within(part)]
 
 
 def inputs_of(spec: JobSpec) -> list[str]:

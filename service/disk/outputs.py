@@ -46,9 +46,13 @@ def measure(output: Output) -> OutputSizes:
     return OutputSizes(max(0, checkpoints - abandoned), abandoned, export, log, sizes.total())
 
 
+def step_folders(output: Output) -> list[StoragePath]:
+    return [output.checkpoints / name for name in output.checkpoints.names() if re.fullmatch(r"step-\d+", name)]
+
+
 def checkpoint_files(output: Output) -> dict[CheckpointId, dict[StoragePath, int]]:
     found: dict[CheckpointId, dict[StoragePath, int]] = {}
-    for folder in (output.checkpoints / name for name in output.checkpoints.names() if re.fullmatch(r"step-\d+", name)):
+    for folder in step_folders(output):
         for name, size_bytes in folder.sizes().items():
             if checkpoint := checkpoint_of(folder / name):
                 found.setdefault(checkpoint, {})[folder / name] = size_bytes

@@ -8,11 +8,13 @@ import os
 import signal
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from playwright.sync_api import expect
 
-from everstep.service.disk import cleaning
+from everstep.service.disk import caches, cleaning
+from everstep.service.disk.needs import Needs
 from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.settings import DiskRetention
@@ -195,6 +197,57 @@ def test_uploads_stay_while_any_run_needs_them_even_a_deleted_jobs(http, jobs, u
     (Path(of_run).parent / ".used").write_text(str(LONG_AGO))
     assert [one["location"] for one in clean(http)] == [of_run]
     assert [path.name for path in files_in(Path(of_run).parent)] == [".used"]
+
+
+def test_uploads_stay_for_a_pins_earlier_spec_and_for_a_run_on_an_unmounted_volume(http, jobs, run, tmp_path):
+    of_pin, of_absent = upload(http, TEXT), upload(http, TEXT + b"\n")
+    job = run(changes=[{"at_step": 10, "set": {"data.train": of_pin}}])
+    pins.pin(output := Output(job.spec.output), CheckpointId(12, 1))
+    jobs.store.update(job, spec=job.plain_spec | {"changes": []})
+    absent = run("volume/out", data={"train": of_absent})
+    (tmp_path / "volume").rename(tmp_path / "unmounted")
+    assert "upload" not in [one["kind"] for one in clean(http)]
+    pins.unpin(output, CheckpointId(12, 1))
+    http.delete(f"/v1/jobs/{absent.id}?output=true")
+    assert {one["location"] for one in clean(http) if one["kind"] == "upload"} == {of_pin, of_absent}
+
+
+def test_pending_update_needs_what_it_names_in_any_form(jobs, tmp_path, monkeypatch):
+    job, needs = jobs.store.add_job(steerable_spec(tmp_path), None), Needs(jobs.store)
+    forms = [{"changes": [{"at_step": 2, "set": {"data.train": [{"path": "/up/a b"}]}}]}, {"data": {"train": "/up/c"}}]
+    acts = tuple(SimpleNamespace(settings=one) for one in [*forms, {"milestone_job.workdir": "/up/d"}, None])
+    monkeypatch.setattr(jobs.store, "active_jobs", lambda: [dataclasses.replace(job, acts=acts)])
+    needs.catch_up()
+    assert {place for _, place in needs.readers_of("/up")} >= {"/up/a b", "/up/c", "/up/d"}
+
+
+def test_deleting_an_output_leaves_a_scripts_own_files(http, jobs, run, tmp_path):
+    job = run()
+    script = jobs.parse({"name": "s", "output": job.spec.output, "command": ["true"], "workdir": "/usr"}, ADMIN)
+    jobs.store.update(job, spec=script.plain())
+    own = {tmp_path / "out" / name for name in ("checkpoints/best.pt", "checkpoints/step-3/a.pt", "tensorboard/a")}
+    for path in own:
+        path.parent.mkdir(exist_ok=True)
+        path.touch()
+    assert "did not write: checkpoints" in http.delete(f"/v1/jobs/{job.id}?output=true").json()["problems"][0]
+    assert {path for path in files_in(tmp_path / "out") if path.parent.name not in ("model", "tokenizer")} == own
+
+
+def test_job_that_never_started_cannot_delete_the_run_in_its_output(http, jobs, run, tmp_path):
+    done = run()
+    (tmp_path / "out").rename(tmp_path / "foreign")
+    job = jobs.store.add_job(done.spec.model_copy(update={"output": str(tmp_path / "foreign")}), None)
+    jobs.store.update(job, dataclasses.replace(job.status, state=JobState.CANCELLED))
+    assert "never started" in detail(http.delete(f"/v1/jobs/{job.id}?output=true"), 409)
+    assert len(stored(job)) == 5
+
+
+def test_cached_code_is_measured_and_cleaned(http, tmp_path, monkeypatch):
+    monkeypatch.setenv("EVERSTEP_CACHE", str(tmp_path / "cache"))
+    (entry := tmp_path / "cache/code" / ("0" * 32)).mkdir(parents=True)
+    (entry / "index.json").write_text("{}")
+    assert caches.cache_sizes()["code"] == 2
+    assert ([one["location"] for one in clean(http, cache_days=0)], entry.exists()) == ([str(entry)], False)
 
 
 def test_quota_refuses_an_upload_until_a_clean_makes_room(http, user, served, everstep):

@@ -19,10 +19,15 @@ def local_workdir(config: CodeConfig) -> Path:
         if not os.path.isdir(config.workdir):
             raise InputError(f"workdir {config.workdir} is not on this node. Use a folder that all nodes mount.")
         return Path(config.workdir)
-    folder = cache_folder() / "code" / hashlib.sha256(f"{config.run_id} {source}".encode()).hexdigest()[:32]
+    folder = cached_workdir(config)
     folder.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with storage_path(folder).replacing_folder() as copy:
                 copy_files(source, copy)
     return folder
+
+
+def cached_workdir(config: CodeConfig) -> Path:
+    name = f"{config.run_id} {storage_path(config.workdir)}"
+    return cache_folder() / "code" / hashlib.sha256(name.encode()).hexdigest()[:32]

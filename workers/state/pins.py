@@ -9,6 +9,7 @@ import threading
 import time
 import uuid
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
@@ -31,6 +32,13 @@ def record_at_pin(output: Output, checkpoint: CheckpointId) -> str | None:
     """None for a pin of a release that kept none."""
     run: str | None = json.loads(_mark(output, checkpoint, _PIN).read_bytes()).get("run")
     return run
+
+
+def specs_at_pins(output: Output) -> Iterator[dict[str, Any]]:
+    for name in (name for name in output.pins.names() if name.endswith(f".{_PIN}")):
+        with contextlib.suppress(FileNotFoundError, ValueError):  # unpinned, or of no use to a fork
+            if run := json.loads((output.pins / name).read_bytes()).get("run"):
+                yield json.loads(run)["spec"]
 
 
 def complete(output: Output, checkpoints: Collection[CheckpointId]) -> None:
