@@ -18,7 +18,7 @@ from everstep.service.spec.data_sources import TRAIN, Entry, read_template, temp
 from everstep.service.spec.loading import load_document, parse_spec
 from everstep.service.spec.schema import JobSpec, Waits
 from everstep.service.spec.sections import DataSpec
-from everstep.service.spec.updates import split_settings
+from everstep.service.spec.updates import split_settings, with_settings
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.data.file_formats import index_name, paired
@@ -30,6 +30,7 @@ from everstep.workers.storage.output import Output
 _CHUNK_BYTES = 1 << 20
 _FILES_TO_COMPARE = 100
 _DIGESTS_A_REQUEST = 1000
+_MILESTONE_WORKDIR = "milestone_job.workdir"
 
 
 def spec_for_service(
@@ -48,9 +49,9 @@ def spec_for_service(
     pairs = zip(typed_waits, spec.wait_for, strict=True)
     spec = _with_awaited_outputs(spec, {wait.output: output_there(typed.output, wait.output) for typed, wait in pairs})
     plain, uploader = spec.plain(), _Uploader(service, on_progress or (lambda *_: None))
-    for field, section in (("workdir", plain), ("milestone_job.workdir", plain["milestone_job"] or {})):
-        if (files := _code_files(section.get("workdir"))) and not _sees(service, list(files.values())):
-            section["workdir"] = uploader.upload(field, files)
+    for field, section in (("workdir", plain), (_MILESTONE_WORKDIR, plain["milestone_job"] or {})):
+        if section.get("workdir"):
+            section["workdir"] = _workdir_there(service, uploader, field, section["workdir"])
     if not spec.brings_code:
         for (name, field), files in _local_inputs(spec).items():
             if files and not _sees(service, list(files.values())):
@@ -86,11 +87,32 @@ def settings_for_service(
     """The `set` of a change to the job with that spec. Relative paths start at `folder`."""
     steering, others = split_settings(settings)
     checked = checked_settings(spec, steering, folder) if steering else {}
+    uploader = _Uploader(service, on_progress or (lambda *_: None))
+    path_there = functools.cache(functools.partial(_path_there, spec, service, uploader))
+
+    def mixture_there(data: DataSpec) -> Any:
+        return with_paths(data, path_there)["train"]
+
+    section = others.get("milestone_job")
+    names_workdir = others.get(_MILESTONE_WORKDIR) or (isinstance(section, Mapping) and section.get("workdir"))
+    if others.get("changes") or names_workdir:
+        updated = with_settings(spec, 1, others, folder)
+        if others.get("changes"):
+            others["changes"] = with_mixtures(updated, mixture_there)
+        if names_workdir and updated.milestone_job:
+            workdir = _workdir_there(service, uploader, _MILESTONE_WORKDIR, str(updated.milestone_job.workdir))
+            if isinstance(section, Mapping):
+                others["milestone_job"] = {**section, "workdir": workdir}
+            if _MILESTONE_WORKDIR in others:
+                others[_MILESTONE_WORKDIR] = workdir
     if TRAIN in checked:
-        uploader = _Uploader(service, on_progress or (lambda *_: None))
-        data = DataSpec(train=checked[TRAIN])
-        checked[TRAIN] = with_paths(data, functools.partial(_path_there, spec, service, uploader))["train"]
+        checked[TRAIN] = mixture_there(DataSpec(train=checked[TRAIN]))
     return checked | others
+
+
+def _workdir_there(service: Transport, uploader: "_Uploader", field: str, workdir: str) -> str:
+    files = _code_files(workdir)
+    return uploader.upload(field, files) if files and not _sees(service, list(files.values())) else workdir
 
 
 def _code_files(workdir: str | None) -> dict[str, Path]:

@@ -113,3 +113,13 @@ def test_git_lfs_pointer_is_named_wherever_it_stands(tmp_path, name):
     (tmp_path / name).write_text(POINTER)
     with pytest.raises(InputError, match=f"{name} is only a Git LFS pointer"):
         validate(spec, ())
+
+
+def test_update_uploads_the_data_of_its_changes_and_the_code_of_its_milestone_job(tmp_path):
+    fill(tmp_path, ["a.jsonl"])
+    settings = {"changes": [{"at_step": 2, "set": {"data": {"train": "set"}}}]}
+    settings |= {"milestone_job": {"command": ["true"], "workdir": "set"}}
+    sent = settings_for_service(DistantService(tmp_path), tiny_spec(tmp_path), settings, tmp_path)
+    shutil.rmtree(tmp_path / "set")
+    assert trained_files(tmp_path, sent["changes"][0]["set"]["data.train"]) == ["a.jsonl"]
+    assert (tmp_path / sent["milestone_job"]["workdir"] / "a.jsonl").exists()
