@@ -101,3 +101,15 @@ def test_memory_is_watched_only_where_the_kernel_kills_a_whole_group(tmp_path, m
     monkeypatch.setattr(MemoryGuard, "keep_watch", lambda _: None)
     memory_guard.guard_descendants.__wrapped__()
     assert len(memory_guard._guards) == kills_all
+
+
+def test_neither_reclaimable_slab_nor_one_low_sample_ends_a_trainer(tmp_path, process, monkeypatch):
+    write(tmp_path, {"memory.max": 1 << 30, "memory.current": 1 << 30, "cgroup.procs": process(1).pid})
+    write(tmp_path, {"memory.stat": f"slab_reclaimable {1 << 29}\nslab_unreclaimable 5"})
+    (guard := MemoryGuard(group := MemoryGroup(tmp_path, False))).check()
+    assert (group.available_bytes(), guard.kills) == (1 << 29, 0)
+    samples = iter([0, 1 << 29, 0, 0])
+    monkeypatch.setattr(MemoryGroup, "available_bytes", lambda _: next(samples))
+    for kills in (0, 1):
+        guard.check()
+        assert guard.kills == kills

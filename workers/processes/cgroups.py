@@ -29,11 +29,12 @@ class MemoryGroup:
         return read_figure(self.folder / "memory.oom.group") == 1
 
     def available_bytes(self) -> int | None:
-        """None without a limit. File caches count as free."""
+        """None without a limit. File caches and reclaimable slab count as free."""
         usage, prefix = ("memory.usage_in_bytes", "total_") if self.is_version_1 else ("memory.current", "")
         if (limit := self.limit_bytes) is None or (used := read_figure(self.folder / usage)) is None:
             return None
-        caches = (read_figure(self.folder / "memory.stat", f"{prefix}{kind}_file") for kind in ("active", "inactive"))
+        kinds = ("active_file", "inactive_file", "slab_reclaimable")
+        caches = (read_figure(self.folder / "memory.stat", f"{prefix}{kind}") for kind in kinds)
         return limit - used + sum(filter(None, caches))
 
     def oom_kills(self) -> int | None:

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 import os
 import signal
 import threading
@@ -16,6 +17,8 @@ VOLUNTEER = 1000  # the `oom_score_adj` of trainers
 _MARGIN_SHARE, _LEAST_MARGIN_BYTES, _MOST_MARGIN_BYTES = 0.02, 64 << 20, 4 << 30
 _FASTEST_GROWTH_BYTES_A_SECOND = 20 << 30
 _SHORTEST_PAUSE_SECONDS, _LONGEST_PAUSE_SECONDS = 0.01, 1.0
+# The figures of a sample are not read at one instant. The fastest growth takes a third of the least margin meanwhile.
+_SECOND_LOOK_SECONDS = 0.001
 
 
 class MemoryGuard:
@@ -35,15 +38,20 @@ class MemoryGuard:
 
     def check(self) -> float:
         """Returns the seconds until it must look again."""
-        limit, available = self._group.limit_bytes, self._group.available_bytes()
-        if limit is None or available is None:
-            return _LONGEST_PAUSE_SECONDS
-        room_bytes = available - min(_MOST_MARGIN_BYTES, max(_LEAST_MARGIN_BYTES, limit * _MARGIN_SHARE))
+        if (room_bytes := self._room_bytes()) < 0:
+            time.sleep(_SECOND_LOOK_SECONDS)
+            room_bytes = self._room_bytes()
         if room_bytes < 0:
             self._end_largest()
         else:
             self._last_victim = 0
         return min(_LONGEST_PAUSE_SECONDS, max(_SHORTEST_PAUSE_SECONDS, room_bytes / _FASTEST_GROWTH_BYTES_A_SECOND))
+
+    def _room_bytes(self) -> float:
+        limit, available = self._group.limit_bytes, self._group.available_bytes()
+        if limit is None or available is None:
+            return math.inf
+        return available - min(_MOST_MARGIN_BYTES, max(_LEAST_MARGIN_BYTES, limit * _MARGIN_SHARE))
 
     def _end_largest(self) -> None:
         """The agent of each job on the node picks the same process, and only the one that owns it acts."""
