@@ -79,7 +79,9 @@ class RemotePath:
             listed = self._call("find", detail=True)
         except FileNotFoundError:
             return {}
-        return {path.removeprefix(f"{self._path()}/"): info["size"] or 0 for path, info in listed.items()}
+        prefix = f"{self._path()}/"
+        files = (path for path in listed if path.startswith(prefix) and not path.endswith("/"))  # no folder's mark
+        return {path.removeprefix(prefix): listed[path]["size"] or 0 for path in files}
 
     def files(self) -> list[StoragePath]:
         keys = (key for key in self._listed("find") if not key.endswith("/"))  # those only mark a folder
