@@ -55,7 +55,7 @@ def test_run_that_was_steered_killed_and_resized_equals_a_new_run_of_its_spec(cl
     run.client.update(run.id, run.client.upload_settings(run.id, {"data.train": mixture, "train.lr": 5e-4}))
     assert run.client.pin(run.id, 16 if saved >= 16 else 8)["pinned"]
     at_step = run.wait_for_event("updated", 2)["at_step"]
-    run.advance()
+    wait_for(lambda: run.job()["step"] > at_step, "the change")
 
     back = cli(cluster, "rollback", run.id, "--to-step", 8, "--skip", "10-11")
     assert back["abandoned"][-1]["step"] == back["from_step"] > at_step
