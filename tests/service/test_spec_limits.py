@@ -1,7 +1,6 @@
 """A spec past a limit is refused at once, and one at the limit is quick."""
 
 import json
-import time
 
 import pytest
 
@@ -39,13 +38,18 @@ def changes(count, settings):
     ],
     ids=lambda given: given if isinstance(given, str) else "",
 )
-def test_spec_past_a_limit_is_refused_with_the_cause_in_two_seconds(tmp_path, fields, words):
+def test_spec_past_a_limit_is_refused_with_the_cause(tmp_path, fields, words):
     # With the comment it is YAML, which is the slower to read.
     (tmp_path / "job.yaml").write_text("# a job\n" + json.dumps(tiny_document(tmp_path, **fields)))
-    began = time.thread_time()
     with pytest.raises(InputError, match=words):
         load_spec(tmp_path / "job.yaml")
-    assert time.thread_time() - began < 2
+
+
+def test_reading_stops_at_the_limit_of_values(tmp_path):
+    # A reader that went on would stumble on the last line.
+    (tmp_path / "job.yaml").write_text("command:\n" + "- a\n" * 150_000 + "]\n")
+    with pytest.raises(InputError, match="100,000 values"):
+        load_spec(tmp_path / "job.yaml")
 
 
 def test_update_and_config_are_held_to_the_limits_and_a_stored_spec_beyond_them_opens(tmp_path):

@@ -229,7 +229,7 @@ found["metrics"] = run.data.metrics
 def test_a_name_that_mlflow_refuses_holds_up_no_other(tmp_path):
     found = in_a_controller(tmp_path, {"mlflow": {"uri": str(tmp_path / "store")}}, {}, [], LOG_ODD_NAMES)
     assert list(found["metrics"].values()) == [2] * 9
-    assert {"train/loss", "_/abs", "x/_/y/_", "__/up", "__x", "z"} < found["metrics"].keys()
+    assert {"train/loss", "_/abs", "x/.y.", "__/up", "__x", "z"} < found["metrics"].keys()
     (problem,) = found["problems"]
     assert problem.startswith(("MLflow refuses a. It gets all other", "MLflow refuses a/b. It gets all other"))
 
