@@ -66,7 +66,7 @@ def run_step(config: RunConfig, layout: Layout, rank: int) -> Counts:
             engine.forward_backward(share)
             host_waits = counts.host_waits
             engine.squared_gradient_norm()
-            optimizer.update(1, config.train.lr, rows * seq_len, 1.0)
+            optimizer.update(1, config.train.lr, config.train.optimizer_phase(1), rows * seq_len, 1.0)
     finally:
         dist.destroy_process_group()
     return dataclasses.replace(counts, host_waits=host_waits)

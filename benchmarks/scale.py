@@ -162,8 +162,8 @@ def launch(config, before, after):
     plan = Plan(after, nodes[: after.devices // NODE_RANKS])
     with mock.patch("ray.put", send), counting() as counts:
         generation = Generation(2, plan, choose_source(inventories, None, lambda _: True, 0, True), config, 0, time)
-        safeguards = choose_safeguards(Policy(), config, plan, inventories)
-        launches = generation.launches(*safeguards, inventories, 0)
+        generation.protection, node_protections = choose_safeguards(Policy(), config, plan, inventories)
+        launches = generation.launches(node_protections, inventories, 0)
         for arguments in launches.values():
             agents.call(agent, "launch", 1, *arguments)
         generation.workers({node: {one.rank: 1 for one in arguments[1]} for node, arguments in launches.items()})

@@ -75,7 +75,7 @@ def sent_bytes() -> int:
 class Rank:
     def __init__(self, config: RunConfig, mesh: Mesh) -> None:
         self.engine, self._mesh, size = Engine(config, mesh), mesh, config.train.global_batch_size
-        self._optimizer = AdamW(self.engine, config, mesh)
+        self._optimizer, self._phase = AdamW(self.engine, config, mesh), config.train.optimizer_phase(1)
         for tensor in self._optimizer.state().values():
             tensor.fill_(0.01)
         own = mesh.layout.replica_rows(size, mesh.at.dp)
@@ -84,7 +84,7 @@ class Rank:
 
     def step(self) -> None:
         self.engine.forward_backward(self._share)
-        self._optimizer.update(1, 0, 1, 1)
+        self._optimizer.update(1, 0, self._phase, 1, 1)
         self._mesh.world.all_reduce(torch.zeros(1))
 
     def passes(self) -> None:

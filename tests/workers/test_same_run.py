@@ -97,7 +97,7 @@ def test_batch_with_no_trained_token_has_no_loss_and_leaves_the_state_finite(tmp
             tensor.fill_(0.01)
         loss_sum = engine.forward_backward(Share(Batch.blank(2, 32), 0, 2))
         agreed = agree(mesh, loss_sum, engine.squared_gradient_norm(), 0, Votes())
-        optimizer.update(1, 1e-3, agreed.tokens, agreed.grad_norm)
+        optimizer.update(1, 1e-3, config.train.optimizer_phase(1), agreed.tokens, agreed.grad_norm)
     finally:
         torch.distributed.destroy_process_group()
     assert (agreed.loss, agreed.grad_norm, agreed.tokens) == (0, 0, 0)

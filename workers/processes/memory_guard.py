@@ -9,8 +9,6 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
-
 from everstep.workers.processes.cgroups import MemoryGroup, memory_groups, read_figure
 
 VOLUNTEER = 1000  # the `oom_score_adj` of trainers
@@ -61,10 +59,17 @@ class MemoryGuard:
             return
         largest = max(volunteers, key=lambda pid: read_figure(Path(f"/proc/{pid}/status"), "RssAnon") or 0)
         self._last_victim = largest
-        with contextlib.suppress(psutil.Error, ProcessLookupError), self._lock:
-            if psutil.Process() in psutil.Process(largest).parents():
+        with contextlib.suppress(ProcessLookupError), self._lock:
+            if _is_descendant(largest):
                 os.kill(largest, signal.SIGKILL)
                 self._kills += 1
+
+
+def _is_descendant(pid: int) -> bool:
+    """Without psutil, since `make gpu-check` runs agents where only PyTorch and transformers are installed."""
+    while pid and pid != os.getpid():
+        pid = read_figure(Path(f"/proc/{pid}/status"), "PPid") or 0
+    return pid != 0
 
 
 _guards: list[MemoryGuard] = []
