@@ -73,7 +73,6 @@ def main() -> None:
         tempfile.TemporaryDirectory(prefix="everstep-benchmark-") as folder,
         systems.everstep(Path(folder), job_of()) as training,
     ):
-        wait_for(lambda: training.standbys() == 2)
         print(f"A step takes {statistics.median(step_seconds(last_lines(training, 12))):.2f} s")
         updates(training)
         rollbacks(training, milestones(training))
