@@ -5,7 +5,6 @@ import functools
 import json
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from everstep.service.runs.inputs import data_locations
@@ -15,7 +14,7 @@ from everstep.service.store.store import Job, Store
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.hub import is_folder
-from everstep.workers.storage.locations import canonical, is_url
+from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
 
 _PAGE = 1000
@@ -104,7 +103,7 @@ def _may_go_on(job: Job) -> bool:
 def _paths_within(value: Any) -> list[str]:
     """At any depth, as settings can be written in several forms."""
     if isinstance(value, str):
-        return [*([value] if Path(value).is_absolute() or is_url(value) else []), *_paths_among([value])]
+        return [*([value] if is_folder(value) else []), *_paths_among([value])]
     parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
     return [path for part in parts for path in _paths_within(part)]
 
@@ -122,4 +121,4 @@ def inputs_of(spec: JobSpec) -> list[str]:
 
 def _paths_among(words: list[str]) -> list[str]:
     parts = (part for word in words for part in re.split(r"[=,\s]", word))
-    return [part for part in parts if Path(part).is_absolute() or part.startswith("s3://")]
+    return [part for part in parts if is_folder(part)]
