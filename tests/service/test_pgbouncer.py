@@ -8,7 +8,6 @@ import sqlalchemy as sa
 
 from everstep.service.domain.events import Entry, EntryKind
 from everstep.service.store import database
-from everstep.service.store.database import open_database
 from everstep.service.store.store import Store
 from everstep.service.store.transactions import Transactions
 from tests.support.specs import tiny_spec
@@ -20,13 +19,6 @@ pytestmark = pytest.mark.slow
 def url(postgres):
     with postgres.pooled(postgres.new_database()) as url:
         yield url
-
-
-@pytest.fixture
-def engine(url):
-    engine = open_database(url)
-    yield engine
-    engine.dispose()
 
 
 def test_more_writers_than_sessions_store_every_step(engine, tmp_path):

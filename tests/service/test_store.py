@@ -41,13 +41,6 @@ def url(any_database):
 
 
 @pytest.fixture
-def engine(url):
-    engine = open_database(url)
-    yield engine
-    engine.dispose()
-
-
-@pytest.fixture
 def store(engine):
     return Store(engine)
 
