@@ -40,6 +40,7 @@ _LINKS = {
     "data.pack": "data.md#rows",
     "train.batch_ramp": "data.md#steps",
     "train.micro_batch_size": "planning.md#what-auto-picks",
+    "train.optimizer": "parallelism.md#muon",
     "train.precision": "parallelism.md#precision-and-kernels",
     **{f"parallel.{axis}": "parallelism.md" for axis in ("tp", "pp", "cp", "ep")},
     "parallel.zero": "parallelism.md#zero",

@@ -7,7 +7,7 @@ from typing import Any
 
 from everstep.service.planner import choices
 from everstep.service.planner.machines import GPUS, Device, Machine
-from everstep.service.planner.memory import memory_of
+from everstep.service.planner.memory import memory_of, state_bytes
 from everstep.service.planner.pins import refused_setting
 from everstep.service.planner.ranking import Estimate, Question, rank_layouts
 from everstep.workers.contract.config import Precision
@@ -149,7 +149,7 @@ def _offloading(question: Question) -> str | None:
     place = "cpu" if question.work.on_gpus else "disk"
     if question.demand.offload != "none" or not _fits(_with(question, offload=place)):
         return None
-    size_gb = 12 * question.work.shape.trained_count() / 1e9
+    size_gb = state_bytes(question.work.shape, Layout(), 0) / 1e9
     return f"Set parallel.offload to {place}, which needs {size_gb:,.0f} GB there in all, and makes steps slower."
 
 

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from everstep.service.planner.machines import Machine
 from everstep.service.planner.memory import mlp_width
+from everstep.service.planner.sizes import Count
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.config import Precision
 
@@ -45,9 +46,9 @@ def kernel_times(
         half_size = rate * size / 2 / device.memory_rate if machine.has_gpus else _CPU_HALF_SIZE
         return 2 * parameters * rows / rate * (1 + half_size / rows + half_size / width)
 
-    def with_backward(forward: Precision, parameters: tuple[float, float], rows: float, width: float) -> float:
+    def with_backward(forward: Precision, parameters: Count, rows: float, width: float) -> float:
         """The weights' gradients are never in fp8."""
-        trained, whole = parameters
+        trained, whole, *_ = parameters
         return 2 * matmul_seconds(whole, rows, width, forward) + matmul_seconds(trained, rows, width, plain)
 
     width = hidden / tp**0.5  # TP narrows one of a weight's two sides

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from everstep.service.planner.demand import StateBytes
-from everstep.service.planner.sizes import Holding, holding_of
+from everstep.service.planner.sizes import Count, Holding, holding_of, muon_work_of
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.architecture import OWN_ATTENTION, Architecture
 from everstep.workers.contract.layout import Layout, ceil_div
@@ -82,6 +82,7 @@ _HEAP_SLACK = 0.25  # what malloc holds beside the tensors that come and go, as 
 _LOGIT_SLACK = 1.0  # beside the logits
 _STATE_SLACK = 0.1  # and the gaps that making the model's state leaves, as a share of that
 _BACKWARD_SHARE = 0.4  # the gradients of a block's activations that exist at once, as a share of what it keeps
+_MUON_BYTES_A_VALUE = 16  # of the matrix that a rank orthogonalises: its pieces, and the iteration's products
 
 
 class Memory(NamedTuple):
@@ -120,14 +121,12 @@ def resident_bytes(work: Workload, layout: Layout) -> int:
 def state_bytes(shape: Architecture, layout: Layout, pp_rank: int) -> int:
     """One rank's trained weights and optimizer state, which is what a snapshot holds."""
     held = holding_of(shape, layout, pp_rank)
-    trained = held.dense.trained / layout.shards + held.experts.trained / layout.ep / layout.expert_shards
-    return int(3 * FP32_BYTES * trained)
+    return int(held.dense.state_bytes / layout.shards + held.experts.state_bytes / layout.ep / layout.expert_shards)
 
 
 def one_block_bytes(work: Workload, layout: Layout) -> int:
     """What a pass through one block takes alone: its weights, their gradients and its activations."""
-    sizes = work.sizes(layout.tp)
-    trained, whole = (own + experts / layout.ep for own, experts in zip(sizes.block, sizes.experts, strict=True))
+    trained, whole, *_ = _block_of(work, layout)
     kept = tokens_at_once(work, layout) * layer_bytes(work, layout.tp, "none")
     return int(2 * work.value_bytes * whole + (work.value_bytes + FP32_BYTES) * trained + (1 + _BACKWARD_SHARE) * kept)
 
@@ -140,6 +139,12 @@ def zero_bytes(parameters: float, zero: int, shards: int, each: StateBytes) -> S
         each.gradients * (part if zero >= 2 else whole),
         each.optimizer * (part if zero >= 1 else whole),
     )
+
+
+def _block_of(work: Workload, layout: Layout) -> Count:
+    """With the experts that one rank computes with."""
+    sizes = work.sizes(layout.tp)
+    return Count(*(own + experts / layout.ep for own, experts in zip(sizes.block, sizes.experts, strict=True)))
 
 
 def _slack_bytes(work: Workload, layout: Layout, memory: Memory) -> int:
@@ -166,6 +171,8 @@ def _state_of_rank(work: Workload, layout: Layout, held: Holding) -> tuple[float
             weights += state.weights + frozen
             gradients += state.gradients
             optimizer += state.optimizer
+            if not (work.state_bytes or is_offloaded):  # Muon has one moment less
+                optimizer -= FP32_BYTES * count.muon / owners / shards
     return weights, gradients, optimizer
 
 
@@ -182,14 +189,14 @@ def _is_offloaded(work: Workload, layout: Layout) -> bool:
 
 
 def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tuple[float, float, float]]:
-    """Activations, logits and buffers: in a block's backward pass, at the loss, and as the embedding is reduced."""
+    """Activations, logits and buffers: in a block's backward pass, at the loss, at the embedding, in the update."""
     sizes, size, tokens = work.sizes(layout.tp), work.value_bytes, tokens_at_once(work, layout)
     is_sharded = layout.shards > 1
     gathered = size if layout.zero == 3 and (is_sharded or size < FP32_BYTES or layout.offload != "none") else 0
     summed = FP32_BYTES if layout.zero >= 2 and is_sharded else 0  # a whole gradient, until it is reduced
     outgoing = FP32_BYTES * is_sharded * (1 if work.on_gpus else 1 + (layout.zero >= 2))  # gloo lets go of one late
     received = 0 if work.on_gpus else FP32_BYTES * (1 - 1 / layout.shards)  # on gloo, the others' parts arrive unsummed
-    block_trained, block = (own + experts / layout.ep for own, experts in zip(sizes.block, sizes.experts, strict=True))
+    block_trained, block, *_ = _block_of(work, layout)
     head = sizes.embedding if work.shape.tied else sizes.head
     kept = activation_bytes(work, layout, held)
 
@@ -208,6 +215,8 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
         moments.append(
             (kept * (layout.pp > 1), 0.0, (summed + received) * head.trained + summed * block_trained + of_tokens)
         )
+    if work.shape.uses_muon:
+        moments.append((0.0, 0.0, _MUON_BYTES_A_VALUE * muon_work_of(work.shape).largest_values))
     return moments
 
 

@@ -14,6 +14,12 @@ class Count(NamedTuple):
 
     trained: float
     whole: float  # with the frozen ones
+    muon: float = 0  # of the trained ones
+
+    @property
+    def state_bytes(self) -> float:
+        """The trained weights and their optimizer's state, in fp32. Muon has one moment, and AdamW two."""
+        return 12 * self.trained - 4 * self.muon
 
 
 class Sizes(NamedTuple):
@@ -40,11 +46,27 @@ def sizes_of(shape: Architecture, tp: int) -> Sizes:
     sums = _sums(shape)
 
     def count(kind: str, parts: int = 1) -> Count:
-        trained, frozen = (sums[kind, trains, True] / tp + sums[kind, trains, False] for trains in (True, False))
-        return Count(trained / parts, (trained + frozen) / parts)
+        return Count(*((sums[kind, field, True] / tp + sums[kind, field, False]) / parts for field in Count._fields))
 
     blocks = count("block", shape.layers), count("experts", shape.layers)
     return Sizes(*blocks, count("embedding"), count("head"), count("rest"))
+
+
+class MuonWork(NamedTuple):
+    flops: float  # of a step's orthogonalisations
+    largest_flops: float  # of one matrix, which no two ranks share
+    largest_values: int
+
+
+@functools.lru_cache
+def muon_work_of(shape: Architecture) -> MuonWork:
+    flops, each, values = 0.0, [0.0], [0]
+    for found in (found for found in shape.parameters() if found.is_trained and found.uses_muon):
+        short, long = sorted(found.matrix_shape)
+        each.append(5 * (4 * short**2 * long + 2 * short**3))  # three matmuls in each Newton-Schulz step
+        values.append(short * long)
+        flops += each[-1] * found.size / values[-1]
+    return MuonWork(flops, max(each), max(values))
 
 
 def holding_of(shape: Architecture, layout: Layout, pp_rank: int) -> Holding:
@@ -76,13 +98,15 @@ def _holding(sizes: Sizes, is_tied: bool, pp_rank: int, blocks: int, is_first: b
 
 
 @functools.lru_cache
-def _sums(shape: Architecture) -> dict[tuple[str, bool, bool], int]:
-    """By kind, whether they are trained, and whether TP splits them."""
-    sums: dict[tuple[str, bool, bool], int] = defaultdict(int)
+def _sums(shape: Architecture) -> dict[tuple[str, str, bool], int]:
+    """By kind, field of Count, and whether TP splits them."""
+    sums: dict[tuple[str, str, bool], int] = defaultdict(int)
     named = {shape.embedding: "embedding", shape.head: "head"}
     for parameter in shape.parameters():
         in_block = "experts" if parameter.is_expert else "block"
         kind = named.get(parameter.name, "rest") if parameter.layer is None else in_block
         is_split = parameter.tp_dim is not None if shape.allows(Technique.TP) else len(parameter.shape) > 1
-        sums[kind, parameter.is_trained, is_split] += parameter.size
+        counts = Count(parameter.is_trained, True, parameter.is_trained and parameter.uses_muon)
+        for field, is_counted in counts._asdict().items():
+            sums[kind, field, is_split] += parameter.size * is_counted
     return sums

@@ -7,8 +7,9 @@ from typing import NamedTuple
 from everstep.service.planner.kernels import Times, kernel_times
 from everstep.service.planner.machines import Machine
 from everstep.service.planner.memory import tokens_at_once
-from everstep.service.planner.sizes import Holding
+from everstep.service.planner.sizes import Holding, muon_work_of
 from everstep.service.planner.workload import FP32_BYTES, Workload
+from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.contract.schedules import splits_backward
 
@@ -113,7 +114,7 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
         pp=_sends(work, machine, layout, tokens, count),
         bubble=idle * busy,
         dp=_data_parallel(work, machine, layout, held, count, busy),
-        optimizer=_update(machine, layout, held),
+        optimizer=_update(machine, layout, held) + _orthogonalisation(work, machine, layout, held),
     )
 
 
@@ -210,6 +211,21 @@ def _exposed(machine: Machine, seconds: float, beside_seconds: float) -> float:
 def _update(machine: Machine, layout: Layout, held: Holding) -> float:
     own = held.dense.trained / layout.shards + held.experts.trained / layout.ep / layout.expert_shards
     return _UPDATE_BYTES * own / min(machine.device.memory_rate, _OFFLOAD_RATES.get(layout.offload, float("inf")))
+
+
+def _orthogonalisation(work: Workload, machine: Machine, layout: Layout, held: Holding) -> float:
+    """Muon's matrices travel in bf16 to the ranks that work on them, back, and on to the other replicas."""
+    if not work.shape.uses_muon:
+        return 0
+    muon, device, in_node = muon_work_of(work.shape), machine.device, machine.node_devices // layout.tp
+    flops = max(muon.flops * held.layers / work.shape.layers / (layout.tp * layout.copies), muon.largest_flops)
+    precision = Precision.BF16 if machine.has_gpus and device.has_bf16 else Precision.FP32
+    own_bytes = 2 * (held.dense.muon / layout.shards + held.experts.muon / layout.ep / layout.expert_shards)
+    replicas = layout.copies // layout.shards
+    exchanges = all_to_all(machine, layout.shards, in_node), all_to_all(machine, layout.tp, machine.node_devices)
+    sending = sum(2 * cost.of(own_bytes / replicas) for cost in exchanges)
+    sending += ring(machine, replicas, in_node // layout.shards).of(own_bytes)
+    return flops / (device.peak_flops(precision) * device.matmul_share * machine.speed) + sending
 
 
 def least_seconds(work: Workload, machine: Machine, layout: Layout) -> float:

@@ -78,6 +78,10 @@ def open_dcp_parent(spec: JobSpec, shape: Architecture) -> DcpParent | None:
     arguments = str(root), folders, shape, wanted != 0
     failure = f"fork_from: {root} could not be read"
     step, notices, settings = _call("dcp_import:examine", failure, *arguments, timeout_seconds=_EXAMINING_SECONDS)
+    if step and shape.uses_muon:
+        raise InputError(
+            f"train.optimizer is muon, but {root} holds AdamW's state. Set fork_from.step to 0 to take its weights."
+        )
     if wanted not in (None, step):
         held = f"is of step {step}" if step else "has no optimizer state, so the run begins at step 1"
         raise InputError(f"fork_from.step is {wanted}, but {root} {held}. Remove fork_from.step.")
@@ -104,6 +108,8 @@ def export_dcp(config: RunConfig, checkpoint: CheckpointId, destination: Storage
     shape = config.model.architecture
     if shape.lora:
         raise InputError("--format is dcp, but the run trains with LoRA. Export it without --format, with its adapter.")
+    if shape.uses_muon:
+        raise InputError("--format is dcp, which holds AdamW's state, but the run trains with Muon. Remove --format.")
     if names is Names.TORCHTITAN and not has_torchtitan_names(shape):
         raise InputError(
             f"--names is torchtitan, which is for a Llama without biases, but this run's {shape.model_class} is not "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from everstep.service.runs.course import auto_lr, check_outlasts_parent, expected_steps
 from everstep.service.runs.dcp import dcp_folders
 from everstep.service.runs.inputs import Inputs
-from everstep.service.runs.model_inputs import open_model, open_tokenizer, tokenizer_source
+from everstep.service.runs.model_inputs import open_tokenizer, open_trained_model, tokenizer_source
 from everstep.service.runs.pinning import at_commits, pinned_record
 from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
 from everstep.service.spec.data_sources import TRAIN, entries
@@ -66,6 +66,11 @@ class Origin:
         if model.architecture.lora != old.architecture.lora:
             lora = self.spec.plain()["model"]["lora"]
             raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
+        if model.architecture.uses_muon != old.architecture.uses_muon:
+            raise InputError(
+                f"train.optimizer is not that of {run}, which is {self.spec.train.optimizer}, and a fork goes on with "
+                "its optimizer's state. Use the same, or export the model and start a new run from that."
+            )
         shapes = [
             {found.name: found.in_module(found.shape) for found in one.architecture.parameters()}
             for one in (old, model)
@@ -236,7 +241,7 @@ def check_fits_coming_parent(spec: JobSpec, inputs: Inputs, parent: JobSpec) -> 
     if parent.model.trust_remote_code and not spec.model.trust_remote_code:
         return  # the fork's owner has not agreed to run that code
     try:
-        model = open_model(parent.model)
+        model = open_trained_model(parent)
         tokenizer = open_tokenizer(parent.model, tokenizer_source(parent.model, model.source), model.settings)
     except InputError:  # it may wait for its model too, or have another login to the hub
         return

@@ -8,8 +8,8 @@ from everstep.service.runs.model_inputs import (
     check_vocabulary,
     model_files,
     model_notices,
-    open_model,
     open_tokenizer,
+    open_trained_model,
     tokenizer_files,
     tokenizer_source,
 )
@@ -36,7 +36,7 @@ def open_inputs(spec: JobSpec) -> Inputs:
     """Quick: it reads a sample of the data, and of the weights only their headers."""
     sample, template = Sample(spec), read_template(spec.data)
     sample.check_held_out_is_apart()
-    model = open_model(spec.model)
+    model = open_trained_model(spec)
     check_seq_len(model, spec.data.seq_len)
     source = tokenizer_source(spec.model, model.source)
     tokenizer = open_tokenizer(spec.model, source, model.settings)

@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
-from everstep.service.runs.recipe import with_scaled_init
+from everstep.service.runs.recipe import with_optimizer, with_scaled_init
 from everstep.service.spec.limits import check_layers
-from everstep.service.spec.schema import ModelSpec
+from everstep.service.spec.schema import JobSpec, ModelSpec
 from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataConfig
@@ -82,13 +82,19 @@ def open_model(spec: ModelSpec) -> ModelConfig:
     return replace(model, architecture=with_lora(model.architecture, spec.lora)) if spec.lora else model
 
 
-def shape_of(spec: ModelSpec) -> Architecture:
+def open_trained_model(spec: JobSpec) -> ModelConfig:
+    """With each parameter's optimizer."""
+    model = open_model(spec.model)
+    return replace(model, architecture=with_optimizer(model.architecture, spec.train))
+
+
+def shape_of(job: JobSpec) -> Architecture:
     """From its config alone."""
-    source = model_source(spec)
+    source = model_source(spec := job.model)
     shape = _describe(
         spec, source, hub.read_json_object(hub.require_file(source, hub.CONFIG)), spec.overrides
     ).architecture
-    return with_lora(shape, spec.lora) if spec.lora else shape
+    return with_optimizer(with_lora(shape, spec.lora) if spec.lora else shape, job.train)
 
 
 def _describe(

@@ -74,7 +74,7 @@ def plan_report(spec: JobSpec, options: PlanOptions, nodes: Sequence[Node] = ())
         raise InputError(f"{problem}\nName a cluster to plan for, such as 16x8:h100-80gb.")
     auto = Precision.BF16 if cluster.has_bf16 else Precision.FP32
     precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
-    demand = demand_of(spec, shape_of(spec.model), precision)
+    demand = demand_of(spec, shape_of(spec), precision)
     check_pins(demand, Path(spec.model.source).name, None)
     return report_on(demand, cluster, options, options.tokens or _own_tokens(spec), spec.health.verify_every_steps != 0)
 

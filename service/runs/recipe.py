@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from everstep.service.spec.changes import stages
-from everstep.service.spec.schema import JobSpec
+from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.architecture import Architecture, Parameter, Role, can_adapt
 from everstep.workers.contract.config import Decay, ModelConfig, RatePhase, Schedule
 from everstep.workers.contract.errors import InputError
@@ -34,6 +34,24 @@ def _is_output_projection(found: Parameter, shape: Architecture) -> bool:
     is_split_by_inputs = found.tp_dim == len(found.shape) + inputs_dim and not found.tp_joins
     is_named_so = found.name.removesuffix(".weight").rpartition(".")[2] in _OUTPUT_PROJECTIONS
     return found.shape[outputs_dim] == shape.hidden_size and (is_split_by_inputs or is_named_so)
+
+
+def with_optimizer(shape: Architecture, train: TrainSpec) -> Architecture:
+    if train.optimizer != "muon":
+        return shape
+    weights = (replace(found, uses_muon=_is_matrix_of_a_block(found, shape)) for found in shape.weights)
+    shape = replace(shape, weights=tuple(weights))
+    if not any(found.is_trained and found.uses_muon for found in shape.parameters()):
+        raise InputError("train.optimizer is muon, which is for the blocks' matrices, but none is trained. Use adamw.")
+    return shape
+
+
+def _is_matrix_of_a_block(found: Parameter, shape: Architecture) -> bool:
+    """Or a matrix for each expert. A convolution's filters are none."""
+    dims = len(found.in_module(found.shape))
+    is_stacked = found.is_expert or bool(shape.experts and dims == 3 and "expert" in found.name)
+    is_matrix = dims == 2 + is_stacked and not found.name.endswith("bias") and found.role is not Role.SELECTION_BIAS
+    return is_matrix and found.layer is not None
 
 
 def check_recipe(spec: JobSpec, shape: Architecture) -> None:

@@ -130,7 +130,7 @@ def like_nodes(cluster: str, host_bytes_a_gpu: float) -> list[Node]:
 
 def job_of(spec: JobSpec, nodes: list[Node]) -> Job:
     """The named cluster counts as having the GPUs and labels that the spec asks for."""
-    demand = demand_of(spec, shape_of(spec.model), choose_precision(spec, nodes))
+    demand = demand_of(spec, shape_of(spec), choose_precision(spec, nodes))
     demand = replace(demand, spares=0, gpu=None, labels=(), spot="allow")
     check_demand(demand, Path(spec.model.source).name, nodes)
     every = spec.health.verify_every_steps

@@ -98,7 +98,7 @@ def _suggestion(section: str, parts: list[str]) -> str:
     paths = sorted(all_fields(), key=lambda path: path.count("."))
     fields = {path.rpartition(".")[2]: path for path in reversed(paths)} | siblings
     is_field = name in siblings or fields.get(name, "..").count(".") < 2  # dtype seldom means data.train.dtype
-    if not is_field and (term := known_name(parts)):
+    if (term := known_name(parts)) and not (is_field and term == name):
         return terms[term].advice(term)
     # A near-miss is a slip of a letter or two, however long the name.
     cutoff = max(0.8, 1 - 2 / max(len(name), 1))

@@ -95,12 +95,14 @@ class TrainSpec(Section):
     """The shape of the wsd schedule's decay."""
     min_lr: PositiveOrZero | Auto = "auto"
     """The learning rate at the end of the decay. auto is a tenth of lr."""
+    optimizer: Literal["adamw", "muon"] = "adamw"
+    """The optimizer. muon updates each matrix of the blocks with Muon and all else with AdamW, at the same lr."""
     betas: tuple[Fraction, Fraction] = (0.9, 0.95)
     """AdamW's beta1 and beta2."""
     eps: Positive = 1e-8
     """AdamW's epsilon, which is added to the denominator of each update."""
     weight_decay: PositiveOrZero = 0.1
-    """AdamW's weight decay. It applies to matrices, and not to norms or biases."""
+    """The decoupled weight decay. It applies to matrices, and not to norms or biases."""
     no_weight_decay: Annotated[list[Text], Field(max_length=1000)] = []
     """The modules whose weights do not decay, by the ends of their paths, such as embed_tokens."""
     z_loss: PositiveOrZero = 0.0

@@ -145,6 +145,10 @@
     Axolotl: [adam_beta1, adam_beta2, adam_epsilon]
     DeepSpeed: [optimizer.params.betas, optimizer.params.eps]
     Megatron: [--adam-beta1, --adam-beta2, --adam-eps]
+- topic: Optimizer
+  fields: [train.optimizer]
+  note: Everstep has plain AdamW and Muon.
+  names: {TRL: [optim], Axolotl: [optimizer], DeepSpeed: [optimizer.type], Megatron: [--optimizer]}
 - topic: Weight decay
   fields: [train.weight_decay, train.no_weight_decay]
   names: {DeepSpeed: [optimizer.params.weight_decay], Megatron: [--weight-decay]}
@@ -257,9 +261,6 @@
 - topic: Loss on prompts
   note: A chat always trains only the assistant's turns. Tokenised records may bring their own labels.
   names: {TRL: [assistant_only_loss, completion_only_loss], Axolotl: [train_on_inputs, roles_to_train]}
-- topic: Other optimizers
-  note: Everstep trains with plain AdamW.
-  names: {TRL: [optim], Axolotl: [optimizer], DeepSpeed: [optimizer.type], Megatron: [--optimizer]}
 - topic: NEFTune
   note: Everstep adds no noise to the model.
   names: {TRL: [neftune_noise_alpha], Axolotl: [neftune_noise_alpha]}

@@ -46,6 +46,7 @@ ARRIVALS = [
     ("train.tokens", "1.024k", "train.steps", 4),
     ("train.z_loss", "1e-4", "train.z_loss", 1e-4),
     ("train.no_weight_decay", "[lm_head]", "train.no_weight_decay", ("lm_head",)),
+    ("train.optimizer", "muon", "model.architecture.uses_muon", True),
     ("train.deterministic", "true", "train.deterministic", True),
 ]
 

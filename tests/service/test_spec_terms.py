@@ -61,7 +61,7 @@ def test_each_name_belongs_to_one_row_and_a_row_without_fields_says_why():
 def test_every_term_is_answered_from_its_row_in_any_section(section, tmp_path):
     fields = all_fields()
     for name, term in terms_by_name().items():
-        if section + name not in fields:
+        if section + name.partition(".")[0] not in fields:
             message = refusal(parse_spec, merged(SMALLEST, nested(section + name)), tmp_path)
             expected = term.fields or ["has no counterpart"]
             assert any(words in message.partition("of the spec.")[2] for words in expected), message
@@ -84,7 +84,8 @@ def test_every_term_is_answered_from_its_row_in_any_section(section, tmp_path):
         ("zero_optimization.offload_optimizer.device", "use parallel.offload."),
         ("fsdp_config.fsdp_activation_checkpointing", "use parallel.recompute."),
         ("optimizer.params.lr", "use train.lr."),
-        ("optimizer.type", "has no counterpart"),
+        ("optimizer.type", "use train.optimizer."),
+        ("neftune_noise_alpha", "has no counterpart"),
     ],
 )
 def test_term_is_refused_with_its_counterpart_and_no_guess(answer, path, words):

@@ -1,4 +1,4 @@
-"""The plain loop that Everstep must equal: one process, transformers and AdamW."""
+"""The plain loop that Everstep must equal: one process, transformers and PyTorch's optimizers."""
 
 import collections
 import copy
@@ -150,6 +150,26 @@ def source_losses(batches, step, batch, by_row):
     }
 
 
+class PlainMuon:
+    """torch.optim.Muon on the blocks' matrices, with one for each expert."""
+
+    def __init__(self, model, decays):
+        named = ((name, p) for name, p in model.named_parameters() if p.requires_grad and not name.endswith("bias"))
+        in_blocks = [p for name, p in named if ".layers." in name and p.ndim > 1]
+        self.matrices = {p: list(p.data.view(-1, *p.shape[-2:])) for p in in_blocks}
+        groups = [{"params": own, "decays": decays[p]} for p, own in self.matrices.items()]
+        self._muon = torch.optim.Muon(groups, adjust_lr_fn="match_rms_adamw") if groups else None
+
+    def step(self, lr, weight_decay):
+        for p, own in self.matrices.items():
+            for matrix, gradient in zip(own, p.grad.view(-1, *p.shape[-2:]), strict=True):
+                matrix.grad = gradient
+        if self._muon:
+            for group in self._muon.param_groups:
+                group |= {"lr": lr, "weight_decay": weight_decay * group["decays"]}
+            self._muon.step()
+
+
 def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: None):
     """Gives a record of each step, the model, and its optimizer."""
     train, model = config.train, first_model(config)
@@ -161,6 +181,8 @@ def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: No
     )
     spared = ("bias", *(f"{module}.weight" for module in train.no_weight_decay))
     decays = {p: p.ndim > 1 and not name.endswith(spared) for name, p in model.named_parameters()}
+    muon = PlainMuon(model if config.model.architecture.uses_muon else torch.nn.Module(), decays)
+    decays = {p: wanted for p, wanted in decays.items() if p not in muon.matrices}
     groups = [{"params": [p for p in decays if decays[p] is wanted], "decays": wanted} for wanted in (True, False)]
     optimizer = torch.optim.AdamW(groups)
     records, tokens_trained = [], 0
@@ -172,7 +194,7 @@ def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: No
         terms |= {"z_loss": now.z_loss * sums.squared_log_sum_exp, "router_z_loss": now.router_z_loss * sums.of_routers}
         terms = {name: total / tokens for name, total in terms.items()}
         balance = (getattr(model.config, "router_aux_loss_coef", 0) or 0) * terms["balance_loss"]
-        optimizer.zero_grad()
+        model.zero_grad()
         (terms["loss"] + balance + terms["z_loss"] + terms["router_z_loss"]).backward()
         tokens_trained += tokens
         record = {"step": step, "tokens": tokens, "tokens_trained": tokens_trained, "max_logit": sums.max_logit}
@@ -186,6 +208,7 @@ def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: No
             group |= {"lr": cosine_lr(train, step), "betas": now.betas, "eps": now.eps}
             group["weight_decay"] = now.weight_decay * group["decays"]
         optimizer.step()
+        muon.step(cosine_lr(train, step), now.weight_decay)
         after_step(step, model)
         records.append(record | {"grad_norm": grad_norm.item()})
     return records, model, optimizer

@@ -34,6 +34,7 @@ class Parameter:
     tp_joins: bool = False  # its module takes and gives whole features, though its weight is split
     keeps_fp32: bool = False
     initial: tuple[float, ...] = ()  # the mean and deviation of random weights. If empty, only torch can draw them
+    uses_muon: bool = False  # where it is trained, and so do its adapters
 
     @property
     def module(self) -> str:
@@ -51,6 +52,11 @@ class Parameter:
     def shard_dim(self) -> int:
         """What ZeRO cuts: the rows of each expert, since there may be fewer experts than shards."""
         return self.is_expert + (self.halves_dim == 1)
+
+    @property
+    def matrix_shape(self) -> tuple[int, ...]:
+        """That of each expert's, if it has several."""
+        return self.in_module(self.shape)[-2:]
 
     def in_module(self, shape: tuple[int, ...]) -> tuple[int, ...]:
         """That of the whole or of a part, with the halves joined as transformers has them."""
@@ -161,6 +167,10 @@ class Architecture:
     def layers(self) -> int:
         return len(self.blocks)
 
+    @functools.cached_property
+    def uses_muon(self) -> bool:
+        return any(parameter.uses_muon for parameter in self.weights)
+
     def allows(self, technique: Technique) -> bool:
         return self.support.refusal_of(technique) is None
 
@@ -244,7 +254,8 @@ def _adapters(weight: Parameter, rank: int) -> Iterator[Parameter]:
     inputs_dim = len(lead) if weight.role is Role.TRANSPOSED_LINEAR else len(weight.shape) - 1
     outputs = tuple(size for dim, size in enumerate(weight.shape) if dim >= len(lead) and dim != inputs_dim)
     splits_inputs, (down, up) = weight.tp_dim == inputs_dim, adapter_names(weight.name)
-    inputs, adapter = weight.shape[inputs_dim], functools.partial(Parameter, layer=weight.layer, is_expert=bool(lead))
+    inputs = weight.shape[inputs_dim]
+    adapter = functools.partial(Parameter, layer=weight.layer, is_expert=bool(lead), uses_muon=weight.uses_muon)
     # With the variance that PEFT gives it.
     yield adapter(
         down, (*lead, rank, inputs), len(lead) + 1 if splits_inputs else None, initial=(0, (3 * inputs) ** -0.5)

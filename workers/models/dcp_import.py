@@ -18,8 +18,9 @@ from everstep.workers.models.pretrained import from_stored, module_parts, narrow
 from everstep.workers.models.trained_weights import TILE_VALUES
 from everstep.workers.processes.linux import die_with_parent
 from everstep.workers.state.checkpoint_files import CheckpointFiles
-from everstep.workers.state.pieces import MOMENTS, Piece
+from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
+from everstep.workers.state.sharding import moments_of
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.paths import storage_path
 
@@ -60,7 +61,7 @@ class _Source:
     def __init__(self, contents: Contents, shape: Architecture) -> None:
         self._origins: dict[Piece, tuple[Stored | None, StoredPart]] = {}
         for found in (found for found in shape.weights if found.is_trained):
-            for name in (found.name, *(f"{found.name}:{moment}" for moment in MOMENTS)):
+            for name in (found.name, *(f"{found.name}:{moment}" for moment in moments_of(found))):
                 stored = contents.stored.get(name)
                 for part in _parts(found, stored):
                     self._origins[Piece(name, found.shape, part.offset, part.shape)] = stored, part

@@ -41,6 +41,15 @@ class ProcessGroup:
             return lambda: tensor
         return self._start(tensor, tensor, lambda: [dist.all_reduce(tensor, op, self.group, async_op=True)])
 
+    def broadcast(self, tensor: Tensor, sender: int) -> Tensor:
+        """In place."""
+        if self.size == 1:
+            return tensor
+        sent = tensor if sender == self.index else None
+        return self._start(
+            sent, tensor, lambda: [dist.broadcast(tensor, group=self.group, async_op=True, group_src=sender)]
+        )()
+
     def start_all_gather(self, own: Tensor, whole: Tensor | None = None) -> Pending:
         """Along the first dimension."""
         whole = own.new_empty((self.size * len(own), *own.shape[1:])) if whole is None else whole

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-MOMENTS = ("exp_avg", "exp_avg_sq")
+MOMENTS = ("exp_avg", "exp_avg_sq")  # AdamW's
+MOMENTUM = "momentum_buffer"  # Muon's
 BYTES_PER_VALUE = 4  # state is always fp32
 
 

@@ -4,12 +4,12 @@ import bisect
 import functools
 import itertools
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.contract.layout import Coordinates, Layout, ceil_div, even_share
 from everstep.workers.contract.schedules import stage_layers
-from everstep.workers.state.pieces import MOMENTS, Piece
+from everstep.workers.state.pieces import MOMENTS, MOMENTUM, Piece
 
 # Each begins as zeros, also where a checkpoint is too old to have it.
 LOSS_SCALE = Piece.whole("loss_scale", (2,))
@@ -42,7 +42,7 @@ def holdings_of(architecture: Architecture, layout: Layout, rank: int) -> dict[P
     for parameter in _parameters_of(architecture, layout, at.pp):
         replica, shard = _place(parameter, layout, copy)
         piece, dim = computed_piece(parameter, layout, rank), parameter.shard_dim
-        piece = piece.narrow(dim, _chunk(piece.shape[dim], _shards(parameter, layout), shard))
+        piece = piece.narrow(dim, shard_rows(piece.shape[dim], _shards(parameter, layout), shard))
         holdings[parameter] = Holding(piece, replica == 0 and not _is_repeated(architecture, parameter, at))
     return holdings
 
@@ -58,10 +58,16 @@ def weights_of(architecture: Architecture, layout: Layout, rank: int) -> list[Ho
 
 
 def state_of(architecture: Architecture, layout: Layout, rank: int) -> list[Holding]:
-    """The weights, then each of AdamW's two states, then the scalars."""
-    weights = weights_of(architecture, layout, rank)
-    moments = [replace(held, piece=held.piece.of_moment(moment)) for moment in MOMENTS for held in weights]
-    return weights + moments + [Holding(piece, rank == 0) for piece in SCALARS]
+    """The weights, then each of the optimizer's states, then the scalars."""
+    holdings = holdings_of(architecture, layout, rank)
+    weights = {found: held.piece for found, held in holdings.items() if found.is_trained and held.piece.size}
+    own = [Holding(piece, holdings[found].primary) for found, piece in _with_moments(weights)]
+    return own + [Holding(piece, rank == 0) for piece in SCALARS]
+
+
+def moments_of(parameter: Parameter) -> tuple[str, ...]:
+    """The names of its optimizer's states."""
+    return (MOMENTUM,) if parameter.uses_muon else MOMENTS
 
 
 def saved_by(architecture: Architecture, layout: Layout, rank: int) -> list[Piece]:
@@ -148,7 +154,8 @@ def _writing_replicas(architecture: Architecture, layout: Layout, pp_rank: int) 
 
 def _with_moments(weights: dict[Parameter, Piece]) -> Iterator[tuple[Parameter, Piece]]:
     yield from weights.items()
-    yield from ((found, piece.of_moment(moment)) for moment in MOMENTS for found, piece in weights.items())
+    for moment in (*MOMENTS, MOMENTUM):
+        yield from ((found, piece.of_moment(moment)) for found, piece in weights.items() if moment in moments_of(found))
 
 
 def _parameters_of(architecture: Architecture, layout: Layout, pp_rank: int) -> Iterator[Parameter]:
@@ -180,7 +187,7 @@ def _replicas(parameter: Parameter, layout: Layout) -> int:
     return max(1, layout.copies // _ep_size(parameter, layout) // _shards(parameter, layout))
 
 
-def _chunk(rows: int, shards: int, index: int) -> range:
+def shard_rows(rows: int, shards: int, index: int) -> range:
     """As torch.chunk splits: the last shards may get fewer rows, or none."""
     size = ceil_div(rows, shards)
     return range(min(rows, index * size), min(rows, (index + 1) * size))
