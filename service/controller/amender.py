@@ -23,11 +23,11 @@ class Amender:
         self._seen: set[tuple[str, int]] = set()
         self._reported: set[str] = set()
         self._offered: tuple[Amendment, Generation] | None = None
-        self._last: tuple[Amendment, Generation] | None = None  # that trainers have agreed to
+        self._last: tuple[Amendment, Generation | None] | None = None  # the last update that was applied
         self.rollback: Amendment | None = None  # for which the trainers are to be halted
         self.missed: tuple[str, int] | None = None
 
-    def run(self, directives: Directives, training: Generation | None, alive: Generation | None) -> None:
+    def run(self, directives: Directives, training: Generation | None, alive: Generation | None, is_idle: bool) -> None:
         """`training` is the generation that is `alive`, if it is neither starting nor stopping."""
         self._run.flush()
         pending = {operation.id: operation for operation in directives.operations}
@@ -41,12 +41,17 @@ class Amender:
         if not amendment or amendment.key in self._seen or self._offered or self.rollback:
             return
         self._seen.add(amendment.key)
-        if not training or amendment.base != base_of(self._run.record):
+        is_held = is_idle and self._run.is_just_rolled_back
+        if not (training or is_held) or amendment.base != base_of(self._run.record):
             self._miss(amendment)
         elif amendment.operation.kind is OperationKind.ROLLBACK:
             self.rollback = amendment
-        else:
+        elif training:
             self._offer(amendment, training)
+        elif amendment.first_step > self._recorder.furthest_step:
+            self._apply(amendment, None)
+        else:
+            self._miss(amendment)
 
     def hear(self, message: ChangeHeard) -> None:
         if not (self._offered and self._offered[1].number == message.generation):
@@ -55,7 +60,6 @@ class Amender:
         if not message.is_in_time:
             self._miss(amendment)
             return
-        self._last = amendment, generation
         self._apply(amendment, generation)
 
     def roll_back(self) -> None:
@@ -71,10 +75,15 @@ class Amender:
         is_ahead = self._last and self._last[1] is generation and step < self._last[0].first_step
         return bool(self._offered or self.rollback or is_ahead)
 
-    def awaits_new_demand(self, directives: Directives) -> bool:
-        """The service's demand follows an update only once it has stored the update's event."""
+    def holds_back_launch(self, directives: Directives) -> bool:
+        """No step may come between a rollback and the operations that wait behind it.
+
+        And the service's demand follows an update only once it has stored the update's event.
+        """
+        waiting = {one.id for one in directives.operations if one.needs_a_stop} - self._reported
         last = self._last and self._last[0]
-        return bool(last and last.ends_generation and last.operation in directives.operations)
+        awaits_demand = last and last.ends_generation and last.operation in directives.operations
+        return bool(awaits_demand or (waiting and self._run.is_just_rolled_back))
 
     def _offer(self, amendment: Amendment, generation: Generation) -> None:
         self._offered, policy = (amendment, generation), amendment.policy
@@ -90,8 +99,10 @@ class Amender:
 
     def _apply(self, amendment: Amendment, generation: Generation | None) -> None:
         self._reported.add(amendment.operation.id)
-        self._follow(amendment.policy, generation is None)
-        rollback = None if generation else (amendment.first_step - 1, amendment.operation.id)
+        is_rollback = amendment.operation.kind is OperationKind.ROLLBACK
+        self._last = self._last if is_rollback else (amendment, generation)
+        self._follow(amendment.policy, is_rollback)
+        rollback = (amendment.first_step - 1, amendment.operation.id) if is_rollback else None
         self._run.change(amendment.record, functools.partial(self._stored, amendment, generation), rollback)
 
     def _stored(self, amendment: Amendment, generation: Generation | None) -> None:

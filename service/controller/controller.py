@@ -187,12 +187,13 @@ class Controller:
         self._requests.run(self._placement.directives.operations, self._generation, self._recorder.status.step)
         self._recorder.scores(self._placement.directives.scores)
         training = self._generation if self.state is State.TRAINING else None
-        self._amender.run(self._placement.directives, training, self._generation)
+        self._amender.run(self._placement.directives, training, self._generation, self.state is State.WAITING)
 
     def _follow(self, policy: Policy, is_rollback: bool) -> None:
         self._settings = dataclasses.replace(self._settings, policy=policy)
         self._committer.retention, self._faults.skips_non_finite = policy.retention, policy.skips_non_finite
         self._monitor.hang_timeout_seconds = policy.hang_timeout_seconds
+        self._recorder.track_with(policy.tracking)
         self._spikes.follow(policy)
         self._spikes.accepted_batch *= not is_rollback
 
@@ -322,7 +323,7 @@ class Controller:
             return self._end(JobState.SUSPENDED, mismatch)
         if source.step in self._placement.directives.needed_steps and not self._final_save.save(source):
             return self._keep_saving()
-        if self._amender.awaits_new_demand(self._placement.directives):
+        if self._amender.holds_back_launch(self._placement.directives):
             return State.WAITING
         may_launch = self._awaited <= self._fleet.ready and self._clock.monotonic() >= self._faults.restart_at
         return State.LAUNCHING if may_launch else State.WAITING

@@ -32,6 +32,7 @@ class Policy:
     on_spike: str = "alert"
     max_rollbacks: int = 0
     norms_every_steps: int = 0
+    tracking: TrackingSpec | None = None
 
     @property
     def retention(self) -> RetentionPolicy:
@@ -60,7 +61,6 @@ class ControllerSettings:
     outlives_service: bool = True
     secrets: dict[str, str] = field(default_factory=dict, repr=False)
     name: str = ""
-    tracking: TrackingSpec | None = None
     compiles: bool = False
     withheld_logins: tuple[Login, ...] = ()
     resume_command: tuple[str, ...] = ()

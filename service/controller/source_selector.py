@@ -11,7 +11,7 @@ from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import Inventory
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId, SnapshotSource
 from everstep.workers.data.batches import batch_of_step
-from everstep.workers.storage.generations import Generations
+from everstep.workers.storage.generations import AFTER_A_SPIKE, Generations
 
 
 class SourceSelector:
@@ -66,7 +66,7 @@ class SourceSelector:
         first, last = (batch_of_step(self._run.record.config.data, one) for one in (step + 1, skip_until_step))
         message = f"After a spike, the run goes back to step {step}, without batches {first} to {last}."
         when_stored = functools.partial(self._recorder.rolled_back, step, message, skip=[[first, last]])
-        self._run.change(self._run.with_skip(first, last), when_stored, (step, f"spike at batch {first}"))
+        self._run.change(self._run.with_skip(first, last), when_stored, (step, f"{AFTER_A_SPIKE} {first}"))
 
     def choose(self, inventories: Mapping[str, Inventory]) -> Source | None:
         """Returns the newest state that may be used, or None while it is too soon to say.

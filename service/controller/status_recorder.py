@@ -19,6 +19,7 @@ from everstep.service.health.quarantine import Strike, quarantine_message
 from everstep.service.recovery.sources import Tier
 from everstep.service.runs import operation_events
 from everstep.service.scheduler.allocation import Devices, devices_of
+from everstep.service.spec.sections import TrackingSpec
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import (
     Evaluation,
@@ -63,8 +64,8 @@ class StatusRecorder:
         self._scored_by: set[str] = set()
         self._staging_nodes: set[str] = set()
         self._standby_problems: set[str] = set()
-        self._trackers = settings.tracking and runtime.open_trackers(
-            settings.tracking,
+        self._trackers = settings.policy.tracking and runtime.open_trackers(
+            settings.policy.tracking,
             settings.withheld_logins,
             settings.name,
             run.config.run_id,
@@ -175,6 +176,10 @@ class StatusRecorder:
                 figures |= {f"{name}/loss": loss for name, loss in (result.sets or {}).items()}
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
 
+    def track_with(self, tracking: TrackingSpec | None) -> None:
+        if self._trackers and tracking:
+            self._trackers.follow(tracking, self._status.step)
+
     def scores(self, unlogged: Sequence[Scores]) -> None:
         for scores in (one for one in unlogged if one.job not in self._scored_by):
             self._scored_by.add(scores.job)
@@ -198,6 +203,8 @@ class StatusRecorder:
         has_waited = self._status.state in (JobState.QUEUED, JobState.STARTING)
         state = JobState.RECOVERING if self._fault_at and not has_waited else JobState.STARTING
         state = JobState.RUNNING if self._status.state is JobState.RUNNING else state
+        if self._status.state is JobState.QUEUED:
+            self._event("starting", "Its wait is over, and its trainers are starting.", because=Because.WAIT)
         self.update(state=state, reason=None, generation=generation.number, layout=generation.plan.layout)
         self.last_fault = None
         kept = protection.snapshots, protection.peer_copies or protection.has_replicas

@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Callable
 
+from everstep.service.runs.exporting import remove_abandoned_model
 from everstep.service.runs.records import write_run
 from everstep.service.spec.changes import merged
 from everstep.workers.contract.config import AnyConfig
@@ -30,6 +31,10 @@ class StoredRun:
         assert isinstance(self._record, RunRecord)
         return self._record
 
+    @property
+    def is_just_rolled_back(self) -> bool:
+        return self._generations.ends_with_users_rollback
+
     def with_skip(self, first: int, last: int) -> RunRecord:
         record, skips = self.record, merged([*self.record.config.data.skip, (first, last)])
         config = dataclasses.replace(record.config, data=dataclasses.replace(record.config.data, skip=skips))
@@ -52,6 +57,7 @@ class StoredRun:
             while self._rollbacks:
                 self._generations.check_current()
                 self._generations.claim(*self._rollbacks[0])
+                remove_abandoned_model(self._output, self._rollbacks[0][0])
                 del self._rollbacks[0]
             self._generations.check_current()
             write_run(self._output, self._record)

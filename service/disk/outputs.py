@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from everstep.service.disk.removals import Cleaning, Kind, Removal
-from everstep.service.operations.provenance import exported_checkpoint
+from everstep.service.runs.exporting import exported_checkpoint
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.export import IDENTITY
 from everstep.workers.state.checkpoint_files import MANIFEST, CheckpointFiles, checkpoint_of

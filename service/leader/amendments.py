@@ -14,13 +14,10 @@ from typing import Any
 from everstep.service.domain.events import ROLLED_BACK, UPDATED, Entry, service_event
 from everstep.service.domain.job_state import DesiredState, JobState, Operation, OperationKind
 from everstep.service.operations.jobs import Jobs
-from everstep.service.operations.provenance import (
-    abandon_in_earlier_jobs,
-    exported_checkpoint,
-    run_columns,
-)
+from everstep.service.operations.provenance import abandon_in_earlier_jobs, run_columns
 from everstep.service.operations.steering import check_rollback_target
 from everstep.service.runs import operation_events
+from everstep.service.runs.exporting import remove_abandoned_model
 from everstep.service.runs.resolving import Resolved, record_run, resolve
 from everstep.service.runs.skips import taking_back_skips
 from everstep.service.spec.changes import Skips, with_skips
@@ -34,7 +31,7 @@ from everstep.workers.data.parts import Tokenising
 from everstep.workers.records.run_record import LastOperation, read_record, require_record
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
-from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, remove_files, steps_made
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints, steps_made
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import LineWriter, read_last_line
 from everstep.workers.storage.output import Output
@@ -166,8 +163,8 @@ def _carry_out(
         record_run(resolved.spec, resolved, LastOperation(operation.id, back_to + 1, amendment.at_step))
         spec, columns = resolved.spec, {"total_steps": resolved.config.train.steps, **run_columns(output)}
     if goes_back:
-        _remove_abandoned_model(output, back_to)
-        abandon_in_earlier_jobs(store, job, output, back_to)
+        remove_abandoned_model(output, back_to)
+        abandon_in_earlier_jobs(store, job, back_to)
         branch = store.chart(job, back_to + 1, None, POINTS_OF_A_BRANCH)
         message, details = operation_events.of_rollback(operation, back_to)
         if operation.kind is OperationKind.UPDATE:
@@ -190,15 +187,6 @@ def _carry_out(
         return Change(status, logged, {"spec": plain, **columns, **wish_columns(now.wish, stop)})
 
     store.change(job, decide)
-
-
-def _remove_abandoned_model(output: Output, back_to: int) -> None:
-    """One that does not say which step it holds goes too. The run's end writes another."""
-    export = exported_checkpoint(output)
-    if export is None or export.step > back_to:
-        # Nothing loads it once config.json has gone.
-        remove_files(sorted(output.model.files(), key=lambda file: file.name != "config.json"))
-        output.model.remove_if_empty()
 
 
 def _logged(output: Output, operation: Operation, entries: Sequence[Entry]) -> Sequence[Entry]:

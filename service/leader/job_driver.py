@@ -10,18 +10,19 @@ from everstep.service.cluster import actors
 from everstep.service.cluster.reservations import Reservations
 from everstep.service.controller.actor import ControllerHandle, ControllerLostError
 from everstep.service.controller.messages import Directives
-from everstep.service.domain.events import Entry, EntryKind, change_the_run, service_event
+from everstep.service.domain.events import ROLLED_BACK, Entry, EntryKind, change_the_run, service_event
 from everstep.service.domain.job_state import Because, DesiredState, JobState, JobStatus, OperationKind, Stop
 from everstep.service.leader.amendments import spec_to_store
 from everstep.service.leader.next_controller import JournalRecovery, controller_settings, discard_journal
 from everstep.service.leader.preparation import Preparation
 from everstep.service.operations.drills import pardoned
 from everstep.service.operations.jobs import Jobs, resumed_by_the_service
+from everstep.service.operations.provenance import abandon_in_earlier_jobs
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.runs.demand import demand_of, own_code_demand
 from everstep.service.runs.run_inputs import have_changed
-from everstep.service.scheduler.allocation import Claim, Devices, Grant, Standing, shares_of
+from everstep.service.scheduler.allocation import Claim, Devices, Grant, Standing, devices_of, shares_of
 from everstep.service.store.database import OUTAGES
 from everstep.service.store.node_history import strikes_for_job
 from everstep.service.store.store import Change, Job, wish_columns
@@ -261,12 +262,12 @@ class JobDriver:
         )
         settings = dataclasses.replace(settings, how_lost=how_lost or "", inherited_devices=inherited)
         if self._failure:  # a tracker may be the very cause
-            settings = dataclasses.replace(settings, failure=self._failure, tracking=None)
+            policy = dataclasses.replace(settings.policy, tracking=None)
+            settings = dataclasses.replace(settings, failure=self._failure, policy=policy)
         started_at = job.started_at if replaces_lost else time.time()
         # Stored first: a controller that the database does not know of would never be replaced or ended.
-        self._store.update(
-            job, settings.status, epoch=settings.epoch, has_controller=True, journal_cursor=0, started_at=started_at
-        )
+        columns = {"epoch": settings.epoch, "has_controller": True, "journal_cursor": 0, "started_at": started_at}
+        self._store.update(job, settings.status, [] if replaces_lost else _starting_event(job, directives), **columns)
         self._controller = ControllerHandle.start(settings, directives)
         self._jobs.changed.set()
 
@@ -301,6 +302,8 @@ class JobDriver:
             self._store.change(
                 job, lambda now: Change(columns={"spec": spec_to_store(now, record.spec, done), **steps})
             )
+        for event in (entry.record for entry in entries if entry.record.get("kind") == ROLLED_BACK):
+            abandon_in_earlier_jobs(self._store, job, event["step"])
         return [pardoned(self._store, job, entry) for entry in entries]
 
     def _lose_controller(self, job: Job, how: str) -> None:
@@ -385,6 +388,12 @@ class JobDriver:
 
 def _last_change(job: Job, entries: Sequence[Entry]) -> str:
     return job.tally.counting(entry.record for entry in entries if entry.kind is EntryKind.EVENT).change.kind
+
+
+def _starting_event(job: Job, directives: Directives) -> list[Entry]:
+    devices = len(devices_of(directives.nodes))
+    what = f"{devices:,} device{'s' * (devices > 1)}" if devices and not directives.demand.is_deviceless else "a node"
+    return service_event("starting", job.status.step, f"The scheduler has given it {what}.", because=Because.SCHEDULER)
 
 
 def _stop_event(job: Job, state: JobState) -> list[Entry]:

@@ -20,6 +20,8 @@ from everstep.workers.contract.errors import EverstepError
 from everstep.workers.data.parts import Tokenising
 from everstep.workers.records.run_record import LastOperation, RunRecord, require_record
 from everstep.workers.state import pins
+from everstep.workers.state.checkpoints import steps_made
+from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.output import Output
 
 # How far ahead each attempt places an update. The trainers must have it by then, and lose nothing if they do not.
@@ -58,14 +60,16 @@ class LiveAmendments:
 
     def _prepared(self, job: Job, operation: Operation, lead_seconds: float, how: Tokenising) -> Amendment | None:
         output, step = Output(str(job.spec.output)), job.status.step
-        if not self._may_go_on_training(job, operation, output):
+        if not _is_next(job, operation):
             return None
         record = require_record(output)
         if record.operation and record.operation.id == operation.id:  # and its event is on its way
             first_step = record.operation.first_step
             return Amendment(operation, record, base_of(record), policy_of(job.spec), first_step)
         made = step
-        if operation.kind is OperationKind.UPDATE:
+        if Generations(output).ends_with_users_rollback:  # the controller starts no trainer before it has this one
+            made = steps_made(output)
+        elif operation.kind is OperationKind.UPDATE:
             ahead = step + 1 + int(lead_seconds / (job.status.step_seconds or lead_seconds))
             made = max(ahead, record.operation.first_step - 1 if record.operation else 0)
             made = min(made, (operation.step or made + 1) - 1)
@@ -90,17 +94,6 @@ class LiveAmendments:
             notices=resolved.notices,
         )
 
-    def _may_go_on_training(self, job: Job, operation: Operation, output: Output) -> bool:
-        """No step may come between a rollback and what follows it. Only a stop tidies up after earlier jobs."""
-        stops = [one for one in job.acts if one.needs_a_stop]
-        is_training = job.has_controller and (job.status.state, job.wish) == (JobState.RUNNING, DesiredState.RUN)
-        if not is_training or operation != stops[0]:
-            return False
-        if all(one.kind is OperationKind.UPDATE for one in stops):
-            return True
-        is_first_job = len(self._jobs.store.jobs_in(str(job.spec.output))) == 1
-        return len(stops) == 1 and is_first_job and not output.model.files()
-
     def _wait_for_answer(self, amendment: Amendment) -> None:
         self._answered.clear()
         self.offer = amendment
@@ -113,9 +106,14 @@ class LiveAmendments:
             self.offer = None
 
 
+def _is_next(job: Job, operation: Operation) -> bool:
+    is_training = job.has_controller and (job.status.state, job.wish) == (JobState.RUNNING, DesiredState.RUN)
+    return is_training and operation == next(one for one in job.acts if one.needs_a_stop)
+
+
 def _of_agents(spec: JobSpec) -> object:
-    """What a controller and its agents are started with."""
-    return spec.env, spec.secrets, spec.parallel.compile, spec.tracking.model_dump(exclude={"norms_every_steps"})
+    """What agents are started with. Their warm parents have imported PyTorch under it, and every trainer is a fork."""
+    return spec.env, spec.secrets, spec.parallel.compile
 
 
 def _of_layout(spec: JobSpec) -> object:

@@ -36,6 +36,7 @@ def policy_of(spec: JobSpec) -> Policy:
         on_spike=spec.health.on_spike,
         max_rollbacks=spec.health.max_rollbacks,
         norms_every_steps=spec.tracking.norms_every_steps,
+        tracking=spec.tracking,
     )
 
 
@@ -56,7 +57,6 @@ def controller_settings(
         secrets=secrets,
         name=job.spec.name,
         compiles=job.spec.parallel.compile is True,
-        tracking=job.spec.tracking,
         withheld_logins=owner.withheld_logins,
         resume_command=job.spec.restart_command,
         request=f"{job.id} {job.queued_at}",

@@ -1,23 +1,22 @@
 """Which part of an output is one job's own. Later jobs may train on in it, roll it back, or reuse its name."""
 
 import dataclasses
-import json
 import math
 from typing import Any
 
 from everstep.service.domain.events import ROLLED_BACK, service_event
 from everstep.service.domain.job_state import JobState, WrongStateError
+from everstep.service.runs.exporting import exported_checkpoint
 from everstep.service.store.histories import POINTS_OF_A_BRANCH
 from everstep.service.store.store import Job, Store
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.models.export import IDENTITY
 from everstep.workers.records.run_record import read_any_record, require_config
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoints import choose_checkpoint, list_checkpoints
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 from everstep.workers.storage.output import Output
-
-_EXPORT_LABEL = "everstep.json"
 
 
 class OwnResults:
@@ -55,7 +54,7 @@ class OwnResults:
         job = self._job
         if job.status.state is not JobState.SUCCEEDED or not (self._output.model / "config.json").exists():
             return False
-        if not (self.is_same_run and (self._output.model / _EXPORT_LABEL).exists()):
+        if not (self.is_same_run and (self._output.model / IDENTITY).exists()):
             return self.is_same_run and not self.is_taken_over()
         if (export := exported_checkpoint(self._output)) is None:
             return False
@@ -115,16 +114,6 @@ class OwnResults:
         return f"its output, {root}, has been deleted or moved"
 
 
-def exported_checkpoint(output: Output) -> CheckpointId | None:
-    """That of the output's model. None unless it names one of this run, which an earlier release's does not."""
-    try:
-        export = json.loads((output.model / _EXPORT_LABEL).read_bytes())
-        found, run_id = CheckpointId(export["step"], export["generation"]), export["run_id"]
-    except (FileNotFoundError, ValueError, KeyError, TypeError):
-        return None
-    return found if run_id == require_config(output).run_id else None
-
-
 def run_columns(output: Output) -> dict[str, Any]:
     """For a job that holds the output's lock."""
     return {
@@ -144,12 +133,19 @@ def take_output(store: Store, job: Job, output: Output) -> None:
     store.update(job, **run_columns(output))
 
 
-def abandon_in_earlier_jobs(store: Store, job: Job, output: Output, back_to: int) -> None:
+def abandon_in_earlier_jobs(store: Store, job: Job, back_to: int) -> None:
     """The steps that `job` rolls back may be those of jobs that trained the run before it."""
     for other in (other for other in store.jobs_in(str(job.spec.output)) if other.id != job.id):
         branch = store.chart(other, back_to + 1, None, POINTS_OF_A_BRANCH)
-        if branch and OwnResults(store, other, output).is_same_run:
+        if branch and _trained_the_same_run(store, other, job):
             message = f"Job {job.id}, which has taken over its output, rolled the run back to step {back_to}."
             details = {"job": job.id, "skip": [], "from_step": other.status.step, "abandoned": branch}
             entries = service_event(ROLLED_BACK, back_to, message, **details)
             store.update(other, dataclasses.replace(other.status, loss=None), entries)
+
+
+def _trained_the_same_run(store: Store, earlier: Job, job: Job) -> bool:
+    """It reads the output only where the database cannot tell, since the reconciler must not wait for storage."""
+    if earlier.run_id and job.run_id:
+        return earlier.run_id == job.run_id
+    return OwnResults(store, earlier, Output(str(job.spec.output))).is_same_run

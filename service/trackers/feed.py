@@ -35,8 +35,9 @@ class Tracker(Protocol):
 
 
 class Feed:
-    def __init__(self, tracker: Tracker, on_problem: Callable[[str], None]) -> None:
-        self._tracker = tracker
+    def __init__(self, tracker: Tracker, on_problem: Callable[[str], None], after: "Feed | None" = None) -> None:
+        """It sends nothing until the feed `after` has finished, since a tracker's run takes one writer at a time."""
+        self.tracker, self._after = tracker, after
         self._on_problem = on_problem
         self._points: deque[Point] = deque(maxlen=MAX_WAITING_POINTS)  # each stays until it has been sent
         self._rewound_to: int | None = None
@@ -71,18 +72,20 @@ class Feed:
             self._tell_once("failed", "did not finish in time, and may lack the last steps.")
 
     def _keep_sending(self) -> None:
-        retry_seconds = _FIRST_RETRY_SECONDS
+        if self._after:
+            self._after.wait(_LONGEST_RETRY_SECONDS)
+        retry_seconds, self._after = _FIRST_RETRY_SECONDS, None
         while not self._closed.is_set():
             with self._changed:
                 self._changed.wait_for(lambda: self._points or self._rewound_to is not None or self._closed.is_set())
             if self._attempt(self._send):
                 retry_seconds = _FIRST_RETRY_SECONDS
-                self._closed.wait(self._tracker.pause_seconds)
+                self._closed.wait(self.tracker.pause_seconds)
             else:
                 self._closed.wait(retry_seconds)
                 retry_seconds = min(2 * retry_seconds, _LONGEST_RETRY_SECONDS)
         self._attempt(self._send)
-        self._attempt(self._tracker.finish)
+        self._attempt(self.tracker.finish)
 
     def _send(self) -> None:
         with self._changed:
@@ -90,7 +93,7 @@ class Feed:
         if not points and rewound_to is None:
             return
         try:
-            self._tracker.send(points, rewound_to)
+            self.tracker.send(points, rewound_to)
         except RefusedNamesError as error:
             self._tell_once("refused", f"refuses {error}. It gets all other metrics, and steps.jsonl has all.")
         except BaseException:
@@ -121,4 +124,4 @@ class Feed:
             if kind in self._told:
                 return
             self._told.add(kind)
-        self._on_problem(f"{self._tracker.title} {problem}")
+        self._on_problem(f"{self.tracker.title} {problem}")

@@ -6,6 +6,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from time import monotonic
 from time import time as wall_time
+from typing import Any
 
 from everstep.service.domain.events import Scores
 from everstep.service.spec.sections import TrackingSpec
@@ -41,20 +42,34 @@ class Trackers:
         variables = {**os.environ, **environment}
         self._credentials = [value for key, value in variables.items() if value and _CREDENTIAL.fullmatch(key)]
         os.environ.update(hiding_tracker_logins(withheld_logins))
-        trackers: list[Tracker] = []
-        if settings.tensorboard:
-            trackers.append(TensorBoardFiles(output.tensorboard))
-        if settings.wandb:
-            trackers.append(WandbRun(settings.wandb, name, run_id, output.root, environment))
-        if settings.mlflow:
-            may_use_login = Login.MLFLOW not in withheld_logins
-            trackers.append(MlflowRun(settings.mlflow, name, run_id, environment, may_use_login))
-        self._trackers = trackers
-        self._feeds = [Feed(tracker, self._tell) for tracker in trackers]
+        may_use_login = Login.MLFLOW not in withheld_logins
+        self._openers: dict[str, Callable[[Any], Tracker]] = {
+            "tensorboard": lambda _: TensorBoardFiles(output.tensorboard),
+            "wandb": lambda own: WandbRun(own, name, run_id, output.root, environment),
+            "mlflow": lambda own: MlflowRun(own, name, run_id, environment, may_use_login),
+        }
+        self._settings = TrackingSpec(tensorboard=False)
+        self._feeds: dict[str, Feed] = {}
+        self._closing: dict[str, Feed] = {}
+        self.follow(settings)
+
+    def follow(self, settings: TrackingSpec, step: int | None = None) -> None:
+        """Replaces only the trackers whose settings differ. `step` is the last that the run has made."""
+        for kind, open_tracker in self._openers.items():
+            if (own := getattr(settings, kind)) == getattr(self._settings, kind):
+                continue
+            if earlier := self._feeds.pop(kind, None):
+                earlier.close()
+                self._closing[kind] = earlier
+            if own:
+                self._feeds[kind] = Feed(open_tracker(own), self._tell, self._closing.pop(kind, None))
+                if step is not None:  # it may have been on before a rollback
+                    self._feeds[kind].rewind(step)
+        self._settings = settings
 
     def log(self, step: int, time: float, values: Mapping[str, float]) -> None:
-        for feed, tracker in zip(self._feeds, self._trackers, strict=True):
-            named = _flat if isinstance(tracker, MlflowRun) else str
+        for feed in self._feeds.values():
+            named = _flat if isinstance(feed.tracker, MlflowRun) else str
             feed.add(Point(step, time, {named(name): value for name, value in values.items()}))
 
     def log_scores(self, scores: Scores, time: float) -> None:
@@ -62,14 +77,14 @@ class Trackers:
 
     def rewind(self, step: int) -> None:
         """The steps after `step` are abandoned, and will be logged again."""
-        for feed in self._feeds:
+        for feed in self._feeds.values():
             feed.rewind(step)
 
     def close(self, timeout_seconds: float = _CLOSE_SECONDS) -> None:
         deadline = monotonic() + timeout_seconds
-        for feed in self._feeds:
+        for feed in self._feeds.values():
             feed.close()
-        for feed in self._feeds:
+        for feed in (*self._feeds.values(), *self._closing.values()):
             feed.wait(max(0.0, deadline - monotonic()))
 
     def _tell(self, problem: str) -> None:

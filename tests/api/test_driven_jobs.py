@@ -31,10 +31,10 @@ def test_job_is_stopped_for_an_update_that_needs_it_and_not_for_one_that_is_refu
     late.write_text('{"text": "fine"}\n' * 20_000 + '{"text": \n{"text": "fine"}\n')
     steering.update(jobs, job_id, {"data.train": str(late)}, 5, ADMIN)
     service.wait_until(lambda: not jobs.get(job_id).acts, "the refusal")
-    assert column(service.records(job_id), "kind") == ["started", "refused"]
+    assert column(service.records(job_id), "kind") == ["starting", "started", "refused"]
     steering.update(jobs, job_id, {"train.lr": 5e-4, "env.A": "b"}, 5, ADMIN)
     service.wait_for_start(job_id, 2)
-    assert column(service.records(job_id), "kind") == ["started", "refused", "waiting", "updated", "started"]
+    assert column(service.records(job_id), "kind")[3:] == ["waiting", "updated", "starting", "started"]
     assert require_record(service.output).config.train.rate_phase(5).lr == 5e-4
 
 

@@ -57,7 +57,7 @@ class Leader:
                 (model / "everstep.json").write_text(json.dumps(label))
         status = dataclasses.replace(job.status, state=JobState(state), step=last, generation=generation)
         entries = [Entry(0, EntryKind.STEP, step) for step in steps]
-        self.jobs.store.update(job, status, entries, epoch=1, has_controller=state == "running")
+        self.jobs.store.update(job, status, entries, epoch=1, has_controller=status.state.is_active)
         return job_id
 
     def check_operations(self, job_id):
@@ -195,7 +195,7 @@ def test_rollback_keeps_the_model_of_an_earlier_step(leader, http, get):
 
 
 def test_job_stops_for_its_acts_only_once_all_are_checked(leader, http, jobs):
-    job_id = leader.train(leader.submit(12), 8, "running")
+    job_id = leader.train(leader.submit(12), 8, "recovering")
     before = leader.output.record.read_bytes()
     http.post(f"/v1/jobs/{job_id}/update", json={"set": {"train.lr": 5e-4}}).raise_for_status()
     http.post(f"/v1/jobs/{job_id}/rollback", json={"to_step": 4}).raise_for_status()

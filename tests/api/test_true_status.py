@@ -248,7 +248,8 @@ def service(tmp_path, monkeypatch):
             ]
             state = decided.status.state if decided.status else now.status.state
             is_for_an_act = decided.columns.get("acts") or (now.stop and now.stop.back_to)  # whose own event tells
-            if state not in (now.status.state, "starting") and not is_for_an_act:
+            is_told_by_its_fault = state == "starting" and now.status.state != "queued"
+            if state != now.status.state and not (is_for_an_act or is_told_by_its_fault):
                 untold.extend(
                     [state] * (not any(e["kind"] in EVENTS_OF_STATE[state] and names_its_cause(e) for e in events))
                 )
@@ -282,13 +283,13 @@ def test_each_stop_and_start_says_who_or_what_caused_it(service, tmp_path):
     for one in (job_id, urgent):
         jobs.cancel(one)
         service.wait_for_end(one)
-    started, cancelled = ("started", None, None), ("cancelled", "user", "admin")
+    start, cancelled = [("starting", "scheduler", None), ("started", None, None)], ("cancelled", "user", "admin")
     assert story(service, job_id) == [
-        *(started, ("suspended", "user", "admin"), ("resumed", "user", "admin")),
-        *(started, ("suspended", "service", None), ("resumed", "service", None)),
-        *(started, ("yielding", None, None), ("waiting", "scheduler", None), cancelled),
+        *(*start, ("suspended", "user", "admin"), ("resumed", "user", "admin")),
+        *(*start, ("suspended", "service", None), ("resumed", "service", None)),
+        *(*start, ("yielding", None, None), ("waiting", "scheduler", None), cancelled),
     ]
-    assert (story(service, urgent), jobs.get(job_id).stopped_at) == ([started, cancelled], None)
+    assert (story(service, urgent), jobs.get(job_id).stopped_at) == ([*start, cancelled], None)
 
 
 def test_queued_job_says_how_many_devices_it_keeps(service):

@@ -234,7 +234,8 @@ class Service:
             job.amendment.operation != operation or (job.report and job.report.missed == job.amendment.key)
         ):
             job.amendment = None
-        if operation and not job.amendment and job.status.state is JobState.RUNNING:
+        is_held = job.process and job.process.controller and job.process.controller._run.is_just_rolled_back
+        if operation and not job.amendment and (job.status.state is JobState.RUNNING or is_held):
             with contextlib.suppress(OSError, InputError):
                 record, chance = require_record(job.output), self._world.chance
                 first_step, train = job.status.step + chance.randint(1, 6), record.config.train

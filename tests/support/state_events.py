@@ -2,9 +2,8 @@
 
 from everstep.service.domain.events import STARTS
 
-# `starting` is on the way to `running`, whose event tells of both.
 EVENTS_OF_STATE = {"queued": {"waiting", "resumed"}, "running": set(STARTS), "recovering": {"fault", "leaving"}}
-EVENTS_OF_STATE |= {state: {state} for state in ("suspended", "succeeded", "failed", "cancelled")}
+EVENTS_OF_STATE |= {state: {state} for state in ("starting", "suspended", "succeeded", "failed", "cancelled")}
 
 
 def names_its_cause(event):

@@ -10,6 +10,7 @@ from everstep.workers.storage.output import Output, check_version
 from everstep.workers.storage.path import StoragePath
 
 FORMAT_VERSION = 1
+AFTER_A_SPIKE = "spike at batch"  # begins the name of a rollback that no user has asked for
 
 
 class SupersededError(Exception):
@@ -73,6 +74,12 @@ class Generations:
     @property
     def last_rollback(self) -> int:
         return max((number for number, claim in self._claims.items() if claim.rollback), default=0)
+
+    @property
+    def ends_with_users_rollback(self) -> bool:
+        """Then no trainer has started since."""
+        claim = self._claims.get(self.newest)
+        return bool(claim and claim.rollback and not claim.rollback.startswith(AFTER_A_SPIKE))
 
     def first_after(self, unix_seconds: float) -> int | None:
         return min((number for number, claim in self._claims.items() if claim.time > unix_seconds), default=None)

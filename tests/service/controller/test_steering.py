@@ -13,6 +13,7 @@ from everstep.service.operations import steering
 from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
 from everstep.service.spec.updates import with_settings
+from everstep.service.trackers import trackers
 from everstep.workers.models.export import export_model
 from everstep.workers.records.run_record import require_record
 from everstep.workers.state.checkpoint_files import CheckpointFiles
@@ -81,7 +82,7 @@ def test_rate_length_skips_and_new_data_apply_in_the_running_trainers(service):
     mixture = [{"path": "sample:python-stdlib", "weight": 1}, {"path": str(service.folder / "more.txt"), "weight": 1}]
     second = update(service, job, data__train=mixture, data__skip=[[ahead, ahead + 1]], checkpoint__every_steps=7)
     steps = assert_is_the_run_of_its_stored_spec(service, job)
-    assert kinds(service, job) == ["started", "updated", "updated", "suspended"]
+    assert kinds(service, job) == ["starting", "started", "updated", "updated", "suspended"]
     assert set(column(steps, "generation")) == {1}
     assert steps[first["at_step"] - 1]["lr"] > 2 * steps[first["at_step"] - 2]["lr"]
     assert [bool(step.get("source_losses")) for step in steps[second["at_step"] - 2 :][:2]] == [False, True]
@@ -107,6 +108,58 @@ def test_update_that_needs_new_agents_stops_the_job_and_shows_no_variable(servic
     event = update(service, job, env__TOKEN="for my eyes")
     assert (service.status_of(job, "epoch"), service.jobs.get(job).spec.env) == (2, {"TOKEN": "for my eyes"})
     assert "for my eyes" not in str(event)
+
+
+def test_trackers_are_added_changed_and_removed_while_the_trainers_go_on(service, monkeypatch):
+    told = []
+
+    class Hosted:
+        title, pause_seconds = "W&B", 0
+
+        def __init__(self, settings, *_):
+            self.project = settings.project
+
+        def send(self, points, rewound_to):
+            told.extend((self.project, point.step) for point in points)
+
+        def finish(self):
+            told.append((self.project, "finished"))
+
+    monkeypatch.setattr(trackers, "WandbRun", Hosted)
+    job = start(service, tracking={"tensorboard": False})
+    added = update(service, job, tracking__wandb={"project": "first"}, tracking__tensorboard=True)
+    update(service, job, tracking__wandb={"project": "second"})
+    update(service, job, tracking__wandb=None)
+    assert (service.status_of(job, "epoch"), service.status_of(job).generation) == (1, 1)
+    service.wait_until(lambda: ("second", "finished") in told and service.output.tensorboard.names(), "the trackers")
+    steps = [step for _, step in told if step != "finished"]
+    assert steps == list(range(steps[0], steps[-1] + 1))
+    assert steps[0] <= added["at_step"]
+    assert told[told.index(("first", "finished")) + 1][0] == "second"
+
+
+def test_rollback_of_an_earlier_jobs_model_and_the_operations_behind_it_keep_the_agents(service):
+    earlier = start(service, train={"steps": 30}, checkpoint={"keep_every_steps": 10})
+    assert service.wait_for_end(earlier).state == "succeeded"
+    longer = [{"at_step": 31, "set": {"train.steps": 10**6}}]
+    job = start(service, train={"steps": 30}, checkpoint={"keep_every_steps": 10}, changes=longer)
+    advance(service, job, beyond=31)
+    assert service.output.model.names()
+    steering.roll_back(service.jobs, job, 20, [], ADMIN)
+    steering.roll_back(service.jobs, job, 10, [(12, 12)], ADMIN)
+    asked = steering.update(service.jobs, job, {"train.lr": 3e-4}, None, ADMIN)
+    assert outcome(service, asked)["at_step"] == 11
+    service.wait_for_start(job, 2)
+    advance(service, job, beyond=31)
+    assert (service.status_of(job, "epoch"), [one.resume_step for one in service.launches[job]]) == (1, [30, 10])
+    assert not service.output.model.exists()
+    kept = service.records(earlier, EntryKind.STEP)
+    assert column(kept, "step") == list(range(1, 11))
+    service.jobs.suspend(job)
+    service.wait_for_end(job)
+    steps = kept + service.records(job, EntryKind.STEP)
+    anew = load_spec(service.output.spec).model_copy(update={"output": str(service.folder / "anew")})
+    assert_same_run(steps, plain_loop(resolve(anew, ()).config, len(steps))[0])
 
 
 def test_trainers_wait_at_an_update_that_is_not_stored_and_the_next_controller_reports_one_that_is(

@@ -13,6 +13,7 @@ import { attempt } from "../parts/toasts.js";
 import { spikeDetails } from "./spike.js";
 
 const LOOKS = new Map([
+  ["starting", ["plain", "play"]],
   ["started", ["info", "play"]],
   ["resized", ["info", "resize"]],
   ["moved", ["info", "leave"]],
