@@ -94,6 +94,8 @@ class Job(_Answer):
     """The ids of the nodes that are warm, and ready to stand in."""
     generation: int
     loss: float | None
+    eval_loss: float | None
+    """The held-out loss at the last evaluation."""
     tokens_per_second: float | None
     step_seconds: float | None
     mfu: float | None

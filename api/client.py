@@ -68,6 +68,26 @@ class Client:
 
         return self.submit(spec_for_service(self._transport, Path(path), settings, on_progress), idempotency_key)
 
+    def sweep_specs(
+        self,
+        path: str | os.PathLike[str],
+        sweeps: Sequence[str],
+        settings: Sequence[str] = (),
+        on_progress: OnProgress | None = None,
+    ) -> list[Json]:
+        """For `submit`: a spec for each combination of `sweeps`, such as "train.lr=1e-5,3e-5". All are checked."""
+        from everstep.api.sweeps import settings_of_sweep
+        from everstep.api.uploading import spec_for_service
+
+        of_jobs = settings_of_sweep(Path(path), settings, sweeps)
+        specs = [spec_for_service(self._transport, Path(path), its_own, on_progress) for its_own in of_jobs]
+        for spec in specs:
+            try:
+                self._request("POST", "/v1/validate", json=spec)
+            except InputError as error:
+                raise InputError(f"{spec['name']}: {error}") from None
+        return specs
+
     def plan(self, spec: Mapping[str, Any], **terms: str | float | None) -> PlanReport:
         """`terms` are the options of `everstep plan`, such as cluster="16x8:h100-80gb" and tokens="15T"."""
         given = {name: value for name, value in terms.items() if value is not None}
@@ -96,6 +116,10 @@ class Client:
     def job(self, job_id: str) -> Job:
         job: Job = self._request("GET", _job_path(job_id))
         return job
+
+    def spec(self, job_id: str) -> Json:
+        spec: Json = self._request("GET", f"{_job_path(job_id)}/spec")
+        return spec
 
     def jobs(self, states: Sequence[State] = (), owner: str | None = None) -> list[Job]:
         """Newest first."""
@@ -145,7 +169,7 @@ class Client:
         from everstep.api.uploading import settings_for_service
         from everstep.service.spec.schema import JobSpec
 
-        spec = JobSpec.model_validate(self._request("GET", f"{_job_path(job_id)}/spec"))
+        spec = JobSpec.model_validate(self.spec(job_id))
         return settings_for_service(self._transport, spec, settings, Path.cwd(), on_progress)
 
     def rollback(self, job_id: str, to_step: int, skip: Spans = (), unskip: Spans = (), resume: bool = False) -> Job:

@@ -5,7 +5,8 @@ import datetime
 import json
 import sys
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from rich.console import Console, ConsoleOptions, RenderableType
 from rich.progress import BarColumn, DownloadColumn, Progress, TaskID, TextColumn, TransferSpeedColumn
@@ -20,7 +21,7 @@ from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.layout import Layout
 from everstep.workers.processes.terminal import escape_standard_streams, escaped, unescaped
 
-JOB_COLUMNS = ("id", "name", "state", "step", "loss", "owner", "priority", "layout")
+JOB_COLUMNS = ("id", "name", "state", "step", "loss", "eval loss", "owner", "priority", "layout")
 _PLAIN_PROGRESS_SECONDS = 10
 _EVENT_STYLES = {
     **dict.fromkeys(("fault", "failed", "quarantined"), "bold red"),
@@ -89,13 +90,13 @@ def _seconds_until_news(job: Job) -> float:
     return min(3, max(1, 2 * step_seconds))
 
 
-def progress_line(job: Job) -> str:
+def progress_line(job: Mapping[str, Any]) -> str:
     parts = [f"step {_steps(job)}"]
     if job["loss"] is not None:
         parts.append(f"loss {job['loss']:.4f}")
     if job["tokens_per_second"]:
         parts.append(f"{job['tokens_per_second']:,.0f} tokens/s")
-    if job["seconds_left"] is not None:
+    if job.get("seconds_left") is not None:
         parts.append(f"{datetime.timedelta(seconds=round(job['seconds_left']))} left")
     if job["layout"]:
         parts.append(_layout(job))
@@ -111,19 +112,22 @@ def print_outcome(job: Job, as_json: bool) -> None:
         print(f"error: {job['reason']}", file=sys.stderr)
 
 
-def print_job(job: Job, as_json: bool) -> None:
+def print_job(job: Mapping[str, Any], as_json: bool) -> None:
+    """It also takes the summary of an output, which has only some of a job's fields."""
     if as_json:
         print(json.dumps(job))
         return
     fields = {
-        "job": f"{job['id']} ({job['name']})",
-        "owner": job["owner"],
+        "job": f"{job['id']} ({job['name']})" if "id" in job else job["name"],
+        "owner": job.get("owner"),
         "state": job["state"],
         "reason": job["reason"],
-        "progress": progress_line(job | {"state": "running"}),
+        "progress": progress_line({**job, "state": "running"}),
+        "eval loss": shown_loss(job.get("eval_loss")),
+        "best": job.get("best_step") and f"step {job['best_step']}, with eval loss {job['best_eval_loss']:.4f}",
         "holds": job["state"] == "queued" and job["held_devices"] and f"{job['held_devices']} device(s), kept warm",
         "generation": job["generation"],
-        "goodput": job["goodput"] and f"{job['goodput']:.1%}",
+        "goodput": job.get("goodput") and f"{job['goodput']:.1%}",
         "output": job["output"],
     }
     for name, value in fields.items():
@@ -132,8 +136,12 @@ def print_job(job: Job, as_json: bool) -> None:
 
 
 def job_row(job: Job) -> Sequence[object]:
-    loss = job["loss"] and f"{job['loss']:.4f}"
-    return job["id"], job["name"], job["state"], _steps(job), loss, job["owner"], job["priority"], _layout(job)
+    losses = shown_loss(job["loss"]), shown_loss(job.get("eval_loss"))
+    return job["id"], job["name"], job["state"], _steps(job), *losses, job["owner"], job["priority"], _layout(job)
+
+
+def shown_loss(loss: float | None) -> str:
+    return "" if loss is None else f"{loss:.4f}"
 
 
 @contextlib.contextmanager
@@ -160,7 +168,7 @@ def showing_transfers() -> Iterator[OnProgress]:
 
 
 def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    table = Table(*(header.upper() for header in headers), box=None, pad_edge=False)
+    table = Table(*(header.upper() for header in headers), box=None, pad_edge=False, show_header=bool(headers))
     for row in rows:
         table.add_row(*(Text("" if cell is None else escaped(str(cell))) for cell in row))
     _Console(width=None if sys.stdout.isatty() else 10_000).print(table)
@@ -176,9 +184,9 @@ def _event_line(event: Event) -> Text:
     return Text.assemble((clock(event["time"]), "dim"), "  ", (f"{kind:<14}", style), " ", event["message"])
 
 
-def _steps(job: Job) -> str:
+def _steps(job: Mapping[str, Any]) -> str:
     return f"{job['step']}/{job['total_steps'] or '?'}"
 
 
-def _layout(job: Job) -> str:
+def _layout(job: Mapping[str, Any]) -> str:
     return str(from_plain(Layout, job["layout"])) if job["layout"] else ""

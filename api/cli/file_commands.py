@@ -131,7 +131,9 @@ class Format(enum.StrEnum):
 @app.command()
 def export(
     output: OutputFolder,
-    destination: Annotated[str, typer.Argument(metavar="DEST", help="A new or empty folder, or the URL of one.")],
+    destination: Annotated[
+        str, typer.Argument(metavar="DEST", help="A new or empty folder, the URL of one, or hf://Org/Name on the hub.")
+    ],
     step: CheckpointStep = None,
     average: Average = None,
     dtype: Dtype = None,
@@ -139,15 +141,19 @@ def export(
         Format, typer.Option("--format", help="dcp is torch.distributed.checkpoint, with AdamW's state and the step.")
     ] = Format.HUGGING_FACE,
     names: Annotated[Names | None, typer.Option(help="Of the parameters, with dcp.  [default: transformers]")] = None,
+    is_public: Annotated[bool, typer.Option("--public", help="Make a new repository on the hub public.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Write a checkpoint, by default the newest, as a Hugging Face folder or a DCP checkpoint."""
     from everstep.service.runs.dcp import export_dcp
     from everstep.service.runs.exporting import chosen_checkpoints
+    from everstep.service.runs.model_card import model_card
+    from everstep.workers.models.adapter_notes import notes_on_adapter
     from everstep.workers.models.export import export_model, parse_dtype
     from everstep.workers.records.run_record import require_record
     from everstep.workers.state.checkpoints import find_checkpoint
     from everstep.workers.state.pins import holding
+    from everstep.workers.storage.hub_uploads import repository_named, uploading
     from everstep.workers.storage.locations import canonical
     from everstep.workers.storage.output import Output
     from everstep.workers.storage.paths import absolute_location, lasting_location, storage_path
@@ -161,28 +167,41 @@ def export(
         )
     if names and form is not Format.DCP:
         raise InputError("--names is given, but only a DCP checkpoint has a choice of names. Add --format dcp.")
+    if (repository := repository_named(destination)) and form is Format.DCP:
+        raise InputError("--format is dcp, but the hub takes a Hugging Face folder. Remove it, or give a folder.")
+    if is_public and not repository:
+        raise InputError("--public is given, but DEST is not on the hub. Remove it, or give hf://Org/Name.")
     run = Output(absolute_location("OUTPUT", output))
-    folder = storage_path(canonical(lasting_location("DEST", destination)))
+    place = f"hf://{repository}" if repository else canonical(lasting_location("DEST", destination))
     try:
-        config = require_record(run).config
+        config = (record := require_record(run)).config
         *earlier, found = chosen_checkpoints(step, average, functools.partial(find_checkpoint, run))
     except OSError as error:
         raise InputError(f"OUTPUT {run.root} cannot be read: {error.strerror}.") from None
     try:
-        if (folder.files() or folder.status()) if folder.is_remote else folder.names():
-            raise InputError(f"DEST {folder} is not empty. Give a new or empty folder.")
-        with contextlib.ExitStack() as holds:
+        with contextlib.ExitStack() as stack:
+            if repository:
+                card = model_card(record, [one.step for one in (*earlier, found)], repository)
+                message = f"Upload step {found.step}" if average is None else f"Upload the mean of steps {average}"
+                folder = storage_path(stack.enter_context(uploading(repository, is_public, message)))
+            else:
+                folder = storage_path(place)
+            if (folder.files() or folder.status()) if folder.is_remote else folder.names():
+                raise InputError(f"DEST {folder} is not empty. Give a new or empty folder.")
             for held in (*earlier, found):
-                holds.enter_context(holding(run, held))
+                stack.enter_context(holding(run, held))
             if form is Format.DCP:
                 export_dcp(config, found, folder, names or Names.TRANSFORMERS)
             else:
                 export_model(config, found, folder, precision, earlier)
+            if repository:
+                (folder / "README.md").overwrite(card.encode())
+            notes = notes_on_adapter(folder)
     except StoreError as error:  # of either side, and it names which
         raise InputError(f"the export failed at {error}.") from None
     except OSError as error:
-        raise InputError(f"DEST {folder} cannot be written: {error.strerror}. Choose another.") from None
-    print_export(found.step, average, folder, as_json)
+        raise InputError(f"DEST {place} cannot be written: {error.strerror}. Choose another.") from None
+    print_export(found.step, average, place, notes, as_json)
 
 
 @app.command("import")

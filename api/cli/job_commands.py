@@ -1,9 +1,12 @@
 """Commands that are clients of a service (EVERSTEP_URL, EVERSTEP_TOKEN)."""
 
+import dataclasses
 import json
+import sys
 import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -13,27 +16,56 @@ from everstep.api.cli.options import (
     CheckpointStep,
     Dtype,
     JobId,
+    JobOrOutput,
     Settings,
     SpecFile,
     connect,
+    output_named,
     print_export,
     print_listing,
 )
+
+if TYPE_CHECKING:
+    from everstep.workers.storage.output import Output
 
 app = typer.Typer()
 
 
 @app.command()
-def submit(job: SpecFile, settings: Settings = None, as_json: AsJson = False) -> None:
+def submit(
+    job: SpecFile,
+    settings: Settings = None,
+    sweeps: Annotated[
+        list[str] | None,
+        typer.Option("--sweep", metavar="A.B=X,Y", help="Submit a job for each value, or for each combination."),
+    ] = None,
+    as_json: AsJson = False,
+) -> None:
     """Give a job to the service, and print its id.
 
     Local files that the service cannot see are uploaded, each content only once.
     """
     from everstep.api.cli.display import showing_transfers
 
+    if sweeps:
+        _submit_sweep(job, sweeps, settings or (), as_json)
+        return
     with showing_transfers() as show:
         submitted = connect().submit_file(job, settings or (), show)
     print(json.dumps(submitted) if as_json else submitted["id"])
+
+
+def _submit_sweep(job: Path, sweeps: Sequence[str], settings: Sequence[str], as_json: bool) -> None:
+    from everstep.api.cli.display import showing_transfers
+
+    client, submitted = connect(), []
+    with showing_transfers() as show:
+        specs = client.sweep_specs(job, sweeps, settings, show)
+    for spec in specs:
+        submitted.append(client.submit(spec))
+        print(submitted[-1]["id"], file=sys.stderr if as_json else sys.stdout, flush=True)  # a later one may fail
+    if as_json:
+        print_listing(submitted, as_json)
 
 
 @app.command()
@@ -47,11 +79,14 @@ def download(
 ) -> None:
     """Fetch a job's model, by default from its newest checkpoint, as a Hugging Face folder."""
     from everstep.api.cli.display import showing_transfers
+    from everstep.workers.models.adapter_notes import notes_on_adapter
+    from everstep.workers.storage.paths import storage_path
 
     steps = () if average is None else average.split(",")
     with showing_transfers() as show:
         step = connect().download(job_id, destination, step, show, dtype=dtype, average=steps)
-    print_export(step, average, destination.expanduser().resolve(), as_json)
+    folder = storage_path(destination.expanduser().resolve())
+    print_export(step, average, folder, notes_on_adapter(folder), as_json)
 
 
 @app.command("list")
@@ -68,40 +103,75 @@ def list_jobs(
 
 
 @app.command()
-def status(job_id: JobId, as_json: AsJson = False) -> None:
-    """Show where a job stands."""
+def status(run: JobOrOutput, as_json: AsJson = False) -> None:
+    """Show where a job stands, or the run in an output."""
     from everstep.api.cli.display import print_job
 
-    print_job(connect().job(job_id), as_json)
+    if output := output_named(run):
+        from everstep.service.runs.summary import summarise
+
+        print_job(dataclasses.asdict(summarise(output)), as_json)
+    else:
+        print_job(connect().job(run), as_json)
+
+
+@app.command()
+def compare(
+    runs: Annotated[list[str], typer.Argument(metavar="JOB_ID|OUTPUT...", help="Jobs' ids, or outputs of runs.")],
+    as_json: AsJson = False,
+) -> None:
+    """Set runs side by side: their losses, and the fields in which their specs differ."""
+    from everstep.api.cli import comparing
+
+    comparing.compare(runs, as_json)
 
 
 @app.command()
 def logs(
-    job_id: JobId,
+    run: JobOrOutput,
     follow: Annotated[bool, typer.Option("--follow", "-f", help="Go on until the job ends.")] = False,
     rank: Annotated[int | None, typer.Option(min=0, help="Only what that trainer printed.")] = None,
     as_json: AsJson = False,
 ) -> None:
-    """Print a job's log."""
+    """Print a job's log, or the log in an output."""
     from everstep.api.cli.display import clock
+
+    lines = _log_in(output, follow, rank) if (output := output_named(run)) else _log_of_job(run, follow, rank)
+    if as_json:
+        print_listing(list(lines), as_json)
+        return
+    for line in lines:
+        source = "" if line["rank"] is None else f"[rank {line['rank']}] "
+        print(f"{clock(line['time'])}  {source}{line['text']}", flush=True)
+
+
+def _log_of_job(job_id: str, follows: bool, rank: int | None) -> Iterator[Any]:
     from everstep.service.domain.job_state import JobState
 
-    client, lines = connect(), []
-    feed, is_last = client.feed(job_id, "logs", rank=rank), False
+    client = connect()
     client.job(job_id)  # a service that was never there is not waited for
     with client.patient():
-        while not is_last:
-            is_last = not (follow and JobState(client.job(job_id)["state"]).is_active)
-            for line in feed.read():
-                if as_json:
-                    lines.append(line)
-                else:
-                    source = "" if line["rank"] is None else f"[rank {line['rank']}] "
-                    print(f"{clock(line['time'])}  {source}{line['text']}", flush=True)
-            if not is_last:
-                time.sleep(0.5)
-    if as_json:
-        print_listing(lines, as_json)
+        feed = client.feed(job_id, "logs", rank=rank)
+        yield from _followed(feed.read, lambda: follows and JobState(client.job(job_id)["state"]).is_active)
+
+
+def _log_in(output: "Output", follows: bool, rank: int | None) -> Iterator[Any]:
+    from everstep.service.runs.summary import reading
+    from everstep.workers.records.run_record import require_any_record
+    from everstep.workers.storage.json_lines import LineReader
+    from everstep.workers.storage.output_lock import is_in_use
+
+    with reading(output):
+        require_any_record(output)
+        lines = _followed(LineReader(output.logs).read, lambda: follows and is_in_use(output))
+        yield from (line for line in lines if rank in (None, line["rank"]))
+
+
+def _followed(read: Callable[[], Iterable[Any]], may_grow: Callable[[], bool]) -> Iterator[Any]:
+    while may_grow():
+        yield from read()
+        time.sleep(0.5)
+    yield from read()
 
 
 @app.command()

@@ -1,6 +1,7 @@
 """The arguments and the plain output that several commands share. Slow imports wait until a command runs."""
 
 import json
+import os
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
@@ -14,6 +15,7 @@ from everstep.workers.contract.errors import InputError
 SpecFile = Annotated[Path, Argument(metavar="JOB", help="The job spec: YAML or JSON.", readable=False)]
 Settings = Annotated[list[str] | None, Option("--set", metavar="A.B=VALUE", help="Override a field of the spec.")]
 JobId = Annotated[str, Argument(metavar="JOB_ID")]
+JobOrOutput = Annotated[str, Argument(metavar="JOB_ID|OUTPUT", help="A job's id, or the output of a run.")]
 NodeId = Annotated[str, Argument(metavar="NODE_ID", help="The start of the id is enough.")]
 OutputFolder = Annotated[str, Argument(metavar="OUTPUT", help="The output of a job: a folder or a URL.")]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON document, and nothing else, on standard output.")]
@@ -29,12 +31,23 @@ Average = Annotated[str | None, Option(metavar="STEPS", help="Take the mean of t
 
 if TYPE_CHECKING:
     from everstep.api.client import Client
+    from everstep.workers.storage.output import Output
 
 
 def connect() -> "Client":
     from everstep.api.client import Client
 
     return Client()
+
+
+def output_named(typed: str) -> "Output | None":
+    """None for what can only be a job's id."""
+    if not ("/" in typed or os.path.isfile(f"{typed}/run.json")):  # a download may be named after its job
+        return None
+    from everstep.workers.storage.output import Output
+    from everstep.workers.storage.paths import absolute_location
+
+    return Output(absolute_location("OUTPUT", typed))
 
 
 def checked_days(option: str, days: float | None) -> float | None:
@@ -45,13 +58,10 @@ def checked_days(option: str, days: float | None) -> float | None:
     return days
 
 
-def print_export(step: int, average: str | None, path: object, as_json: bool) -> None:
-    from everstep.workers.models.adapter_notes import notes_on_adapter
-    from everstep.workers.storage.paths import storage_path
-
+def print_export(step: int, average: str | None, path: object, notes: Iterable[str], as_json: bool) -> None:
     what = f"The mean of steps {average}" if average else f"Step {step}"
     print(json.dumps({"step": step, "path": str(path)}) if as_json else f"{what} is in {path}.")
-    for note in notes_on_adapter(storage_path(str(path))):
+    for note in notes:
         print(f"note: {note}", file=sys.stderr)
 
 

@@ -46,6 +46,7 @@ def job_answer(job: Job, caller: User) -> answers.Job:
         reason=reason,
         total_steps=job.total_steps,
         loss=status.loss,
+        eval_loss=status.eval_loss,
         tokens_per_second=status.tokens_per_second,
         seconds_left=steps_left * status.step_seconds if steps_left is not None and status.step_seconds else None,
         standbys=status.standbys if status.state.is_active else 0,

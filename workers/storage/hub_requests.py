@@ -122,7 +122,7 @@ def _of_file(source: ModelSource, name: str, request: Callable[[], T], note: Pat
     except (errors.RepositoryNotFoundError, errors.RevisionNotFoundError):
         return None
     except Exception as error:  # the hub's library lets those of its HTTP library through
-        if _status_code(error) == 404:
+        if status_code(error) == 404:
             with contextlib.suppress(OSError):
                 if note := note or _note_of_absence(source, name):
                     note.parent.mkdir(parents=True, exist_ok=True)
@@ -142,7 +142,7 @@ def _note_of_absence(source: ModelSource, name: str) -> Path | None:
     return cache_folder() / "hub" / "absent" / hashlib.sha256(key.encode()).hexdigest()[:32]
 
 
-def _status_code(error: BaseException | None) -> int | None:
+def status_code(error: BaseException | None) -> int | None:
     while error and not hasattr(error, "response"):
         error = error.__cause__
     return getattr(getattr(error, "response", None), "status_code", None)
@@ -151,7 +151,7 @@ def _status_code(error: BaseException | None) -> int | None:
 def _may_pass(error: Exception) -> bool:
     from huggingface_hub import constants
 
-    if code := _status_code(error):
+    if code := status_code(error):
         return code in (408, 429) or code >= 500
     # The library reports a hub that it cannot reach as a file that the cache lacks, or as a ValueError.
     cause = error.__cause__ or error

@@ -37,14 +37,29 @@ def append_lines(log: Path | StoragePath, records: Iterable[dict[str, Any]]) -> 
     LineWriter(log).append(records)
 
 
+class LineReader:
+    """Each `read` gives the records that have come since the last."""
+
+    def __init__(self, log: Path | StoragePath) -> None:
+        self._log = storage_path(log)
+        self._position = 0  # in bytes, or in segments
+
+    def read(self) -> Iterator[dict[str, Any]]:
+        if not isinstance(self._log, Path):
+            for number, segment in read_segments(self._log, self._position):
+                self._position = number + 1
+                yield from map(json.loads, segment.splitlines())
+        elif self._log.exists():
+            with open(self._log, "rb") as file:
+                file.seek(self._position)
+                # A line that is being written may be finished meanwhile, and its end is no line of its own.
+                for line in itertools.takewhile(lambda line: line.endswith(b"\n"), file):
+                    self._position += len(line)
+                    yield json.loads(line)
+
+
 def read_lines(log: Path | StoragePath) -> Iterator[dict[str, Any]]:
-    path = storage_path(log)
-    if not isinstance(path, Path):
-        yield from (json.loads(line) for segment in read_segments(path) for line in segment.splitlines())
-    elif path.exists():
-        with open(path, "rb") as file:
-            # A line that is being written may be finished meanwhile, and its end is no line of its own.
-            yield from map(json.loads, itertools.takewhile(lambda line: line.endswith(b"\n"), file))
+    return LineReader(log).read()
 
 
 def read_last_line(log: Path | StoragePath) -> dict[str, Any] | None:

@@ -55,6 +55,15 @@ def take_alone(folder: RemotePath) -> Lease | None:
         time.sleep(random.uniform(0.02, 0.2) * _REFRESH_SECONDS)  # rivals must not keep meeting
 
 
+def seems_held(folder: RemotePath) -> bool:
+    """It writes nothing, and so must judge by this machine's clock."""
+    for name in folder.names():
+        with contextlib.suppress(FileNotFoundError):
+            if time.time() - (folder / name).modified() <= 2 * _LEASE_SECONDS:
+                return True
+    return False
+
+
 def _announce(folder: RemotePath) -> RemotePath:
     own = folder / uuid.uuid4().hex
     own.overwrite(b"lease")

@@ -49,6 +49,20 @@ def check_not_in_use(output: Output) -> None:
         OutputLock(output, first=True).release()
 
 
+def is_in_use(output: Output) -> bool:
+    """For a reader. It answers at once, and needs no right to write."""
+    if isinstance(mark := output.lock, RemotePath):
+        return lease.seems_held(mark)
+    try:
+        with open(mark, "r+b" if os.access(mark, os.W_OK) else "rb") as file:  # NFS wants the first
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return True
+    except FileNotFoundError:
+        pass
+    return False
+
+
 def _take_lease(folder: RemotePath, first: bool) -> lease.Lease | None:
     if not first:
         return lease.take_shared(folder)

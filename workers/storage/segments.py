@@ -40,11 +40,13 @@ class SegmentWriter:
                 return segment
 
 
-def read_segments(log: StoragePath) -> Iterator[bytes]:
-    for folder in _folders(log):
+def read_segments(log: StoragePath, first: int = 0) -> Iterator[tuple[int, bytes]]:
+    """Each with its number."""
+    for folder in (folder for folder in _folders(log) if int(folder.name) >= first // _SEGMENTS_IN_A_FOLDER):
         for segment in _segments(folder):
-            with contextlib.suppress(FileNotFoundError):  # a journal drops what has been handed over
-                yield segment.read_bytes()
+            if (number := int(segment.name.removesuffix(".jsonl"))) >= first:
+                with contextlib.suppress(FileNotFoundError):  # a journal drops what has been handed over
+                    yield number, segment.read_bytes()
 
 
 def last_segment(log: StoragePath) -> StoragePath | None:

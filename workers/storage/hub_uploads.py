@@ -1,0 +1,53 @@
+"""Uploads a folder to a model's repository on the Hugging Face hub, as the user who is logged in."""
+
+import contextlib
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+from everstep.workers.contract.errors import EverstepError, InputError
+from everstep.workers.storage.files import cache_folder
+from everstep.workers.storage.hub import is_hub_id
+from everstep.workers.storage.hub_requests import status_code
+
+_SCHEME = "hf://"
+# Of an earlier upload. transformers would load any of these in place of the new weights, or on top of them.
+_REPLACED = ["model*.safetensors*", "pytorch_model*.bin*", "adapter_*", "adapter/*", "chat_template.*", "config.json"]
+
+
+def repository_named(destination: str) -> str | None:
+    """None for a destination that is not on the hub."""
+    if not destination.strip().lower().startswith(_SCHEME):
+        return None
+    if not is_hub_id(repository := destination.strip()[len(_SCHEME) :].rstrip("/")):
+        raise InputError(f"DEST is {destination}. Name a model on the hub as hf://Org/Name.")
+    return repository
+
+
+@contextlib.contextmanager
+def uploading(repository: str, is_public: bool, message: str) -> Iterator[Path]:
+    """Gives a folder to fill. The repository is made first, so that a refusal costs no export."""
+    from huggingface_hub import HfApi, get_token  # slow to import
+
+    if not get_token():
+        raise InputError(f"hf://{repository} needs a token that may write. Run `hf auth login`, or set HF_TOKEN.")
+    hub = HfApi()
+    with _explained(repository):
+        hub.create_repo(repository, private=not is_public, exist_ok=True)
+    cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp is often too small for a model
+    with tempfile.TemporaryDirectory(prefix="upload-", dir=cache_folder()) as scratch:
+        yield (folder := Path(scratch, "model"))
+        with _explained(repository):
+            hub.upload_folder(repo_id=repository, folder_path=folder, commit_message=message, delete_patterns=_REPLACED)
+
+
+@contextlib.contextmanager
+def _explained(repository: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # the hub's library lets those of its HTTP library through
+        if status_code(error) in (401, 403):
+            fix = f"Use a token that may write to {repository.partition('/')[0]}."
+            raise InputError(f"the hub does not let this token write hf://{repository}. {fix}") from None
+        problem = " ".join(str(error).split())[:300]
+        raise EverstepError(f"the upload to hf://{repository} failed: {problem}") from None
