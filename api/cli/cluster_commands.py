@@ -32,6 +32,9 @@ def run(
     time_limit: Annotated[
         str | None, typer.Option(metavar="T", help="Save and exit 75 within this time: 3600, 90m, 2h or 1-12:00:00.")
     ] = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Start over. The run that the output holds moves to OUTPUT.1.")
+    ] = False,
     settings: Settings = None,
     as_json: AsJson = False,
 ) -> None:
@@ -45,9 +48,8 @@ def run(
 
     _check_one_cluster(nodes, devices_per_node, ray_address)
     limit = None if time_limit is None else TimeLimit.from_now(time_limit)
-    raise typer.Exit(
-        run_job(load_spec(job, settings or ()), nodes, devices_per_node, ray_address, port, as_json, limit)
-    )
+    spec = load_spec(job, settings or ())
+    raise typer.Exit(run_job(spec, nodes, devices_per_node, ray_address, port, as_json, limit, restart))
 
 
 @app.command()

@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import heapq
 import json
 import sys
 import time
@@ -14,7 +15,7 @@ from rich.segment import Segment
 from rich.table import Column, Table
 from rich.text import Text
 
-from everstep.api.answers import Event, Job
+from everstep.api.answers import Event, Job, LogLine
 from everstep.api.client import Client, OnProgress
 from everstep.service.domain.job_state import JobState
 from everstep.workers.contract.codec import from_plain
@@ -58,18 +59,21 @@ def watch(
     to_stderr: bool,
     each_turn: Callable[[Job], None] = lambda _: None,
     pause: Callable[[float], object] = time.sleep,
+    shows_output: bool = False,
 ) -> Job:
-    """A progress bar and a line for each event, until the job is no longer active."""
+    """A progress bar and a line for each event, until the job is no longer active. `shows_output` adds its ranks'."""
     console = _Console(to_stderr)
     figures = TextColumn("{task.description}", markup=False, table_column=Column(no_wrap=True))
     bar = Progress(BarColumn(20), figures, console=console, auto_refresh=False, disable=not console.is_terminal)
     task, events = bar.add_task("", total=None), client.feed(job_id, "events")
-    printed_at, printed = 0.0, ""
+    printed_at, printed, log = 0.0, "", client.feed(job_id, "logs")
     with _drawing(bar) if console.is_terminal else contextlib.nullcontext():
         while True:
             job = client.job(job_id)
-            for event in events.read():
-                console.print(_event_line(event), soft_wrap=True)
+            news = [(event["time"], _event_line(event)) for event in events.read()]
+            output = _output_lines(log.read()) if shows_output else ()
+            for _, text in heapq.merge(output, news, key=lambda one: one[0]):
+                console.print(text, soft_wrap=True)
             line, is_active = progress_line(job), JobState(job["state"]).is_active
             bar.update(task, description=line, completed=job["step"], total=job["total_steps"], refresh=True)
             is_due = not is_active or time.monotonic() - printed_at >= _PLAIN_PROGRESS_SECONDS
@@ -176,6 +180,13 @@ def print_table(headers: Sequence[str], rows: Iterable[Sequence[object]]) -> Non
 
 def clock(unix_seconds: float) -> str:
     return time.strftime("%H:%M:%S", time.localtime(unix_seconds))
+
+
+def _output_lines(lines: Iterable[LogLine]) -> Iterator[tuple[float, Text]]:
+    """Rank 0's as it printed them. The log's lines of no rank repeat the events, but for its notices."""
+    for line in lines:
+        if line["rank"] is not None or line["text"].startswith("[everstep]"):
+            yield line["time"], Text(f"[rank {line['rank']}] " * bool(line["rank"]) + line["text"])
 
 
 def _event_line(event: Event) -> Text:

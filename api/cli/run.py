@@ -4,6 +4,7 @@ import contextlib
 import os
 import sys
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from everstep.api.answers import Job
@@ -44,6 +45,7 @@ def run_job(
     port: int,
     as_json: bool,
     limit: TimeLimit | None = None,
+    restarts: bool = False,
 ) -> int:
     """Returns the exit status."""
     signals, asks_for_requeue = StopSignals(), False
@@ -52,16 +54,19 @@ def run_job(
         which = missing[0] if missing[0].isidentifier() else "a variable"
         raise InputError(f"secrets names {which}, and `everstep run` takes secrets from its environment. Set it there.")
     check_not_in_use(Output(str(spec.output)))
-    so_far = _steered(spec)
+    is_requeued = os.environ.get("SLURM_RESTART_COUNT", "0") != "0"
+    aside = _place_aside(spec) if restarts and not is_requeued else None
+    so_far = None if aside else _steered(spec)
     spec = so_far.spec if so_far else spec
-    if spec.command and os.environ.get("SLURM_RESTART_COUNT", "0") != "0":
+    if spec.command and is_requeued:
         check_may_restart(spec, "Slurm has requeued the job.")
     if wait := next((wait for wait in open_waits(spec) if not is_in_output(wait)), None):
         raise InputError(
             f"{wait.field} waits for the job in {wait.output}, and only a service can wait. Run that job first, or "
             "submit both to a service."
         )
-    checked = validate(spec, local_nodes)
+    as_new = spec.model_copy(update={"output": str(aside)}) if aside else spec  # so that a bad spec moves nothing
+    checked = validate(as_new, local_nodes)
     demand = checked.demand
     if local_nodes:
         plan(demand, local_nodes)  # no more nodes will come, so what does not fit now never will
@@ -71,7 +76,12 @@ def run_job(
     if not spec.brings_code:
         print("Reading the data", file=sys.stderr)
         with holding_parent(spec):
-            resolve(spec, local_nodes, Tokenising(on_progress=progress_printer()))
+            resolve(as_new, local_nodes, Tokenising(on_progress=progress_printer()))
+    if aside:
+        from everstep.service.disk.setting_aside import set_aside
+
+        set_aside(spec, aside)
+        print(f"The earlier run is now in {aside}.", file=sys.stderr)
 
     # Slow to import, and bad input should not wait for them.
     from everstep.api.cli.display import print_outcome, watch
@@ -128,13 +138,19 @@ def run_job(
                         job_id, why=f"`everstep run` stops, as {'it got a signal' if signals.received else why}."
                     )
 
-        job = watch(Client(url, token), job_id, to_stderr=as_json, each_turn=stop_if_need_be, pause=signals.pause)
+        job = watch(Client(url, token), job_id, as_json, stop_if_need_be, signals.pause, shows_output=spec.brings_code)
         if job["state"] == "succeeded" and spec.milestone_job:
             _await_evaluations(jobs, signals, lambda: is_out_of_time(job))
         if job["state"] == "suspended" and is_stranded():
             print("error: a local node or device was lost, and the job cannot go on without it.", file=sys.stderr)
     print_outcome(job, as_json)
-    return _exit_status(spec, job, signals.received, asks_for_requeue)
+    return _exit_status(spec, job, signals.received, asks_for_requeue, restarts)
+
+
+def _place_aside(spec: JobSpec) -> Path | None:
+    from everstep.service.disk.setting_aside import place_aside
+
+    return place_aside(spec)
 
 
 def _steered(spec: JobSpec) -> "Steered | None":
@@ -160,7 +176,7 @@ def _await_evaluations(jobs: "Jobs", signals: StopSignals, is_out_of_time: Calla
             print(f"{job.spec.name}: {job.status.state}, in {job.spec.output}.{why}", file=sys.stderr)
 
 
-def _exit_status(spec: JobSpec, job: Job, signal: int | None, asks_for_requeue: bool) -> int:
+def _exit_status(spec: JobSpec, job: Job, signal: int | None, asks_for_requeue: bool, restarts: bool = False) -> int:
     if job["state"] != "suspended":
         return 0 if job["state"] == "succeeded" else 1
     if spec.command and not history_of(spec).may_restart(spec.resume_command):  # the job's reason says what to add
@@ -168,7 +184,7 @@ def _exit_status(spec: JobSpec, job: Job, signal: int | None, asks_for_requeue: 
     if asks_for_requeue and not (job["checkpoint"] or signal or spec.resume_command):
         print("error: --time-limit left no time for a step, and so would the next run's. Raise it.", file=sys.stderr)
         return 1
-    print("Run the same command again to resume.", file=sys.stderr)
+    print(f"Run the same command again{', without --restart,' * restarts} to resume.", file=sys.stderr)
     return 128 + signal if signal else REQUEUE_STATUS if asks_for_requeue else 1
 
 

@@ -5,6 +5,8 @@ import dataclasses
 import json
 import os
 import uuid
+from collections.abc import Sequence
+from typing import Any
 
 from everstep.service.domain.job_state import ScriptHistory
 from everstep.service.domain.privacy import commands_of
@@ -25,11 +27,22 @@ from everstep.workers.storage.path import StoragePath
 from everstep.workers.storage.paths import storage_path
 
 _HEADING = "# The whole spec of this run, as it now stands. Everstep rewrites this file.\n"
+Edit = tuple[str, Any, Any]  # a field, the run's value, and the spec's
 
 
 def write_run(output: Output, record: RunRecord | CodeRecord) -> None:
     write_record(output, record)
     output.spec.overwrite((_HEADING + dump_document(record.spec, allow_unicode=True)).encode())
+
+
+def another_run(output: Output, edits: Sequence[Edit], other_way: str = "") -> str:
+    """Words the refusal of a spec that differs from the run in its output."""
+    told = "; ".join(f"its {field} is {shown(old)}, and this spec's is {shown(new)}" for field, old, new in edits)
+    restart = "" if output.root.is_remote else " use `everstep run --restart`, which sets that run aside, or"
+    return (
+        f"output {output.root} holds another run: {told}. To resume that run, set {'them' if edits[1:] else 'it'} "
+        f"back.{other_way} To start over,{restart} choose another output."
+    )
 
 
 def pin_earlier_milestones(output: Output, spec: JobSpec) -> None:
@@ -143,9 +156,6 @@ def _run_to_resume(spec: JobSpec) -> CodeRecord | None:
         if not has_started or (changed and not isinstance(spec.resume_command, list)):
             return None
     if changed:
-        raise InputError(
-            f"output {output.root} holds another run: its {changed} is {shown(record.spec.get(changed))}, and this "
-            f"spec's is {shown(getattr(spec, changed))}. Set it back to resume that run, or choose another output."
-        )
+        raise InputError(another_run(output, [(changed, record.spec.get(changed), getattr(spec, changed))]))
     assert isinstance(record, CodeRecord)
     return record

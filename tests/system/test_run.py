@@ -9,10 +9,11 @@ import sys
 
 import pytest
 
+import everstep.api
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.storage.paths import storage_path
 from tests.support.reference import assert_bit_for_bit, column
-from tests.support.specs import ROOT, TINY, wait_for, write_spec
+from tests.support.specs import ROOT, TINY, start_run, tiny_spec, wait_for, write_spec
 from tests.support.system import ENDLESS, EVERSTEP, MISCHIEF, Command, Run, Service
 
 pytestmark = pytest.mark.slow
@@ -29,6 +30,16 @@ def test_first_run_recovers_from_its_kill_and_learns(tmp_path):
     assert re.search(r"kill -9.*fault \(crash\).*recovered.*succeeded.*def __init__", printed, re.DOTALL)
     assert run.events("started")[0]["devices"] == 2
     assert run.steps()[0]["loss"] > 5 > 2.5 > run.steps()[-1]["loss"]
+
+
+def test_run_from_python_sets_an_earlier_run_aside_and_shows_the_scripts_output(tmp_path):
+    (tmp_path / "train.py").write_text("print('hello from the script')")
+    spec, told = {"name": "own", "output": tmp_path / "out", "workdir": tmp_path, "command": ["python", "train.py"]}, []
+    start_run(tiny_spec(tmp_path))
+    job = everstep.api.run(spec, devices_per_node=1, restart=True, on_progress=told.append)
+    assert (job["state"], job["output"]) == ("succeeded", str(tmp_path / "out"))
+    assert "hello from the script" in told
+    assert (tmp_path / "out.1/tokenizer").exists()
 
 
 @pytest.mark.long
