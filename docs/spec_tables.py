@@ -28,6 +28,7 @@ _LINKS = {
     "changes": "steering.md#changes",
     "model.from": "models.md",
     "model.lora": "models.md#lora",
+    "model.lora.quantize": "models.md#qlora",
     "model.trust_remote_code": "models.md#what-differs-between-models",
     "data.train": "data.md",
     "data.train.weight": "data.md#mixtures",

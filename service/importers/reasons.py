@@ -35,7 +35,7 @@ _NOT_NEEDED = {
     r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
 }
 _APPROXIMATED = {
-    r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": note_on("load_in_4bit"),
+    r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": note_on("load_in_8bit"),
     r"lora_dropout": note_on("lora_dropout"),
     r"group_by_length": "Everstep's batches mix rows of all lengths.",
 }

@@ -10,6 +10,7 @@ from everstep.service.planner.machines import GPUS, Device, Machine
 from everstep.service.planner.memory import memory_of, state_bytes
 from everstep.service.planner.pins import refused_setting
 from everstep.service.planner.ranking import Estimate, Question, rank_layouts
+from everstep.workers.contract.architecture import Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
 
@@ -72,7 +73,7 @@ def smallest_changes(question: Question) -> list[str]:
     """Each is enough by itself. Of the pinned values, only the first that helps is named."""
     unpinned = next(_unpinnings(question), None)
     others = _more_nodes(question), _offloading(question), _larger_gpu(question), _shorter_rows(question)
-    return [change for change in (unpinned, *others) if change]
+    return [change for change in (unpinned, *others, _quantising(question)) if change]
 
 
 def on_precision(precision: Precision, device: Device) -> Iterator[str]:
@@ -168,3 +169,11 @@ def _shorter_rows(question: Question) -> str | None:
         if _fits(replace(question, work=replace(question.work, seq_len=seq_len))):
             return f"Set data.seq_len to {seq_len}, which changes the run."
     return None
+
+
+def _quantising(question: Question) -> str | None:
+    shape = question.work.shape
+    if not shape.lora or shape.lora.quantises or not shape.allows(Technique.ZERO3):
+        return None
+    work = replace(question.work, shape=replace(shape, lora=replace(shape.lora, quantises=True)))
+    return "Set model.lora.quantize to nf4, which changes the run." if _fits(replace(question, work=work)) else None

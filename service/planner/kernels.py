@@ -28,6 +28,7 @@ _ATTENTION_PASSES = 3.5  # the backward pass computes the scores again, so it ha
 # Tiles on the diagonal are half masked, and each has a fixed cost. Figure 7 of the FlashAttention-2 paper fits this.
 _WASTED_KEYS = 275
 _SELECTIVE_PASSES = 0.09
+_DEQUANTISING_BYTES = 12.5  # for each weight: its code, its index and its level, before it is written
 
 
 @functools.lru_cache(4096)
@@ -74,7 +75,9 @@ def kernel_times(
     head_parameters = sizes.embedding if shape.tied else sizes.head
     head = with_backward(plain, head_parameters, tokens, hidden)
     head += _LOGIT_PASSES * FP32_BYTES * tokens * shape.vocab_size / tp / device.memory_rate
-    block = max(products + attention + moving, _LAUNCH_SECONDS)
+    quantised = sizes.block.quantised + sizes.experts.quantised / copies_of_experts
+    dequantising = 2 * (_DEQUANTISING_BYTES + size) * quantised / device.memory_rate  # forward, and again backward
+    block = max(products + attention + moving + dequantising, _LAUNCH_SECONDS)
     return Times(*(seconds / machine.speed for seconds in (block, again, head, attention, weight_gradients)))
 
 

@@ -162,12 +162,13 @@ def _full_moments(work: Workload, layout: Layout, holdings: Iterable[Holding]) -
 
 def _state_of_rank(work: Workload, layout: Layout, held: Holding) -> tuple[float, float, float]:
     each, is_offloaded = _bytes_of_a_parameter(work, layout), _is_offloaded(work, layout)
-    frozen_bytes = 0 if is_offloaded and layout.zero == 3 else work.value_bytes
+    holds_frozen = not (is_offloaded and layout.zero == 3)
     weights = gradients = optimizer = 0.0
     for count, owners, shards in ((held.dense, 1, layout.shards), (held.experts, layout.ep, layout.expert_shards)):
         if count.whole:
             state = zero_bytes(count.trained / owners, layout.zero, shards, each)
-            frozen = frozen_bytes * (count.whole - count.trained) / owners / (shards if layout.zero == 3 else 1)
+            frozen_bytes = count.weight_bytes(work.value_bytes) - work.value_bytes * count.trained
+            frozen = holds_frozen * frozen_bytes / owners / (shards if layout.zero == 3 else 1)
             weights += state.weights + frozen
             gradients += state.gradients
             optimizer += state.optimizer
@@ -196,7 +197,7 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
     summed = FP32_BYTES if layout.zero >= 2 and is_sharded else 0  # a whole gradient, until it is reduced
     outgoing = FP32_BYTES * is_sharded * (1 if work.on_gpus else 1 + (layout.zero >= 2))  # gloo lets go of one late
     received = 0 if work.on_gpus else FP32_BYTES * (1 - 1 / layout.shards)  # on gloo, the others' parts arrive unsummed
-    block_trained, block, *_ = _block_of(work, layout)
+    block = _block_of(work, layout)
     head = sizes.embedding if work.shape.tied else sizes.head
     kept = activation_bytes(work, layout, held)
 
@@ -205,7 +206,9 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
         lasting = gathered * (sizes.embedding.whole + sizes.head.whole + sizes.rest.whole) + size * head.trained
     else:
         lasting = summed * head.trained * (work.shape.tied and held.has_embedding and held.has_head)
-    in_block = 2 * gathered * block + (size + outgoing + received) * block_trained + _working_bytes(work, layout)
+    # Two blocks are gathered at a time, and one of them is dequantised.
+    fetched = 2 * block.weight_bytes(size) * bool(gathered) + size * block.quantised
+    in_block = fetched + (size + outgoing + received) * block.trained + _working_bytes(work, layout)
     moments = [(kept, 0.0, lasting + in_block)]
     if held.has_head:
         at_head = max(lasting, gathered * head.whole + summed * head.trained)
@@ -213,7 +216,7 @@ def _moments_of_rank(work: Workload, layout: Layout, held: Holding) -> list[tupl
     if held.has_embedding or held.has_head:
         of_tokens = (2 * size + FP32_BYTES) * tokens * work.shape.hidden_size
         moments.append(
-            (kept * (layout.pp > 1), 0.0, (summed + received) * head.trained + summed * block_trained + of_tokens)
+            (kept * (layout.pp > 1), 0.0, (summed + received) * head.trained + summed * block.trained + of_tokens)
         )
     if work.shape.uses_muon:
         moments.append((0.0, 0.0, _MUON_BYTES_A_VALUE * muon_work_of(work.shape).largest_values))

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from everstep.workers.contract.architecture import Architecture, Technique
+from everstep.workers.contract.architecture import NF4_BLOCK_BYTES, NF4_BLOCK_VALUES, Architecture, Technique
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.schedules import stage_layers
 
@@ -15,11 +15,16 @@ class Count(NamedTuple):
     trained: float
     whole: float  # with the frozen ones
     muon: float = 0  # of the trained ones
+    quantised: float = 0  # of the frozen ones
 
     @property
     def state_bytes(self) -> float:
         """The trained weights and their optimizer's state, in fp32. Muon has one moment, and AdamW two."""
         return 12 * self.trained - 4 * self.muon
+
+    def weight_bytes(self, value_bytes: int) -> float:
+        """As they are held, and as they travel."""
+        return value_bytes * (self.whole - self.quantised) + NF4_BLOCK_BYTES / NF4_BLOCK_VALUES * self.quantised
 
 
 class Sizes(NamedTuple):
@@ -106,7 +111,7 @@ def _sums(shape: Architecture) -> dict[tuple[str, str, bool], int]:
         in_block = "experts" if parameter.is_expert else "block"
         kind = named.get(parameter.name, "rest") if parameter.layer is None else in_block
         is_split = parameter.tp_dim is not None if shape.allows(Technique.TP) else len(parameter.shape) > 1
-        counts = Count(parameter.is_trained, True, parameter.is_trained and parameter.uses_muon)
+        counts = Count(parameter.is_trained, True, parameter.is_trained and parameter.uses_muon, parameter.is_quantised)
         for field, is_counted in counts._asdict().items():
             sums[kind, field, is_split] += parameter.size * is_counted
     return sums

@@ -182,10 +182,10 @@ def _data_parallel(work: Workload, machine: Machine, layout: Layout, held: Holdi
     gradient_bytes = work.state_bytes.gradients if work.state_bytes else FP32_BYTES
     for group, owners, shards in ((held.dense, 1, layout.shards), (held.experts, layout.ep, layout.expert_shards)):
         if group.whole:
-            trained, whole = group.trained / owners / units, group.whole / owners / units
+            trained, all_bytes = group.trained / owners / units, group.weight_bytes(work.value_bytes) / owners / units
             among = ring(machine, shards, in_node // owners)
             across = ring(machine, layout.copies // (owners * shards), in_node // (owners * shards))
-            gather += units * among.of((whole if layout.zero == 3 else trained) * work.value_bytes)
+            gather += units * among.of(all_bytes if layout.zero == 3 else trained * work.value_bytes)
             scatter += units * among.of(trained * gradient_bytes)
             replicate += units * 2 * across.of(trained * gradient_bytes / shards)
     regather, forward, backward = gather * (layout.zero == 3), busy / 3, 2 * busy / 3

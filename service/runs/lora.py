@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from everstep.service.spec.schema import LoraSpec
-from everstep.workers.contract.architecture import Architecture, Lora, can_adapt, is_named
+from everstep.workers.contract.architecture import Architecture, Lora, Technique, can_adapt, is_named
 from everstep.workers.contract.config import ModelConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models.pretrained import Pretrained
@@ -32,7 +32,21 @@ def with_lora(shape: Architecture, spec: LoraSpec) -> Architecture:
     modules = [found.module for found in shape.weights if found.is_trained]
     _check_names("train_modules", spec.train_modules, [*modules, shape.head.rpartition(".")[0]], "module with weights")
     alpha = 2 * spec.rank if spec.alpha == "auto" else spec.alpha
-    return dataclasses.replace(shape, lora=Lora(spec.rank, alpha, tuple(targets), tuple(spec.train_modules)))
+    lora = Lora(spec.rank, alpha, tuple(targets), tuple(spec.train_modules), quantises=spec.quantize == "nf4")
+    shape = dataclasses.replace(shape, lora=lora)
+    if lora.quantises:
+        _check_can_be_quantised(shape)
+    return shape
+
+
+def _check_can_be_quantised(shape: Architecture) -> None:
+    if reason := shape.support.refusal_of(Technique.ZERO3):
+        raise InputError(
+            f"model.lora.quantize is nf4, which frees a block's weights after each use, but this model cannot train "
+            f"so: {reason}. Remove it."
+        )
+    if not any(found.is_quantised for found in shape.parameters()):
+        raise InputError("model.lora.quantize is nf4, but no matrix of the blocks is frozen. Remove it.")
 
 
 def check_tokens_can_be_learnt(model: ModelConfig, token_ids: Sequence[int]) -> None:

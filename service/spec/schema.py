@@ -32,6 +32,8 @@ class LoraSpec(Section):
     all-linear adapts every linear layer but the head, the experts and the routers."""
     train_modules: list[Text] = []
     """The modules to train in full beside LoRA, such as embed_tokens, lm_head or norm. Tied modules train together."""
+    quantize: Literal["none", "nf4"] = "none"
+    """How the frozen matrices of the blocks are held. nf4 is QLoRA's 4-bit NormalFloat, at 0.5625 bytes a weight."""
 
 
 class ModelSpec(Section):

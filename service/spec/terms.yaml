@@ -37,6 +37,11 @@
   fields: [model.lora.train_modules]
   names: {TRL: [lora_modules_to_save], Axolotl: [lora_modules_to_save]}
   also: [modules_to_save]
+- topic: QLoRA
+  fields: [model.lora.quantize]
+  note: Set it to nf4, and give the model's unquantised weights.
+  names: {TRL: [load_in_4bit], Axolotl: [load_in_4bit]}
+  also: [qlora, quantization_config]
 - topic: Training data
   fields: [data.train]
   names: {TRL: [dataset_name, train_dataset], Axolotl: [datasets, pretraining_dataset], Megatron: [--data-path]}
@@ -245,10 +250,9 @@
   fields: [tracking]
   names: {TRL: [report_to], Axolotl: [wandb_project, use_tensorboard], Megatron: [--wandb-project, --tensorboard-dir]}
 
-- topic: Quantisation, QLoRA
-  note: Everstep does not quantise weights, so the model needs more memory.
-  names: {TRL: [load_in_4bit, load_in_8bit], Axolotl: [load_in_4bit, load_in_8bit, gptq]}
-  also: [qlora, quantization_config]
+- topic: Other quantisation
+  note: Everstep quantises frozen weights only to NF4, with model.lora.quantize.
+  names: {TRL: [load_in_8bit], Axolotl: [load_in_8bit, gptq]}
 - topic: LoRA dropout
   note: Everstep's LoRA has no dropout, so the adapters may overfit sooner.
   names: {TRL: [lora_dropout], Axolotl: [lora_dropout]}

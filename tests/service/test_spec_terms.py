@@ -72,7 +72,7 @@ def test_every_term_is_answered_from_its_row_in_any_section(section, tmp_path):
     [
         ("train.gradient_accumulation_steps", "use train.global_batch_size. Set it to micro-batch size x"),
         ("gradient_accumulation_step", "In place of gradient_accumulation_steps, use train.global_batch_size."),
-        ("model.load_in_4bit", "load_in_4bit has no counterpart, so remove it. Everstep does not quantise"),
+        ("model.load_in_4bit", "use model.lora.quantize. Set it to nf4"),
         ("model.rope_theta", "use data.seq_len and model.overrides."),
         ("train.eval_strategy", "use train.eval_every_steps."),
         ("train.save_strategy", "use checkpoint.every_steps."),

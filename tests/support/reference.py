@@ -47,6 +47,16 @@ def cosine_lr(train, step):
     return train.min_lr + (train.lr - train.min_lr) * (1 + math.cos(angle)) / 2
 
 
+def rounded_to_nf4(weight):
+    """To the nearest of the QLoRA paper's levels, which are quantiles of the normal distribution."""
+    low, high = (torch.special.ndtri(torch.linspace(0.9677083, 0.5, count)[:-1].double()) for count in (8, 9))
+    levels = (torch.cat([-low, torch.zeros(1), high]) / high.max()).float()
+    blocks = functional.pad(weight.flatten(), (0, -weight.numel() % 64)).view(-1, 64)
+    scales = blocks.abs().amax(1, keepdim=True)
+    nearest = levels[((blocks / scales).nan_to_num()[..., None] - levels).abs().argmin(-1)]
+    return (nearest * scales).flatten()[: weight.numel()].view_as(weight)
+
+
 def with_peft(model, config):
     """PEFT's adapters, from the same first values."""
     import peft
@@ -58,6 +68,8 @@ def with_peft(model, config):
         [name for name, is_expert in adapted.items() if is_expert is wanted] for wanted in (False, True)
     )
     settings = peft.LoraConfig(r=lora.rank, lora_alpha=lora.alpha, target_modules=modules, target_parameters=weights)
+    for found in (found for found in config.model.architecture.parameters() if found.is_quantised):
+        model.get_parameter(found.name).data = rounded_to_nf4(model.get_parameter(found.name).data)
     model = peft.inject_adapter_in_model(settings, model)
     for path, module in model.named_modules():
         if hasattr(module, "lora_A"):

@@ -10,6 +10,7 @@ from enum import StrEnum
 
 OWN_ATTENTION = "everstep"  # its name in transformers' AttentionInterface
 BALANCE_SETTINGS = ("router_aux_loss_coef", "aux_loss_coef")
+NF4_BLOCK_VALUES, NF4_BLOCK_BYTES = 64, 36  # four bits for each value, and an fp32 scale
 UNTRIED = "no shrunken copy of it could be run, to try that"
 
 
@@ -35,6 +36,7 @@ class Parameter:
     keeps_fp32: bool = False
     initial: tuple[float, ...] = ()  # the mean and deviation of random weights. If empty, only torch can draw them
     uses_muon: bool = False  # where it is trained, and so do its adapters
+    is_quantised: bool = False  # in NF4
 
     @property
     def module(self) -> str:
@@ -81,6 +83,7 @@ class Lora:
     alpha: float
     targets: tuple[str, ...]
     train_modules: tuple[str, ...] = ()
+    quantises: bool = False  # the frozen matrices of the blocks
 
 
 class Technique(StrEnum):
@@ -234,7 +237,8 @@ class Architecture:
         if self.tied and parameter.name == self.embedding:
             modules.append(self.head.rpartition(".")[0])
         is_trained = parameter.is_trained and any(is_named(module, lora.train_modules) for module in modules)
-        yield replace(parameter, is_trained=is_trained)
+        stays_whole = is_trained or not can_adapt(parameter) or parameter.keeps_fp32 or self.is_router(parameter)
+        yield replace(parameter, is_trained=is_trained, is_quantised=lora.quantises and not stays_whole)
         if not is_trained and can_adapt(parameter) and is_named(parameter.module, lora.targets):
             yield from _adapters(parameter, lora.rank)
 

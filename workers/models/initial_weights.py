@@ -12,7 +12,7 @@ from everstep.workers.contract.config import ModelConfig, RunConfig
 from everstep.workers.models.pretrained import Pretrained, from_stored, narrowed, parameter_box, parts_of, tensor_box
 from everstep.workers.models.weight_files import check_same_base
 from everstep.workers.state.pieces import Piece
-from everstep.workers.state.reader import Values, read_parts
+from everstep.workers.state.reader import Values, read_parts, read_piece
 
 _BLOCK = 256
 _MOST_THREADS = 8
@@ -39,6 +39,20 @@ def initial_weights(config: RunConfig, wanted: Sequence[Piece], draw: Draw) -> I
                     yield box, from_stored(own, _drawn(tensor_box(own), seed, *parameters[piece.name].initial))
         if others := [piece for piece in base if not parameters[piece.name].initial]:
             yield from draw(model, seed, others)
+
+
+def base_reader(config: RunConfig, draw: Draw, open_base: Callable[[], Pretrained]) -> Callable[[Piece], Values]:
+    """For many boxes of the base model, each of which it gives whole. `open_base` should keep what it opens."""
+
+    def read(box: Piece) -> Values:
+        if config.model.pretrained:
+            return read_piece(box, [open_base()], config.model.source.location)
+        values = np.empty(box.shape, np.float32)
+        for part, part_values in initial_weights(config, [box], draw):
+            values[part.within(box)] = part_values
+        return values
+
+    return read
 
 
 def _drawn(piece: Piece, seed: int, mean: float, std: float) -> Values:

@@ -9,12 +9,12 @@ import numpy as np
 from everstep.workers.contract.architecture import Lora, Parameter, Role, adapter_names
 from everstep.workers.contract.config import ModelConfig, RunConfig
 from everstep.workers.contract.snapshots import CheckpointId
-from everstep.workers.models.initial_weights import initial_weights
+from everstep.workers.models.initial_weights import base_reader
 from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.processes.calls import call
 from everstep.workers.state.catalogue import Catalogue, catalogues_of
 from everstep.workers.state.pieces import Piece
-from everstep.workers.state.reader import Values, read_piece
+from everstep.workers.state.reader import Values
 from everstep.workers.storage import hub_access
 from everstep.workers.storage.output import Output
 
@@ -83,15 +83,9 @@ class TrainedWeights:
         return (update.swapaxes(-1, -2) if is_transposed else update).reshape(box.shape)
 
     def _read(self, box: Piece) -> Values:
-        model = self._config.model
         if self._parameters[box.name].is_trained:
             return self._mean(lambda catalogue: catalogue.read(box))
-        if model.pretrained:
-            return read_piece(box, [self.open_base()], model.source.location)
-        values = np.empty(box.shape, np.float32)
-        for part, part_values in initial_weights(self._config, [box], self._draw):
-            values[part.within(box)] = part_values
-        return values
+        return base_reader(self._config, self._draw, self.open_base)(box)
 
     def _draw(self, _model: ModelConfig, _seed: int, wanted: Sequence[Piece]) -> list[tuple[Piece, Values]]:
         return [

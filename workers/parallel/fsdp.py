@@ -11,6 +11,7 @@ from everstep.workers.contract.architecture import Architecture, Parameter
 from everstep.workers.parallel.bucket import Bucket, Part
 from everstep.workers.parallel.groups import ProcessGroup
 from everstep.workers.parallel.mesh import Mesh
+from everstep.workers.parallel.quantised import QuantisedBucket
 from everstep.workers.state.sharding import Holding, holdings_of
 
 Unit = int | str  # a layer's number, or the name of the embedding or the head
@@ -22,18 +23,24 @@ class ShardedParameters:
         self._shape, self._mesh = shape, mesh
         holdings = holdings_of(shape, mesh.layout, mesh.rank)
         holdings = {found: held for found, held in holdings.items() if only_layer in (None, found.layer)}
-        grouped: dict[tuple[Unit, bool, bool, bool], dict[Parameter, Holding]] = {}
+        grouped: dict[tuple[Unit, bool, bool, bool, bool], dict[Parameter, Holding]] = {}
         apart = (shape.embedding, shape.head) if shape.support.chunks_loss else ()
         for found, held in holdings.items():
             unit = (found.name if found.name in apart else OUTSIDE_BLOCKS) if found.layer is None else found.layer
-            grouped.setdefault((unit, found.is_trained, found.is_expert, found.keeps_fp32), {})[found] = held
+            kind = unit, found.is_quantised, found.is_trained, found.is_expert, found.keeps_fp32
+            grouped.setdefault(kind, {})[found] = held
         self.units = collections.defaultdict[Unit, list[Bucket]](list)
-        for (unit, *_), members in grouped.items():
-            self.units[unit].append(Bucket(members, mesh, dtype))
+        self._quantised = collections.defaultdict[Unit, list[QuantisedBucket]](list)
+        for (unit, is_quantised, *_), members in grouped.items():
+            if is_quantised:
+                self._quantised[unit].append(QuantisedBucket(members, mesh, dtype))
+            else:
+                self.units[unit].append(Bucket(members, mesh, dtype))
         homes = {part.parameter: (part, bucket) for bucket in self.buckets() for part in bucket.parts}
-        self.parts: dict[str, Part] = {parameter.name: homes[parameter][0] for parameter in holdings}
+        parts = {part.parameter: part for unit, *_ in grouped for one in self._all_of(unit) for part in one.parts}
+        self.parts: dict[str, Part] = {parameter.name: parts[parameter] for parameter in holdings}
         self.trained = [part for part in self.parts.values() if part.parameter.is_trained and part.held.piece.size]
-        self.frozen = [part for part in self.parts.values() if not part.parameter.is_trained and part.held.piece.size]
+        self.frozen = [part for part in self.parts.values() if not part.parameter.is_trained and part.master.numel()]
         self.gradients = [homes[part.parameter][1].gradient_of(part) for part in self.trained]
         sums = ((part.weight, bucket.lasting_sum(part)) for part, bucket in homes.values())
         self.lasting_sums: dict[Tensor, Tensor] = {weight: total for weight, total in sums if total is not None}
@@ -45,13 +52,13 @@ class ShardedParameters:
 
     def fetch(self, unit: Unit, then: Unit | None = None) -> None:
         """The weights of `then` travel while those of `unit` compute."""
-        for bucket in self.units[unit]:
+        for bucket in self._all_of(unit):
             bucket.fetch()
-        for bucket in () if then is None else self.units[then]:
+        for bucket in () if then is None else self._all_of(then):
             bucket.start_fetching()
 
     def release(self, unit: Unit) -> None:
-        for bucket in self.units[unit]:
+        for bucket in self._all_of(unit):
             bucket.release()
 
     def collect(self, unit: Unit) -> None:
@@ -91,6 +98,9 @@ class ShardedParameters:
     def advance_reductions(self) -> None:
         """Waits for the collectives under way, which frees their buffers, and starts those that follow."""
         self._reductions = [reduction for reduction in self._reductions if next(reduction, True) is None]
+
+    def _all_of(self, unit: Unit) -> list[Bucket | QuantisedBucket]:
+        return [*self.units[unit], *self._quantised[unit]]
 
     def buckets(self) -> Iterator[Bucket]:
         return (bucket for buckets in self.units.values() for bucket in buckets)

@@ -3,9 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from everstep.workers.contract.architecture import NF4_BLOCK_BYTES
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.link import FrozenSlot
+from everstep.workers.state.nf4_blocks import HeldBlocks, held_blocks
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.sharding import holdings_of
 from everstep.workers.state.slots import SharedMemory
@@ -16,7 +18,7 @@ ALIGNMENT_BYTES = 64
 
 @dataclass(frozen=True)
 class _Contents:
-    pieces: tuple[Piece, ...]
+    pieces: tuple[Piece | HeldBlocks, ...]
     size_bytes: int
 
 
@@ -46,9 +48,12 @@ class FrozenStore:
 
 
 def _contents_of(config: RunConfig, layout: Layout, rank: int) -> _Contents:
-    holdings = holdings_of(config.model.architecture, layout, rank).items()
-    frozen = [(found, held.piece) for found, held in holdings if not found.is_trained and held.piece.size]
-    is_fp32 = config.train.precision is Precision.FP32
-    sizes = (piece.size * (4 if is_fp32 or found.keeps_fp32 else 2) for found, piece in frozen)
-    size_bytes = sum(size + CHECKSUM_BYTES + ALIGNMENT_BYTES for size in sizes) + 2 * ALIGNMENT_BYTES
-    return _Contents(tuple(piece for _, piece in frozen), size_bytes)
+    is_fp32, sizes = config.train.precision is Precision.FP32, dict[Piece | HeldBlocks, int]()
+    for found, held in holdings_of(config.model.architecture, layout, rank).items():
+        if found.is_quantised:
+            blocks = held_blocks(found, layout, rank)
+            sizes[blocks] = len(blocks.own) * NF4_BLOCK_BYTES
+        elif not found.is_trained:
+            sizes[held.piece] = held.piece.size * (4 if is_fp32 or found.keeps_fp32 else 2)
+    sizes = {piece: size + CHECKSUM_BYTES + ALIGNMENT_BYTES for piece, size in sizes.items() if size}
+    return _Contents(tuple(sizes), sum(sizes.values()) + 2 * ALIGNMENT_BYTES)

@@ -79,5 +79,19 @@ class Piece:
         for start in rows[::step]:
             yield from self.narrow(dim, rows[start : start + step]).tiles(most_values)
 
+    def between(self, span: range) -> Iterator["Piece"]:
+        """Boxes whose values, one box after another, are that span of this piece's."""
+        if len(span) in (0, self.size):
+            yield from [self] * bool(span)
+            return
+        dim = next(dim for dim, length in enumerate(self.shape) if length > 1)
+        stride, start = self.strides[dim], span.start
+        while start < span.stop:
+            row, within = divmod(start, stride)
+            rows = 1 if within else max(1, (span.stop - start) // stride)
+            length = min(span.stop - start, rows * stride - within)
+            yield from self.narrow(dim, range(row, row + rows)).between(range(within, within + length))
+            start += length
+
     def _stops(self) -> list[int]:
         return [start + length for start, length in zip(self.offset, self.shape, strict=True)]

@@ -47,6 +47,11 @@ def holdings_of(architecture: Architecture, layout: Layout, rank: int) -> dict[P
     return holdings
 
 
+def own_shard(parameter: Parameter, layout: Layout, rank: int, rows: int) -> range:
+    """The rank's, of that many rows of the parameter."""
+    return shard_rows(rows, _shards(parameter, layout), _place(parameter, layout, layout.copy_number(rank))[1])
+
+
 def is_sharded(parameter: Parameter, layout: Layout) -> bool:
     return parameter.is_trained or layout.zero == 3
 

@@ -1,5 +1,6 @@
 """Fills a rank's state from the launch's source."""
 
+import functools
 import itertools
 import warnings
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,9 +13,12 @@ from everstep.workers.contract.link import InMemory
 from everstep.workers.contract.reports import Group
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 from everstep.workers.models.build import draw
-from everstep.workers.models.initial_weights import initial_weights
+from everstep.workers.models.initial_weights import base_reader, initial_weights
+from everstep.workers.models.pretrained import Pretrained
+from everstep.workers.models.weight_files import check_same_base
 from everstep.workers.parallel.bucket import Part
 from everstep.workers.parallel.mesh import Mesh
+from everstep.workers.parallel.quantised import QuantisedPart
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values, read_parts
@@ -29,7 +33,13 @@ warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # th
 def restore(launch: Launch, mesh: Mesh, state: Mapping[str, Tensor], frozen: Sequence[Part], held: InMemory) -> None:
     copy = FrozenCopy(held.frozen, [part.master for part in frozen]) if held.frozen else None
     is_copied = copy is not None and copy.read()
-    _fill(launch, mesh, state, () if is_copied else frozen, held)
+    missing = () if is_copied else frozen
+    _fill(launch, mesh, state, [part for part in missing if not part.parameter.is_quantised], held)
+    if quantised := [part for part in missing if isinstance(part, QuantisedPart)]:
+        check_same_base(launch.run.model)
+        read = base_reader(launch.run, draw, functools.cache(lambda: Pretrained.open(launch.run.model)))
+        for part in quantised:
+            part.quantise(read)
     if copy and not is_copied:
         copy.fill()
 
