@@ -146,6 +146,12 @@ class Step(_Answer):
     eval_losses: NotRequired[dict[str, float]]
     weight_norms: NotRequired[dict[str, float]]
     grad_norms: NotRequired[dict[str, float]]
+    chosen_reward: NotRequired[float]
+    rejected_reward: NotRequired[float]
+    reward_margin: NotRequired[float]
+    reward_accuracy: NotRequired[float]
+    kl: NotRequired[float]
+    eval_rewards: NotRequired[dict[str, float]]
     metrics: NotRequired[dict[str, float]]
 
 

@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 
 from everstep.api.transport import OnProgress, Transport
 from everstep.service.runs.model_inputs import model_files, tokenizer_files
+from everstep.service.runs.teachers import teacher_spec
 from everstep.service.spec.changes import checked_settings, with_mixtures
 from everstep.service.spec.data_sources import TRAIN, Entry, read_template, template_file, with_paths
 from everstep.service.spec.loading import load_document, parse_spec
@@ -77,6 +78,7 @@ def _with_awaited_outputs(spec: JobSpec, there: Mapping[str, str]) -> JobSpec:
     plain["wait_for"] = [wait | {"output": there[wait["output"]]} for wait in plain["wait_for"]]
     if not spec.brings_code:
         plain["model"] |= {field: moved(plain["model"][field]) for field in ("from", "tokenizer")}
+        plain["train"]["teacher"] = moved(spec.train.teacher)
         plain |= {"data": moved_data(spec.data), "changes": with_mixtures(spec, lambda data: moved_data(data)["train"])}
     return JobSpec.model_validate(plain)
 
@@ -138,6 +140,8 @@ def _local_inputs(spec: JobSpec) -> dict[tuple[str, str], dict[str, Path]]:
         inputs["model", "from"] = within(model.source, [*model_files(model), *own_tokenizer])
     if _is_here(model.tokenizer):
         inputs["model", "tokenizer"] = within(model.tokenizer, tokenizer_files(model))
+    if (teacher := teacher_spec(spec)) and _is_here(teacher.source):
+        inputs["train", "teacher"] = within(teacher.source, [*model_files(teacher), *tokenizer_files(teacher)])
     return inputs
 
 

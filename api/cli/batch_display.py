@@ -7,6 +7,7 @@ import time
 from collections.abc import Callable, Sequence
 
 from everstep.service.runs.resolving import Resolved
+from everstep.workers.contract.data_config import DataKind
 from everstep.workers.data.batches import UNTRAINED, Batch, Origin, describe_data
 from everstep.workers.data.parts import Progress
 from everstep.workers.data.summary import data_notes
@@ -43,10 +44,18 @@ def print_batches(resolved: Resolved, steps: range, as_json: bool) -> None:
             print(f"\n--- step {step}, row {row}: {batch[row : row + 1].trained_tokens} trained tokens")
             print(f"--- from {_named(origins)}")
             starts = [at for at, position in enumerate(batch.position_ids[row]) if position == 0]
+            sides = iter(_sides(resolved.config.data.sources[0].kind, batch, row))
             for start, stop in itertools.pairwise([*starts, None]):
                 ids, labels = batch.input_ids[row, start:stop].tolist(), batch.labels[row, start:stop].tolist()
                 if text := _marked(ids, labels, resolved.tokenizer):
-                    print(text)
+                    print(next(sides, "") + text)
+
+
+def _sides(kind: DataKind, batch: Batch, row: int) -> list[str]:
+    """The headings of a row's sequences."""
+    if batch.is_desirable is not None:
+        return ["--- desirable\n" if batch.is_desirable[row] else "--- undesirable\n"]
+    return ["--- chosen\n", "--- rejected\n"] * (kind is DataKind.PAIRS)
 
 
 def _named(origins: Sequence[Origin]) -> str:
@@ -55,7 +64,7 @@ def _named(origins: Sequence[Origin]) -> str:
 
 
 def _plain(step: int, batch: Batch) -> dict[str, object]:
-    return {"step": step, **{name: array.tolist() for name, array in vars(batch).items()}}
+    return {"step": step, **{name: array.tolist() for name, array in vars(batch).items() if array is not None}}
 
 
 def _marked(input_ids: list[int], labels: list[int], tokenizer: Tokenizer) -> str:

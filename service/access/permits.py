@@ -5,12 +5,11 @@ import re
 
 from everstep.service.domain.users import ForbiddenError, Role, Roots, User
 from everstep.service.runs.demand import device_range
-from everstep.service.runs.inputs import data_locations, read_locations
+from everstep.service.runs.inputs import data_locations, model_locations, read_locations
 from everstep.service.spec.milestones import about_milestone_job, milestone_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.service.trackers.settings import needs_code_right
 from everstep.workers.contract.launch import Login
-from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 
 # Many other variables make a process load code, or read or write a file of the caller's choice.
@@ -57,10 +56,8 @@ def _check_named_places(spec: JobSpec, user: User, roots: Roots) -> None:
         return
     if spec.fork_from:
         _check_run("fork_from.output", spec.fork_from.output, user, roots, to_write=False)
-    inputs = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer}
-    for field, location in (*data_locations(spec), *inputs.items()):
-        if isinstance(location, str) and is_folder(location):
-            roots.check(user, field, location)
+    for field, location in (*data_locations(spec), *model_locations(spec)):
+        roots.check(user, field, location)
 
 
 def check_read_files(spec: JobSpec, user: User, roots: Roots) -> None:

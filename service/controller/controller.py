@@ -57,6 +57,7 @@ from everstep.workers.contract.reports import (
     Profiled,
     RankState,
     Recomputed,
+    ReferenceProgress,
     Spike,
     StagedCopies,
     StepRecord,
@@ -410,6 +411,8 @@ class Controller:
             self._sources.hear_of_wrong_result(message.generation)
         if isinstance(message, Evaluation):
             self._recorder.evaluation(message)
+        elif generation and isinstance(message, ReferenceProgress):
+            self._recorder.reference(message)
         elif generation and isinstance(message, Spike):
             may_go_on = not self._amender.has_change_under_way(generation, message.step)
             self._spikes.handle(message, functools.partial(self._fleet.signal, generation.node_ids), may_go_on)

@@ -22,10 +22,12 @@ from everstep.service.scheduler.allocation import Devices, devices_of
 from everstep.service.spec.sections import TrackingSpec
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.reports import (
+    REWARD_FIGURES,
     Evaluation,
     LogLine,
     RankProgress,
     Recomputed,
+    ReferenceProgress,
     StepRecord,
     WorkerFailed,
     WorkerStarted,
@@ -40,7 +42,7 @@ _MOST_STANDBY_EVENTS = 5
 _LARGEST_LOSS = 700  # whose exponential a float holds
 _TRACKED = (
     *("loss", "grad_norm", "lr", "mfu", "balance_loss", "expert_load", "loss_scale"),
-    *("tokens_trained", "z_loss", "router_z_loss", "max_logit", "noise_scale"),
+    *("tokens_trained", "z_loss", "router_z_loss", "max_logit", "noise_scale", *REWARD_FIGURES),
 )
 _TRACKED_BY_NAME = {"source_losses": "source_loss", "weight_norms": "weight_norm", "grad_norms": "grad_norm"}
 _GRANTED = "It waits for the nodes that it has been granted to answer."
@@ -87,6 +89,7 @@ class StatusRecorder:
         self._clock_began: float | None = None
         self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
         self._trained_on: Devices = frozenset()
+        self._last_reference = -1, 0, 0
         self._cause: tuple[Because, str] = Because.SERVICE, "Another controller has taken over."  # of the next start
         self._is_rolled_back = self._lacks_devices = False
         self._waits_since: float | None = None
@@ -116,7 +119,9 @@ class StatusRecorder:
 
     @property
     def runs_user_code(self) -> bool:
-        return not isinstance(self._run.config, RunConfig) or self._run.config.model.code_source is not None
+        if not isinstance(config := self._run.config, RunConfig):
+            return True
+        return any(model and model.code_source for model in (config.model, config.teacher))
 
     def update(self, **changes: Any) -> None:
         self._status = dataclasses.replace(self._status, **changes)
@@ -164,10 +169,15 @@ class StatusRecorder:
     def evaluation(self, result: Evaluation) -> None:
         if (result.generation, result.step) > self._last_evaluated:
             self._last_evaluated = result.generation, result.step
-            is_finite = result.loss < _LARGEST_LOSS
-            figures = {"loss": result.loss, "perplexity": math.exp(result.loss)} if is_finite else {}
+            is_finite, config = result.loss < _LARGEST_LOSS, self._run.config
+            figures = {"loss": result.loss} | (result.rewards or {}) if is_finite else {}
+            told = f"{result.loss:.4f}"
+            if is_finite and result.rewards:
+                told += f", and preference accuracy {result.rewards['reward_accuracy']:.1%}"
+            elif is_finite and not (isinstance(config, RunConfig) and config.teacher):
+                figures["perplexity"] = math.exp(result.loss)
+                told += f", and perplexity {figures['perplexity']:,.2f}"
             self.update(eval_loss=figures.get("loss"))
-            told = "{loss:.4f}, and perplexity {perplexity:,.2f}".format(**figures) if is_finite else str(result.loss)
             each = ", ".join(f"{name} {loss:.4f}" for name, loss in (result.sets or {}).items())
             message = f"After step {result.step}, held-out loss is {told}." + f" By set: {each}." * bool(each)
             sets = {"sets": result.sets} if result.sets else {}
@@ -179,6 +189,15 @@ class StatusRecorder:
     def track_with(self, tracking: TrackingSpec | None) -> None:
         if self._trackers and tracking:
             self._trackers.follow(tracking, self._status.step)
+
+    def reference(self, news: ReferenceProgress) -> None:
+        """A long pass gets an event for each tenth."""
+        if (told := (news.generation, news.step, int(news.share * 10))) > self._last_reference:
+            self._last_reference = told
+            message = f"The reference pass is {news.share:.0%} done, with {news.answers:,} answers scored."
+            if not news.answers:
+                message = "The reference pass scores each new answer with the initial weights, before training goes on."
+            self._journal.event("reference", news.step, message, share=news.share, answers=news.answers)
 
     def scores(self, unlogged: Sequence[Scores]) -> None:
         for scores in (one for one in unlogged if one.job not in self._scored_by):

@@ -114,7 +114,12 @@ def inputs_of(spec: JobSpec) -> list[str]:
     if job := spec.milestone_job:
         named += [job.workdir, *_paths_among([*job.command, *job.env.values()])]
     if not spec.brings_code:
-        named += [spec.model.source, spec.model.tokenizer, *(place for _, place in data_locations(spec))]
+        named += [
+            spec.model.source,
+            spec.model.tokenizer,
+            spec.train.teacher,
+            *(place for _, place in data_locations(spec)),
+        ]
         named += [spec.fork_from.output] if spec.fork_from and spec.fork_from.is_dcp else []
     return [place for place in named if place]
 

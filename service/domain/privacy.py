@@ -28,7 +28,7 @@ _PUBLIC_EVIDENCE = {
 }
 _KINDS_IN_OWN_WORDS = {
     *("checkpoint", "saved", "pinned", "unpinned", "profiled", "evaluation", "updated", "rolled_back", "skipped"),
-    *("scores", "starting", "moved", "restarted", "leaving", "resumed"),
+    *("scores", "reference", "starting", "moved", "restarted", "leaving", "resumed"),
     *("recovered", "resized", "unprotected", "staged_copies", "drill", "taken_over", "succeeded", "cancelled"),
 }
 _CAUSES_THAT_QUOTE_ERRORS = {Cause.USER_ERROR, Cause.CRASH, Cause.OUT_OF_MEMORY, Cause.NETWORK}

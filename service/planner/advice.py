@@ -167,7 +167,7 @@ def _shorter_rows(question: Question) -> str | None:
     seq_len = question.work.seq_len
     while (seq_len := seq_len // 2) >= _SHORTEST_SEQ_LEN:
         if _fits(replace(question, work=replace(question.work, seq_len=seq_len))):
-            return f"Set data.seq_len to {seq_len}, which changes the run."
+            return f"Set data.seq_len to {seq_len // question.work.objective.sides}, which changes the run."
     return None
 
 

@@ -33,7 +33,9 @@ def valid_tp_sizes(shape: Architecture) -> list[int]:
 def splits(demand: Demand, work: Workload, devices_at: Callable[[int], int], with_cp: bool) -> Iterator[Split]:
     """Each with as many replicas as have a row to train. `devices_at` gives the devices that a TP size can use."""
     shape = work.shape
-    most_pp = max(1, shape.layers // (1 + (demand.schedule in TWO_STAGE_SCHEDULES))) if work.allows(Technique.PP) else 1
+    most_pp = (
+        max(1, demand.layers // (1 + (demand.schedule in TWO_STAGE_SCHEDULES))) if work.allows(Technique.PP) else 1
+    )
     most_cp = max(1, work.seq_len // _FEWEST_CP_TOKENS) if work.allows(Technique.CP) and with_cp else 1
     for tp in [demand.tp] if demand.tp else valid_tp_sizes(shape) if work.allows(Technique.TP) else [1]:
         groups = devices_at(tp) // tp

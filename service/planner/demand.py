@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from everstep.service.planner.labels import Labels
 from everstep.workers.contract.architecture import Architecture
-from everstep.workers.contract.config import Precision
+from everstep.workers.contract.config import Objective, Precision
 
 
 class StateBytes(NamedTuple):
@@ -45,6 +45,13 @@ class Demand:
     compile: bool | None = None
     keeps_size: bool = False  # that of its first start
     is_deviceless: bool = False  # its one process runs on a node's CPUs, and it holds nothing
+    objective: Objective = Objective.NEXT_TOKEN  # under DPO, `seq_len` is that of both sides of a pair
+    teacher: Architecture | None = None
+
+    @property
+    def layers(self) -> int:
+        """Each stage needs one of the model's, and one of any teacher's."""
+        return min(shape.layers for shape in (self.shape, self.teacher) if shape)
 
     @property
     def shape(self) -> Architecture:

@@ -157,7 +157,23 @@ def _slack_bytes(work: Workload, layout: Layout, memory: Memory) -> int:
 def _full_moments(work: Workload, layout: Layout, holdings: Iterable[Holding]) -> Iterator[Memory]:
     for held in holdings:
         state = _state_of_rank(work, layout, held)
-        yield from (Memory(*state, *moment) for moment in _moments_of_rank(work, layout, held))
+        moments = (Memory(*state, *moment) for moment in _moments_of_rank(work, layout, held))
+        yield from _with_teacher(work.of_teacher, layout, held.pp_rank, list(moments)) if work.of_teacher else moments
+
+
+def _with_teacher(teacher: Workload, layout: Layout, pp_rank: int, moments: list[Memory]) -> Iterator[Memory]:
+    """It keeps its weights, and the last hidden states of all of a step's tokens."""
+    held, sizes, size = holding_of(teacher.shape, layout, pp_rank), teacher.sizes(layout.tp), teacher.value_bytes
+    weights, tokens = _state_of_rank(teacher, layout, held)[0], tokens_at_once(teacher, layout)
+    all_tokens = layout.most_rows(teacher.global_batch_size) * teacher.seq_len / layout.cp
+    hidden = held.has_head * size * teacher.shape.hidden_size * all_tokens
+    gathered = size * (layout.zero == 3 and (layout.shards > 1 or layout.offload != "none"))
+    head = gathered * (sizes.embedding if teacher.shape.tied else sizes.head).whole
+    for own in moments:
+        at_loss = {"logits": 3 * own.logits, "buffers": own.buffers + head} if own.logits else {}
+        yield own._replace(weights=own.weights + weights, activations=own.activations + hidden, **at_loss)
+    in_block = 2 * gathered * _block_of(teacher, layout).whole + tokens * layer_bytes(teacher, layout.tp, "none")
+    yield own._replace(weights=own.weights + weights, activations=hidden, logits=0, buffers=in_block)
 
 
 def _state_of_rank(work: Workload, layout: Layout, held: Holding) -> tuple[float, float, float]:

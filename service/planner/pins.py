@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from everstep.service.planner.choices import RECOMPUTATIONS, valid_tp_sizes
 from everstep.service.planner.demand import Demand
-from everstep.workers.contract.architecture import Role, Technique
+from everstep.workers.contract.architecture import Architecture, Role, Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
@@ -12,7 +12,9 @@ from everstep.workers.contract.layout import Layout
 
 def check_pins(demand: Demand, model_name: str, node_devices: int | None) -> None:
     """`node_devices` are those of the largest node, if any is known."""
-    _check_tp(demand, model_name, node_devices)
+    if demand.teacher:
+        _check_tp(demand, demand.teacher, "its teacher", node_devices)
+    _check_tp(demand, demand.shape, model_name, node_devices)
     _check_stages(demand, model_name)
     _check_ep(demand, model_name)
     if demand.cp and demand.cp > max(1, demand.seq_len // 2):
@@ -52,9 +54,8 @@ def refused_setting(demand: Demand) -> Refused | None:
     return None
 
 
-def _check_tp(demand: Demand, model_name: str, largest: int | None) -> None:
-    shape, tp = demand.shape, demand.tp or 1
-    sizes = valid_tp_sizes(shape)
+def _check_tp(demand: Demand, shape: Architecture, model_name: str, largest: int | None) -> None:
+    tp, sizes = demand.tp or 1, valid_tp_sizes(shape)
     if tp > 1 and tp not in sizes:
         heads = f"{shape.heads} attention heads" if shape.heads % tp else f"{shape.kv_heads} key-value heads"
         heads = heads if shape.heads % tp or shape.kv_heads % tp else f"weights that split into {sizes[-1]} parts"
@@ -71,7 +72,8 @@ def _check_tp(demand: Demand, model_name: str, largest: int | None) -> None:
 
 
 def _check_stages(demand: Demand, model_name: str) -> None:
-    layers, pp = demand.shape.layers, demand.pp or 1
+    layers, pp = demand.layers, demand.pp or 1
+    model_name = model_name if layers == demand.shape.layers else "its teacher"
     each = Layout(pp=pp, schedule=demand.schedule or "1f1b").stages // pp
     if pp * each > layers:
         doubled = f" {demand.schedule} has two stages on each rank." if each > 1 else ""

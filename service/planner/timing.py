@@ -9,7 +9,7 @@ from everstep.service.planner.machines import Machine
 from everstep.service.planner.memory import tokens_at_once
 from everstep.service.planner.sizes import Holding, muon_work_of
 from everstep.service.planner.workload import FP32_BYTES, Workload
-from everstep.workers.contract.config import Precision
+from everstep.workers.contract.config import Objective, Precision
 from everstep.workers.contract.layout import Layout, ceil_div
 from everstep.workers.contract.schedules import splits_backward
 
@@ -101,6 +101,7 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
     )
     trained = held.dense.trained + held.experts.trained / layout.ep
     compute = held.layers * times.block + held.has_head * times.head
+    compute += _forward_passes(work, machine, layout, tokens, held, times)
     compute += _accumulation_bytes(work, layout) * trained / machine.device.memory_rate
     recompute = held.layers * times.recomputed
     tp, cp, ep = (held.layers * seconds for seconds in _within_a_block(work, machine, layout, tokens, times))
@@ -116,6 +117,19 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
         dp=_data_parallel(work, machine, layout, held, count, busy),
         optimizer=_update(machine, layout, held) + _orthogonalisation(work, machine, layout, held),
     )
+
+
+def _forward_passes(
+    work: Workload, machine: Machine, layout: Layout, tokens: float, held: Holding, own: Times
+) -> float:
+    """What an objective adds to a micro-batch: a teacher, KTO's mismatched answers, and the head run twice."""
+    if teacher := work.of_teacher:
+        times = kernel_times(teacher, machine, layout.tp, tokens, "full", layout.ep)
+        return teacher.shape.layers / layout.pp * times.recomputed + held.has_head * times.head / 2
+    if work.objective is Objective.KTO:
+        forward = kernel_times(work, machine, layout.tp, tokens, "full", layout.ep).recomputed
+        return held.layers * forward + held.has_head * own.head * 2 / 3
+    return held.has_head * own.head / 3 * work.objective.is_preference
 
 
 def _accumulation_bytes(work: Workload, layout: Layout) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from everstep.service.planner.demand import Demand, StateBytes
 from everstep.service.planner.sizes import Holding, Sizes, distinct_holdings, sizes_of
 from everstep.workers.contract.architecture import Architecture, Technique
-from everstep.workers.contract.config import Precision
+from everstep.workers.contract.config import Objective, Precision
 from everstep.workers.contract.layout import Layout
 
 FP32_BYTES = 4
@@ -24,6 +24,14 @@ class Workload:
     is_tuned: bool = False
     state_bytes: StateBytes | None = None  # in place of the engine's
     is_compiled: bool = False
+    objective: Objective = Objective.NEXT_TOKEN
+    teacher: Architecture | None = None
+
+    @functools.cached_property
+    def of_teacher(self) -> "Workload | None":
+        precision = Precision.BF16 if self.precision is Precision.FP8 else self.precision
+        sizes = self.seq_len, self.global_batch_size
+        return Workload(self.teacher, *sizes, precision, self.on_gpus) if self.teacher else None
 
     def allows(self, technique: Technique) -> bool:
         return self.is_tuned or self.shape.allows(technique)
@@ -61,7 +69,15 @@ class Workload:
 def workload_of(demand: Demand, on_gpus: bool) -> Workload:
     sizes = demand.seq_len, demand.global_batch_size
     compiles = on_gpus and demand.precision is Precision.FP8 if demand.compile is None else demand.compile
-    return Workload(demand.shape, *sizes, demand.precision, on_gpus, is_compiled=compiles)
+    return Workload(
+        demand.shape,
+        *sizes,
+        demand.precision,
+        on_gpus,
+        is_compiled=compiles,
+        objective=demand.objective,
+        teacher=demand.teacher,
+    )
 
 
 @functools.lru_cache(4096)

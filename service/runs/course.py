@@ -10,6 +10,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 
+from everstep.service.runs.objectives import choose_objective
 from everstep.service.spec.changes import (
     BATCH_SIZE,
     OF_OPTIMIZER,
@@ -30,6 +31,7 @@ from everstep.workers.data.row_tokens import row_tokens_until, rows_until
 from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.timetable import Timetable, rows_of_epochs, superseded, until_step
 
+_LR_ON_PREFERENCES, _LR_OF_ADAPTERS_ON_PREFERENCES = 1e-6, 1e-5  # as TRL advises
 _LR_FROM_RANDOM = 6e-4
 _LR_FROM_PRETRAINED = 2e-5
 _LR_OF_ADAPTERS = 2e-4
@@ -74,7 +76,7 @@ def rates_of(
 
     The `past` phases have been trained. Their warm-ups stay, since in format 3 no change started one.
     """
-    lr = auto_lr(spec.model.init == "pretrained", spec.model.lora is not None)
+    lr = auto_lr(spec)
     past_starts = {phase.first_step: phase.warmup_start for phase in past}
     rates: list[RatePhase] = []
     for stage, steps in zip(stages(spec), lengths, strict=False):
@@ -127,7 +129,11 @@ def optimizer_phases(spec: JobSpec) -> tuple[OptimizerPhase, ...]:
     )
 
 
-def auto_lr(pretrained: bool, has_lora: bool) -> float:
+def auto_lr(spec: JobSpec) -> float:
+    """The spec's objective is resolved."""
+    pretrained, has_lora = spec.model.init == "pretrained", spec.model.lora is not None
+    if choose_objective(spec).is_preference:
+        return _LR_OF_ADAPTERS_ON_PREFERENCES if has_lora else _LR_ON_PREFERENCES
     return _LR_OF_ADAPTERS if has_lora else _LR_FROM_PRETRAINED if pretrained else _LR_FROM_RANDOM
 
 

@@ -8,11 +8,10 @@ import numpy as np
 from everstep.service.spec.data_sources import EVAL, Entry, entries
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.sections import DataSpec
-from everstep.workers.contract.data_config import DataConfig, DataFile, Source, TooLong
+from everstep.workers.contract.data_config import DataConfig, DataKind, Source, TooLong
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.columns import CHAT_COLUMNS
 from everstep.workers.data.fingerprints import is_sampled, open_location
-from everstep.workers.data.readers import read_records
+from everstep.workers.data.preference_records import read_chat_records
 from everstep.workers.data.records import DataError
 from everstep.workers.data.rows import Rows
 from everstep.workers.data.run_rows import RunTokens
@@ -21,7 +20,8 @@ from everstep.workers.data.token_cache import TokenCache
 from everstep.workers.data.tokenizer import Tokenizer
 
 
-def check_tokens(cache: SourceTokens, files: Sequence[DataFile], data: DataConfig, tokens: RunTokens) -> None:
+def check_tokens(cache: SourceTokens, source: Source, data: DataConfig, tokens: RunTokens) -> None:
+    files = data.files_of(source)
     if not isinstance(cache, TokenCache):  # tokens that are read in place are checked row by row
         return
     if cache.largest_token >= tokens.vocab_size:
@@ -30,13 +30,19 @@ def check_tokens(cache: SourceTokens, files: Sequence[DataFile], data: DataConfi
         raise unknown_token(
             f"{file.path} document {number}", cache.largest_token, tokens.tokenizer(), tokens.vocab_size
         )
-    if cache.trained is not None and data.too_long is TooLong.FAIL and len(cache.tokens):
+    if cache.trained is not None and refuses_too_long(data.too_long, source.kind) and len(cache.tokens):
         starts, stops = cache.sequences
         first = int(np.argmax(stops - starts > data.seq_len))
         if (length := int(stops[first] - starts[first])) > data.seq_len:
             file, number = cache.locate(int(cache.ends.searchsorted(starts[first], "right")), files)
-            records = read_records(open_location(file.path), CHAT_COLUMNS, None)
-            raise too_long(str(next(itertools.islice(records, number - 1, None)).position), length, data.seq_len)
+            records = read_chat_records(open_location(file.path), None, source.options)
+            where = str(next(itertools.islice(records, number - 1, None)).position)
+            raise too_long(where, length, data.seq_len, source.kind)
+
+
+def refuses_too_long(setting: str, kind: DataKind) -> bool:
+    """An answer that is cut off would be preferred, or not, for what it does not say."""
+    return setting == TooLong.FAIL or (kind.is_preference and setting == TooLong.CUT)
 
 
 def check_rows(rows: Rows, entry: Entry, source: Source, spec: JobSpec) -> None:
@@ -55,7 +61,12 @@ def check_rows(rows: Rows, entry: Entry, source: Source, spec: JobSpec) -> None:
     )
 
 
-def too_long(where: str, tokens: int, seq_len: int) -> DataError:
+def too_long(where: str, tokens: int, seq_len: int, kind: DataKind) -> DataError:
+    if kind.is_preference:
+        return DataError(
+            f"{where} has an answer that would be cut off: with its prompt it has {tokens:,} tokens, and data.seq_len "
+            f"is {seq_len:,}. Raise data.seq_len, or set data.too_long to drop."
+        )
     return DataError(
         f"{where} is a chat of {tokens:,} tokens, more than data.seq_len of {seq_len:,}. "
         "Raise data.seq_len, or set data.too_long to cut or drop."

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from everstep.service.runs.data_samples import LARGEST_DOWNLOAD_BYTES
+from everstep.service.runs.objectives import as_read_for, choose_objective
 from everstep.service.spec.changes import stages
 from everstep.service.spec.data_sources import TRAIN, Entry, entries, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
-from everstep.workers.data.chat_records import read_chats
 from everstep.workers.data.columns import CHAT_COLUMNS, TEXT_COLUMNS, TOKEN_COLUMNS
 from everstep.workers.data.detection import detect_kind
 from everstep.workers.data.encoders import TokenCopier, encoder_for, sole_column
@@ -19,6 +19,7 @@ from everstep.workers.data.file_batches import sizes_of
 from everstep.workers.data.file_formats import FileFormat, Kind, paired
 from everstep.workers.data.fingerprints import open_location
 from everstep.workers.data.parts import Encoded, joined
+from everstep.workers.data.preference_records import read_examples
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.records import about
 from everstep.workers.data.sizes import content_bytes, count_records
@@ -36,7 +37,10 @@ _BYTES = 4 * _CHARACTERS
 
 
 def estimate_sources(spec: JobSpec, tokenizer: Tokenizer, vocab_size: int) -> list[tuple[int, float | None]]:
-    """The rows and `max_epochs` of each source of the last mixture. Empty if some source's start does not tell."""
+    """The rows and `max_epochs` of each source of the last mixture. Empty if some source's start does not tell.
+
+    The spec's objective is resolved.
+    """
     mixture = [entry for entry in entries(stages(spec)[-1].data, TRAIN) if entry.source.weight != 0]
     estimator = _Estimator(spec, tokenizer, vocab_size, len(mixture))
     trained = 1 - spec.data.eval if isinstance(spec.data.eval, float) else 1
@@ -71,6 +75,7 @@ class _Estimator:
         files = [list(map(open_location, one)) for one in read]
         if (kind := detect_kind([one[0] for one in files], _BYTES, self.spec.data.format, entry.options)) is None:
             raise SampleEnded
+        kind = as_read_for(choose_objective(self.spec), entry, kind)
         rows = sum(self._of_file(entry, kind, one) for one in files)
         return rows / read_bytes * sum(sizes.values()) * len(groups) / len(sized)
 
@@ -89,9 +94,10 @@ class _Estimator:
         if isinstance(encoder, TokenCopier):
             sample = joined(_some(encoder.blocks(files, 0, _BYTES)))
             return self._of_records(sample, kind) * count_records(file, TOKEN_COLUMNS)
-        if kind is DataKind.CHAT:
-            sample = encoder.encode(_some(read_chats(file, _BYTES)))
-            return self._of_records(sample, kind) * count_records(file, CHAT_COLUMNS)
+        if kind.has_chats:
+            sample = encoder.encode(_some(read_examples(kind, file, _BYTES, reading_of(data), entry.options)))
+            columns = [*dict(entry.options.columns).values(), *CHAT_COLUMNS]
+            return self._of_records(sample, kind) * count_records(file, columns)
         column = sole_column(reading_of(data), entry.options)
         texts = list(filter(None, first_of(read_documents(file, _CHARACTERS, column), _RECORDS)))
         lengths = np.array(list(map(len, self.tokenizer.encode(texts))))
@@ -112,6 +118,8 @@ class _Estimator:
         if not kind.has_labels:
             return self._of_texts(lengths)
         kept = np.minimum(lengths[(lengths <= data.seq_len) | (data.too_long != "drop")], data.seq_len)
+        if kind.is_preference:
+            return len(kept) / kind.sequences_in_a_row / len(sample.ends)
         return float(kept.sum() / data.seq_len if data.pack else len(kept)) / len(sample.ends)
 
 

@@ -1,5 +1,6 @@
 """Tokenises a spec's sources, and resolves their rows and their mixtures."""
 
+import functools
 import glob
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -9,9 +10,11 @@ from fractions import Fraction
 import numpy as np
 
 from everstep.service.runs.data_checks import check_apart, check_rows, check_tokens, named_held_out
+from everstep.service.runs.objectives import as_read_for, choose_objective
 from everstep.service.spec.changes import all_entries, at_step, stages
 from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, entries, reading_of
 from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.config import Objective
 from everstep.workers.contract.data_config import (
     DataConfig,
     DataFile,
@@ -23,7 +26,7 @@ from everstep.workers.contract.data_config import (
     contents_key,
 )
 from everstep.workers.data.detection import check_options, detect_kind, find_unused_columns
-from everstep.workers.data.encoders import ChatEncoder, encoder_for
+from everstep.workers.data.encoders import ChatEncoder
 from everstep.workers.data.file_batches import hashed_on_nodes
 from everstep.workers.data.fingerprints import fingerprint, fingerprints, open_location
 from everstep.workers.data.held_out import choose_held_out
@@ -58,6 +61,15 @@ class DataReader:
         if entry.reading_key not in self._listed:
             self._listed[entry.reading_key] = self._list(entry)
         return self._listed[entry.reading_key]
+
+    @functools.cached_property
+    def objective(self) -> Objective:
+        return choose_objective(self._spec, lambda: {one: self._kind(one) for one in entries(self._spec.data, TRAIN)})
+
+    def _kind(self, entry: Entry, listed: Listed | None = None) -> DataKind:
+        with about(entry.field):
+            files = _opened((listed or self.listed(entry))[0])
+            return detect_kind(files, None, self._spec.data.format, entry.options) or DataKind.TEXT
 
     def _list(self, entry: Entry) -> Listed:
         with about(entry.field):
@@ -131,8 +143,8 @@ class DataReader:
     def tokenised(self, data: DataConfig, entry: Entry, listed: Listed) -> tuple[DataConfig, Source]:
         """Appends the files, and gives a source that has no rows yet."""
         files, left_out = listed
+        kind = as_read_for(self.objective, entry, self._kind(entry, listed))
         with about(entry.field):
-            kind = detect_kind(_opened(files), None, self._spec.data.format, entry.options) or DataKind.TEXT
             source = Source(
                 entry.source.name or self._default_name(entry, listed),
                 kind,
@@ -146,10 +158,8 @@ class DataReader:
                 delimiters=self._tokens.tokenizer().delimiters,
             )
             data = replace(data, files=data.files + files)
-            check_tokens(self._tokens.of(data, source), files, data, self._tokens)
-            return data, replace(
-                source, unused_columns=find_unused_columns(_opened(files), kind, entry.source.text_column)
-            )
+            check_tokens(self._tokens.of(data, source), source, data, self._tokens)
+            return data, replace(source, unused_columns=find_unused_columns(_opened(files), kind, entry.options))
 
     def with_rows(self, data: DataConfig, entry: Entry, source: Source, is_held_out: bool = False) -> Source:
         rows = RunRows(self._tokens, data).cut(source, is_held_out)
@@ -158,11 +168,10 @@ class DataReader:
 
     def with_chat_tokens(self, data: DataConfig, sources: Sequence[Source]) -> DataConfig:
         """The ends of turns, and those of the template's tokens that the data makes it write."""
-        caches = [self._tokens.of(data, source) for source in sources if source.kind is DataKind.CHAT]
+        caches = [self._tokens.of(data, source) for source in sources if source.kind.has_chats]
         if not caches:
             return data
-        encoder = encoder_for(DataKind.CHAT, self._tokens.tokenizer(), 0, data.reading)
-        assert isinstance(encoder, ChatEncoder)
+        encoder = ChatEncoder(self._tokens.tokenizer(), data.reading)
         template, seen = encoder.template_tokens(), np.zeros(encoder.vocab_size, bool)
         for cache in caches:
             for start in range(0, cache.token_count, _TOKENS_AT_ONCE):

@@ -2,22 +2,23 @@
 
 import functools
 import itertools
-import json
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, too_long, unknown_token
+from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, refuses_too_long, too_long, unknown_token
+from everstep.service.runs.objectives import as_read_for, choose_objective
 from everstep.service.spec.changes import all_entries
-from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, distinct, reading_of
+from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, distinct, entries, reading_of
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.chat_records import Chat, read_chats
+from everstep.workers.data.chat_records import Chat
 from everstep.workers.data.detection import check_options, detect_kind, find_unused_columns
-from everstep.workers.data.encoders import ChatEncoder, TokenCopier, sole_column
+from everstep.workers.data.encoders import ChatEncoder, TokenCopier, chat_encoder, sole_column
 from everstep.workers.data.fingerprints import open_location
 from everstep.workers.data.parts import Encoded, joined
+from everstep.workers.data.preference_records import Preference, read_examples
 from everstep.workers.data.readers import read_documents
 from everstep.workers.data.records import about
 from everstep.workers.data.streams import first_of
@@ -40,7 +41,7 @@ class Sample:
     def __init__(self, spec: JobSpec, sources: Sequence[Entry] | None = None) -> None:
         self._locations_of: dict[Entry, list[str]] = {}
         self._data = spec.data
-        self._chats: list[tuple[str, list[Chat]]] = []
+        self._chats: list[tuple[Entry, DataKind, list[Chat | Preference]]] = []
         self._texts: list[tuple[str, StoragePath, list[str]]] = []
         self._token_files: list[tuple[Entry, DataKind, list[StoragePath]]] = []
         self._left_out: list[str] = []
@@ -49,9 +50,15 @@ class Sample:
         self._answer_tokens = self._lost_answer_tokens = 0
         self._is_whole = sources is None  # and the kind of each source is known
         sources = distinct(all_entries(spec) if sources is None else sources)
-        for entry in sources:
+        self._most_files = max(2, _FILES // max(1, len(sources)))
+        found = {entry: one for entry in sources if (one := self._detect(entry, Output(str(spec.output))))}
+        first = {entry.reading_key for entry in entries(spec.data, TRAIN)}
+        kinds = {entry: kind for entry, (kind, _) in found.items() if entry.reading_key in first}
+        self.objective = choose_objective(spec, lambda: kinds)
+        self.knows_objective = bool(spec.train.objective != "auto" or spec.train.teacher or kinds)
+        for entry, (kind, files) in found.items():
             with about(entry.field):
-                self._look_at(entry, Output(str(spec.output)), max(2, _FILES // len(sources)))
+                self._look_at(entry, as_read_for(self.objective, entry, kind) if self.knows_objective else kind, files)
         if self._chats:
             warm_up("everstep.workers.data.chat_rendering")  # while the model and its tokenizer are opened
 
@@ -91,12 +98,14 @@ class Sample:
                 for index in range(count):
                     blocks = first_of(copier.blocks(files, index, _BYTES), max(1, _DOCUMENTS // count))
                     if kind.has_labels:
-                        self._check_lengths(joined(blocks), [f"a record of {files[index]}"] * len(blocks))
+                        self._check_lengths(joined(blocks), [f"a record of {files[index]}"] * len(blocks), kind)
         for field, file, texts in self._texts if tokenizer.vocab_size > vocab_size else ():
             for number, tokens in enumerate(tokenizer.encode(texts), 1):
                 with about(field):
                     _check_known(f"{file} document {number}", tokens, tokenizer, vocab_size)
         self._check_template_arguments(tokenizer)
+        if self._data.train_on != "all_turns" and self._is_whole and not self._chats:
+            raise InputError("data.train_on is set, but the data has no chats. Remove it.")
         if self._chats or self._data.chat_template:
             self._check_chats(tokenizer, vocab_size)
 
@@ -111,43 +120,47 @@ class Sample:
                 )
 
     def _check_chats(self, tokenizer: Tokenizer, vocab_size: int) -> None:
-        encoder = ChatEncoder(tokenizer, json.dumps(self._data.chat_template_kwargs))
-        encoder.template_tokens()
-        for field, chats in self._chats:
+        reading = reading_of(self._data)
+        ChatEncoder(tokenizer, reading).template_tokens()
+        for entry, kind, chats in self._chats:
             chats = chats[: max(1, _DOCUMENTS // len(self._chats))]
-            with about(field):
-                encoded = encoder.encode(chats)
+            with about(entry.field):
+                encoded = chat_encoder(kind, tokenizer, reading, entry.options).encode(chats)
                 for chat, tokens in zip(chats, np.split(encoded.tokens, encoded.ends), strict=False):
                     _check_known(chat.where, tokens, tokenizer, vocab_size)
-                self._check_lengths(encoded, [chat.where for chat in chats])
+                self._check_lengths(encoded, [chat.where for chat in chats], kind)
 
-    def _check_lengths(self, encoded: Encoded, paths: Sequence[str]) -> None:
+    def _check_lengths(self, encoded: Encoded, paths: Sequence[str], kind: DataKind) -> None:
         assert encoded.trained is not None
         seq_len, drops = self._data.seq_len, self._data.too_long == "drop"
         for start, stop in itertools.pairwise(np.union1d([0, *encoded.ends], encoded.splits).tolist()):
             self._answer_tokens += int(encoded.trained[start:stop].sum())
             if stop - start <= seq_len:
                 continue
-            if self._data.too_long == "fail":
-                raise too_long(paths[encoded.ends.searchsorted(start, "right")], stop - start, seq_len)
+            if refuses_too_long(self._data.too_long, kind):
+                raise too_long(paths[encoded.ends.searchsorted(start, "right")], stop - start, seq_len, kind)
             self._lost_answer_tokens += int(encoded.trained[start + seq_len * (not drops) : stop].sum())
 
-    def _look_at(self, entry: Entry, output: Output, most_files: int) -> None:
-        sizes, left_out = entry.listing(output)
-        self._locations_of[entry] = locations = list(sizes)
-        self._left_out += left_out
-        check_options(locations, entry.options)
-        if entry.is_on_hub:
-            locations = [first for first in locations[:1] if sizes[first] <= LARGEST_DOWNLOAD_BYTES]
-        files = list(map(open_location, locations))
-        first_files, is_all = files[:most_files], len(files) <= most_files and not entry.is_on_hub
-        if not files or (kind := detect_kind(first_files, _BYTES, self._data.format, entry.options)) is None:
-            self._is_whole = False
-            return
-        if kind is DataKind.CHAT:
-            count = max(1, _DOCUMENTS // len(first_files))
-            chats = files[0].map(lambda file: first_of(read_chats(file, _BYTES), count), first_files)
-            self._chats.append((entry.field, list(itertools.chain(*chats))))
+    def _detect(self, entry: Entry, output: Output) -> tuple[DataKind, list[StoragePath]] | None:
+        with about(entry.field):
+            sizes, left_out = entry.listing(output)
+            self._locations_of[entry] = locations = list(sizes)
+            self._left_out += left_out
+            check_options(locations, entry.options)
+            if entry.is_on_hub:
+                locations = [first for first in locations[:1] if sizes[first] <= LARGEST_DOWNLOAD_BYTES]
+            files = list(map(open_location, locations))
+            if files and (kind := detect_kind(files[: self._most_files], _BYTES, self._data.format, entry.options)):
+                return kind, files
+        self._is_whole = False
+        return None
+
+    def _look_at(self, entry: Entry, kind: DataKind, files: list[StoragePath]) -> None:
+        first_files, is_all = files[: self._most_files], len(files) <= self._most_files and not entry.is_on_hub
+        if kind.has_chats:
+            count, how = max(1, _DOCUMENTS // len(first_files)), (_BYTES, reading_of(self._data), entry.options)
+            chats = files[0].map(lambda file: first_of(read_examples(kind, file, *how), count), first_files)
+            self._chats.append((entry, kind, list(itertools.chain(*chats))))
         elif kind is DataKind.TEXT:
             column = sole_column(reading_of(self._data), entry.options)
             texts = files[0].map(functools.partial(_first_documents, column), first_files)
@@ -156,7 +169,7 @@ class Sample:
             self._texts.append((entry.field, files[0], list(filter(None, texts[0]))))
         else:
             self._token_files.append((entry, kind, files))
-        self._unused_columns += find_unused_columns(first_files, kind, entry.source.text_column)
+        self._unused_columns += find_unused_columns(first_files, kind, entry.options)
 
 
 def _check_known(where: str, tokens: np.ndarray, tokenizer: Tokenizer, vocab_size: int) -> None:

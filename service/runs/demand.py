@@ -11,6 +11,8 @@ from everstep.service.planner.hardware import Node
 from everstep.service.planner.labels import labels_of
 from everstep.service.planner.pins import check_pins, refused_setting
 from everstep.service.recovery.policy import at_kept_size
+from everstep.service.runs.objectives import choose_objective
+from everstep.service.runs.teachers import within_teacher
 from everstep.service.spec.fields import Auto
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.workers.contract.architecture import Architecture
@@ -56,12 +58,17 @@ def own_code_demand(spec: JobSpec, history: ScriptHistory) -> Demand:
     return at_kept_size(dataclasses.replace(code_demand(spec), keeps_size=keeps_size), history)
 
 
-def demand_of(spec: JobSpec, architecture: Architecture, precision: Precision) -> Demand:
-    parallel = spec.parallel
+def demand_of(
+    spec: JobSpec, architecture: Architecture, precision: Precision, teacher: Architecture | None = None
+) -> Demand:
+    """An objective that is still `auto` counts as next_token, or as distill with a teacher."""
+    parallel, objective = spec.parallel, choose_objective(spec)
     return dataclasses.replace(
         code_demand(spec),
-        architecture=architecture,
-        seq_len=spec.data.seq_len,
+        architecture=within_teacher(architecture, teacher) if teacher else architecture,
+        teacher=teacher,
+        objective=objective,
+        seq_len=spec.data.seq_len * objective.sides,
         global_batch_size=spec.largest_batch_size,
         precision=precision,
         micro_batch_size=pinned(spec.train.micro_batch_size),

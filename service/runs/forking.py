@@ -1,6 +1,7 @@
 """What a fork may differ in, and what it takes from its parent."""
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ from everstep.service.runs.course import auto_lr, check_outlasts_parent, expecte
 from everstep.service.runs.dcp import dcp_folders
 from everstep.service.runs.inputs import Inputs
 from everstep.service.runs.model_inputs import open_tokenizer, open_trained_model, tokenizer_source
+from everstep.service.runs.objectives import with_objective
 from everstep.service.runs.pinning import at_commits, pinned_record
 from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, with_skips
 from everstep.service.spec.data_sources import TRAIN, entries
@@ -18,6 +20,7 @@ from everstep.workers.contract.config import (
     CoolDown,
     Fork,
     ModelConfig,
+    Objective,
     RunConfig,
     Schedule,
     SourcePlace,
@@ -95,14 +98,26 @@ class Parent:
     checkpoint: CheckpointId
 
     def inherited_by(self, spec: JobSpec) -> JobSpec:
-        """Returns the fork's spec with the parent's commits, and the skips that the parent has passed."""
+        """Returns the fork's spec with the parent's commits, its passed skips, and any preference objective."""
         skips = skips_after(spec.data.skip, self.config, self.checkpoint.step)
-        return with_skips(at_commits(spec, self.config.revisions), skips)
+        spec = with_skips(at_commits(spec, self.config.revisions), skips)
+        objective = self.config.train.objective
+        return with_objective(spec, objective) if objective.is_preference and spec.train.objective == "auto" else spec
 
     def check_fits(self, spec: JobSpec, inputs: Inputs) -> None:
         origin = Origin(self.spec, self.config.model, Tokenizer.of_run(self.config), self.config.output)
         origin.check_fits(spec, inputs, self.checkpoint.step, is_format_3=self.config.transformers_version == "")
         self._check_base(spec, inputs.model)
+        self.check_objective(inputs.sample.objective)
+
+    def check_objective(self, objective: Objective) -> None:
+        theirs = self.config.train.objective
+        if objective is not theirs and (objective.is_preference or theirs.is_preference):
+            raise InputError(
+                f"The objective is {objective}, and that of the run in {self.config.output} is {theirs}. A fork keeps "
+                "the reference and the optimizer's state of its parent. Remove fork_from, and name that run's model "
+                "in model.from."
+            )
 
     def check_checkpoint(self) -> None:
         with self._reading_checkpoint() as files:
@@ -154,7 +169,13 @@ class Parent:
     def _check_base(self, spec: JobSpec, model: ModelConfig) -> None:
         old, run = self.config.model, f"the run in {self.config.output}"
         known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
-        if old.architecture.lora and _base(fingerprinted(known), spec) != _base(old, self.spec):
+        is_same = functools.cache(lambda: _base(fingerprinted(known), spec) == _base(old, self.spec))
+        if self.config.train.objective.is_preference and not (is_same() and model.settings == old.settings):
+            raise InputError(
+                f"model.from does not give the reference of {run}, which a fork inherits. Use the same model.from, "
+                "model.revision, model.init and model.overrides."
+            )
+        if old.architecture.lora and not is_same():
             raise InputError(
                 f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what LoRA trains. "
                 "Use the same model.from, model.revision, model.init and, with random weights, train.seed and "
@@ -183,8 +204,7 @@ class Parent:
             return self.config.fork.cool_down if self.config.fork else None
         if new.schedule not in (Schedule.WSD, Schedule.LINEAR):
             return None
-        model = self.config.model
-        lr = auto_lr(model.pretrained, model.architecture.lora is not None) if old.lr == "auto" else old.lr
+        lr = auto_lr(self.spec) if old.lr == "auto" else old.lr
         return CoolDown(step, lr, learning_rate(self.config.train, max(1, step)))
 
 

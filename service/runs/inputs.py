@@ -13,10 +13,11 @@ from everstep.service.runs.model_inputs import (
     tokenizer_files,
     tokenizer_source,
 )
+from everstep.service.runs.teachers import TEACHER, open_teacher, teacher_spec
 from everstep.service.spec.changes import all_entries
 from everstep.service.spec.data_sources import distinct, read_template, template_file
 from everstep.service.spec.schema import JobSpec
-from everstep.workers.contract.config import ModelConfig, ModelSource
+from everstep.workers.contract.config import ModelConfig, ModelSource, Objective
 from everstep.workers.data.sources import list_files
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.hub import is_folder
@@ -30,6 +31,7 @@ class Inputs:
     tokenizer: Tokenizer
     tokenizer_source: ModelSource | None
     notices: list[str]
+    teacher: ModelConfig | None = None
 
 
 def open_inputs(spec: JobSpec) -> Inputs:
@@ -44,7 +46,8 @@ def open_inputs(spec: JobSpec) -> Inputs:
     if template is not None:
         tokenizer = tokenizer.with_chat_template(template)
     sample.check_with(tokenizer, model.architecture.vocab_size)
-    return Inputs(sample, model, tokenizer, source, model_notices(model, spec.data.seq_len))
+    teacher = open_teacher(spec, model.architecture, tokenizer) if sample.objective is Objective.DISTILL else None
+    return Inputs(sample, model, tokenizer, source, model_notices(model, spec.data.seq_len), teacher)
 
 
 def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
@@ -54,10 +57,18 @@ def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
     return [(field, location) for field, location in named if is_folder(location)]
 
 
+def model_locations(spec: JobSpec) -> list[tuple[str, str]]:
+    """The same for its model, its tokenizer and its teacher."""
+    named = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer, TEACHER: spec.train.teacher}
+    return [(field, location) for field, location in named.items() if location and is_folder(location)]
+
+
 def read_locations(spec: JobSpec) -> list[str]:
     """Every local file and URL that the job would read. It lists folders, and reads only a model's index."""
     output = Output(str(spec.output))
     local = (entry for entry in distinct(all_entries(spec)) if is_folder(entry.source.path))
     files = [file for entry in local for file in list_files(entry.source.path, output, entry.field)]
     template = filter(None, [template_file(spec.data)])
-    return list(map(str, [*files, *template, *model_files(spec.model), *tokenizer_files(spec.model)]))
+    models = filter(None, [spec.model, teacher_spec(spec)])
+    of_models = [file for model in models for file in (*model_files(model), *tokenizer_files(model))]
+    return list(map(str, [*files, *template, *of_models]))

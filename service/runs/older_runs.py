@@ -115,7 +115,7 @@ def _read_as_written(
     files: Sequence[DataFile], kind: DataKind, reading: Reading, tokens: RunTokens
 ) -> SourceTokens | None:
     """Stands in for the old tokens: all the files that the run had, as the kind that it took them for."""
-    reading = replace(reading, only_text=True)
+    reading = replace(reading, only_text=kind is DataKind.TEXT)
     try:
         return tokenise(files, encoder_for(kind, tokens.tokenizer(), tokens.vocab_size, reading), tokens.how)
     except InputError:  # this release refuses a file that it leaves out anyway

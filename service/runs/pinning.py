@@ -1,4 +1,4 @@
-"""Writes into a spec what its run resolved by looking around: commits on the hub, the precision, a fork's step."""
+"""Writes into a spec what its run resolved by looking around: commits on the hub, precision, objective, fork step."""
 
 import dataclasses
 import functools
@@ -40,6 +40,8 @@ def pinned(spec: JobSpec, config: RunConfig) -> JobSpec:
     plain = at_commits(spec, config.revisions).plain()
     if spec.train.precision == "auto":
         plain["train"]["precision"] = config.train.precision.value
+    if spec.train.objective == "auto":
+        plain["train"]["objective"] = config.train.objective.value
     if spec.fork_from and spec.fork_from.step is None and config.fork:
         plain["fork_from"]["step"] = config.fork.step
     return JobSpec.model_validate(plain)

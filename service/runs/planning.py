@@ -12,6 +12,7 @@ from everstep.service.planner.report import Report, report_on
 from everstep.service.runs.course import expected_steps, outline_of
 from everstep.service.runs.demand import code_demand, demand_of
 from everstep.service.runs.model_inputs import shape_of
+from everstep.service.runs.teachers import teacher_shape
 from everstep.service.spec.changes import without_mixtures
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import Precision
@@ -74,7 +75,7 @@ def plan_report(spec: JobSpec, options: PlanOptions, nodes: Sequence[Node] = ())
         raise InputError(f"{problem}\nName a cluster to plan for, such as 16x8:h100-80gb.")
     auto = Precision.BF16 if cluster.has_bf16 else Precision.FP32
     precision = auto if spec.train.precision == "auto" else Precision(spec.train.precision)
-    demand = demand_of(spec, shape_of(spec), precision)
+    demand = demand_of(spec, shape_of(spec), precision, teacher_shape(spec))
     check_pins(demand, Path(spec.model.source).name, None)
     return report_on(demand, cluster, options, options.tokens or _own_tokens(spec), spec.health.verify_every_steps != 0)
 

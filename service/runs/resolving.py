@@ -25,12 +25,14 @@ from everstep.service.runs.fork_data import ParentData
 from everstep.service.runs.forking import Parent, clear_for_fork, open_parent
 from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.model_inputs import check_model_can_learn, generation_settings
+from everstep.service.runs.objectives import check_objective, choose_objective, with_objective
 from everstep.service.runs.older_runs import upgraded
 from everstep.service.runs.pinning import pinned, with_revisions
 from everstep.service.runs.recipe import check_recipe, notices_on_new_warmups, notices_on_warmup
 from everstep.service.runs.records import pin_earlier_milestones, write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
+from everstep.service.runs.teachers import lasting_teacher
 from everstep.service.spec.changes import all_entries, merged, skips_after, stages, with_skips
 from everstep.service.spec.data_sources import Entry, entries
 from everstep.service.spec.schema import JobSpec, TrainSpec
@@ -47,6 +49,7 @@ from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.weight_files import fingerprinted
 from everstep.workers.records.run_record import LastOperation, RunRecord, require_record
 from everstep.workers.state.checkpoints import steps_made
+from everstep.workers.state.reference_table import inherit_reference
 from everstep.workers.storage.answers import version_of
 from everstep.workers.storage.output import Output
 
@@ -84,7 +87,11 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     run_id, version, model = uuid.uuid4().hex, version_of("transformers"), fingerprinted(inputs.model)
     of_run = run_id, str(spec.output), spec.train.seed, model.architecture.vocab_size, version
     tokens = RunTokens(*of_run, lambda: inputs.tokenizer, how, verifies=True)
-    data, fork, of_fork = _first_data(spec, parent, tokens)
+    reader = DataReader(spec, tokens, parent.config.data.files if parent else ())
+    check_objective(spec := with_objective(spec, reader.objective))
+    if parent:
+        parent.check_objective(reader.objective)
+    data, fork, of_fork = _first_data(spec, parent, reader, tokens)
     course = course_of(spec, data, fork, tokens)
     if dcp:
         check_outlasts_parent(course.rates[-1].steps, dcp.step)
@@ -94,6 +101,7 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     train = _train_config(spec, course, choose_precision(spec, nodes))
     revisions = parent.config.revisions if parent else ()
     config = RunConfig(run_id, str(spec.output), model, course.data, train, revisions, fork, version)
+    config = replace(config, teacher=lasting_teacher(inputs.teacher, parent.config.teacher if parent else None))
     config = with_revisions(config, spec, inputs.tokenizer_source)
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
     notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
@@ -101,8 +109,9 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent or dcp, settings, notices)
 
 
-def _first_data(spec: JobSpec, parent: Parent | None, tokens: RunTokens) -> tuple[DataConfig, Fork | None, list[str]]:
-    reader = DataReader(spec, tokens, parent.config.data.files if parent else ())
+def _first_data(
+    spec: JobSpec, parent: Parent | None, reader: DataReader, tokens: RunTokens
+) -> tuple[DataConfig, Fork | None, list[str]]:
     listed = {entry: reader.listed(entry) for entry in all_entries(spec)}
     first = [listed[entry] for entry in entries(spec.data)]
     if parent is None:
@@ -143,6 +152,8 @@ def record_run(spec: JobSpec, resolved: Resolved, operation: LastOperation | Non
     for name in _span_files(resolved.config):
         copy_to_output(name, output)
     write_run(output, RunRecord(resolved.spec.plain(), resolved.config, operation))
+    if isinstance(resolved.parent, Parent):
+        inherit_reference(resolved.parent.config, resolved.config)
     if resolved.parent:
         resolved.parent.copy_checkpoint(output)
 
@@ -177,6 +188,8 @@ def _train_config(spec: JobSpec, course: Course, precision: Precision) -> TrainC
         router_z_loss=train.router_z_loss,
         no_weight_decay=tuple(train.no_weight_decay),
         optimizer_phases=optimizer_phases(spec),
+        objective=choose_objective(spec),
+        beta=train.beta,
     )
 
 
@@ -203,6 +216,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
     same = same_inputs(spec, record.config, made)
     config, notices = same.config, same.notices
     check_recipe(spec, config.model.architecture)
+    check_objective(spec)
     if not config.transformers_version:
         older = upgraded(spec, config, made, how)
         config, notices = older.config, notices + older.notices

@@ -139,7 +139,11 @@ def _has_only_moved(field: str, before: Any, spec: JobSpec, record: RunRecord) -
         except ChangedError:
             return False
     # The run has its own copy of what it takes from these folders, so they may move with the project.
-    paths = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer}
+    paths = {
+        "model.from": spec.model.source,
+        "model.tokenizer": spec.model.tokenizer,
+        "train.teacher": spec.train.teacher,
+    }
     now_path = spec.fork_from.output if spec.fork_from and field == "fork_from.output" else paths.get(field)
     if not (now_path and isinstance(before, str) and is_folder(before) and is_folder(now_path)):
         return False

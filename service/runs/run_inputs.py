@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from everstep.service.runs.data_resolving import distinct_sources_of
+from everstep.service.runs.teachers import same_teacher
 from everstep.service.spec.changes import until
 from everstep.service.spec.data_sources import TEMPLATE, Entry, read_template
 from everstep.service.spec.schema import JobSpec
@@ -68,6 +69,7 @@ def same_inputs(spec: JobSpec, config: RunConfig, made: int) -> SameInputs:
         added += more
     own = {file.path for file in (*files, *data.files)}
     config = replace(config, model=_same_model(spec, config, made), data=replace(config.data, files=tuple(files)))
+    config = replace(config, teacher=same_teacher(spec, config.teacher))
     pairs = zip(data.files, files, strict=True)
     moved = tuple(new.path for old, new in pairs if is_sampled(old) and not is_as_written(old, new.version))
     return SameInputs(config, tuple(path for path in added if path not in own), moved)
@@ -75,7 +77,7 @@ def same_inputs(spec: JobSpec, config: RunConfig, made: int) -> SameInputs:
 
 def have_changed(spec: JobSpec, config: RunConfig) -> bool:
     """Whether a job that has waited should read its inputs again. It compares only names, sizes and times."""
-    output, data, model = Output(config.output), completed(config), config.model
+    output, data = Output(config.output), completed(config)
     try:
         is_new = not steps_made(output)
         for entry, source in (
@@ -86,7 +88,8 @@ def have_changed(spec: JobSpec, config: RunConfig) -> bool:
                 return True
             if is_new and list(entry.listing(output)[0]) != [file.path for file in files]:
                 return True
-        return bool(model.base_versions) and current_versions(model) not in (None, model.base_versions)
+        models = [one for one in (config.model, config.teacher) if one and one.base_versions]
+        return any(current_versions(model) not in (None, model.base_versions) for model in models)
     except (EverstepError, OSError):
         return True  # reading them again gives the reason
 
@@ -133,4 +136,5 @@ def _moved(file: DataFile, others: list[str]) -> DataFile:
 def _same_model(spec: JobSpec, config: RunConfig, made: int) -> ModelConfig:
     model = replace(config.model, source=replace(config.model.source, location=spec.model.source))
     is_needed = needs_base_weights(model) or model.unused_tensors or not (made or config.fork)
+    is_needed = is_needed or config.train.objective.is_preference  # it is the reference of any new answer
     return same_base(model) if is_needed or current_versions(model) else model

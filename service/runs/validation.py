@@ -15,6 +15,7 @@ from everstep.service.runs.dcp import open_dcp_parent
 from everstep.service.runs.demand import check_demand, code_demand, demand_of, own_code_demand
 from everstep.service.runs.forking import check_fits_coming_parent, open_parent
 from everstep.service.runs.inputs import open_inputs
+from everstep.service.runs.objectives import check_objective, with_objective
 from everstep.service.runs.pinning import pinned
 from everstep.service.runs.recipe import check_recipe, notices_on_warmup
 from everstep.service.runs.records import check_code, find_evaluated, history_of
@@ -80,6 +81,7 @@ def validate(
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
         fork, tokenizer = record.config.parent_course, lambda: Tokenizer.of_run(record.config)
+        spec, teacher = pinned(spec, record.config), record.config.teacher
     else:
         coming = spec.fork_from.output if spec.fork_from and spec.fork_from.output in awaited else None
         parent = None if coming else open_parent(spec)
@@ -89,6 +91,7 @@ def validate(
             parent.check_checkpoint()
         if coming and (parent_spec := awaited[coming]):
             check_fits_coming_parent(spec, inputs, parent_spec)
+        spec, teacher = with_objective(spec, inputs.sample.objective), inputs.teacher
         architecture, files = inputs.model.architecture, len(inputs.sample.locations)
         notes = inputs.sample.notes + inputs.notices
         fork, tokenizer = parent.outline(spec) if parent else None, lambda: inputs.tokenizer
@@ -98,9 +101,11 @@ def validate(
     precision = record.config.train.precision if record else choose_precision(spec, nodes)
     check_train(spec)
     check_recipe(spec, architecture)
+    if record or inputs.sample.knows_objective:
+        check_objective(spec)
     notes += _notes_on_warmup(spec, fork, tokenizer, architecture.vocab_size)
     notes += [NOT_FOR_VLLM] if spec.model.lora and spec.model.lora.train_modules else []
-    demand = demand_of(spec, architecture, precision)
+    demand = demand_of(spec, architecture, precision, teacher.architecture if teacher else None)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, files, record is not None, tuple(notes))
 

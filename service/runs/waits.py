@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from everstep.service.runs.inputs import data_locations
+from everstep.service.runs.inputs import data_locations, model_locations
 from everstep.service.spec.schema import JobSpec, Wait
 from everstep.workers.contract.errors import InputError
 from everstep.workers.records.run_record import RunRecord, read_any_record
@@ -39,7 +39,7 @@ def input_within(spec: JobSpec, outputs: Collection[str]) -> str | None:
     if spec.brings_code:
         named = [("workdir", spec.workdir)]
     else:
-        named = [*data_locations(spec), ("model.from", spec.model.source), ("model.tokenizer", spec.model.tokenizer)]
+        named = [*data_locations(spec), *model_locations(spec)]
         named += [("fork_from.output", spec.fork_from.output)] if spec.fork_from and spec.fork_from.is_dcp else []
     places = ((field, place) for field, place in named if place and is_folder(place))
     return next((field for field, place in places if any(is_within(place, output) for output in outputs)), None)

@@ -39,13 +39,14 @@ class Entry:
 
     @property
     def options(self) -> FileOptions:
-        return FileOptions(self.source.text_column, self.source.dtype)
+        columns = self.source.columns.model_dump(exclude_none=True) if self.source.columns else {}
+        return FileOptions(self.source.text_column, self.source.dtype, tuple(columns.items()))
 
     @property
     def reading_key(self) -> tuple[object, ...]:
         """Equal for entries that read the same files in the same way. One of weight 0 may be held out too."""
         source = self.source
-        how = source.text_column, source.dtype, source.config, source.split, source.revision
+        how = self.options, source.config, source.split, source.revision
         return self.field, source.path, source.weight == 0, *how
 
     def listing(self, output: Output) -> tuple[dict[str, int], list[str]]:
@@ -58,7 +59,7 @@ class Entry:
 
 
 def reading_of(data: DataSpec) -> Reading:
-    return Reading(data.format == "text", dict(data.chat_template_kwargs))
+    return Reading(data.format == "text", dict(data.chat_template_kwargs), data.train_on == "last_turn")
 
 
 def entries(data: DataSpec, *fields: str) -> list[Entry]:
@@ -149,9 +150,23 @@ def _check_across_fields(data: DataSpec) -> None:
         if entry.source.text_column and (entry.source.dtype or data.format in ("chat", "tokens")):
             other = "a dtype" if entry.source.dtype else f"data.format: {data.format}"
             raise InputError(f"{entry.field} gives a text_column, which does not go with {other}. Remove one.")
+        _check_columns(entry, data)
     if data.eval_tokens != "auto" and data.eval is None:
         raise InputError(f"{EVAL_TOKENS} is set, but there is no {EVAL} to evaluate. Add it, or remove this.")
     check_skips(data)
+
+
+def _check_columns(entry: Entry, data: DataSpec) -> None:
+    parts, source = dict(entry.options.columns), entry.source
+    if parts and (source.text_column or source.dtype or data.format == "tokens"):
+        other = "a text_column" if source.text_column else "a dtype" if source.dtype else "data.format: tokens"
+        raise InputError(f"{entry.field} gives columns, which do not go with {other}. Remove one.")
+    for one, other in (("messages", "prompt"), ("messages", "input"), ("completion", "chosen"), ("label", "chosen")):
+        if one in parts and other in parts:
+            raise InputError(f"{entry.field} gives columns.{one}, which does not go with columns.{other}. Remove one.")
+    for column, count in collections.Counter(parts.values()).items():
+        if count > 1:
+            raise InputError(f"{entry.field} gives the column {column} to {count} parts of a chat. Give each its own.")
 
 
 def _check_names(field: str, names: list[str]) -> None:

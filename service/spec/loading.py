@@ -143,6 +143,8 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
     model["from"] = folder_or_hub_id("model.from", model["from"])
     if model["tokenizer"] not in (None, "bytes"):
         model["tokenizer"] = folder_or_hub_id("model.tokenizer", model["tokenizer"])
+    if teacher := spec.train.teacher:
+        plain["train"]["teacher"] = folder_or_hub_id("train.teacher", teacher)
     plain["data"] = absolute_data(spec.data, folder)
     return validated(plain)
 

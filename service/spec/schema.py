@@ -72,6 +72,13 @@ class TrainSpec(Section):
     """The length of the run in passes over the training data. It may be fractional."""
     tokens: TokenCount | None = None
     """The length of the run in tokens, such as 300B. Each row counts as data.seq_len, and the last batch is whole."""
+    objective: Literal["auto", "next_token", "dpo", "kto", "distill"] = "auto"
+    """What the run minimises. auto is distill with a teacher, dpo for pairs, kto for labelled answers, and otherwise
+    next_token."""
+    beta: Positive = 0.1
+    """The beta of DPO and KTO. A higher one keeps the model nearer to its reference."""
+    teacher: Text | None = None
+    """The model to distill from: a hub id, or a folder. It needs the trained model's vocabulary."""
     global_batch_size: Count = 32
     """The number of rows (sequences) in each optimizer step, over all devices. It never depends on the layout."""
     batch_ramp: BatchRamp | None = None
@@ -84,7 +91,8 @@ class TrainSpec(Section):
     seed: CountOrZero = 0
     """The random seed for the initial weights and the order of rows."""
     lr: PositiveOrZero | Auto = "auto"
-    """The peak learning rate. auto is 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA."""
+    """The peak learning rate. auto is 6e-4 from random weights, 2e-5 from pretrained ones, and 2e-4 with LoRA.
+    For DPO and KTO it is 1e-6, and 1e-5 with LoRA."""
     schedule: Schedule = Schedule.COSINE
     """The learning rate schedule; wsd is warmup-stable-decay. Every schedule begins with a linear warm-up."""
     warmup_steps: CountOrZero | Auto = "auto"

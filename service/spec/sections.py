@@ -10,6 +10,25 @@ from everstep.service.spec.fields import Auto, Count, CountOrZero, Number, Posit
 MAX_TEMPLATE_CHARACTERS = 1 << 18
 
 
+class ColumnsSpec(Section):
+    prompt: Text | None = None
+    """The column that holds the user's question."""
+    completion: Text | None = None
+    """The column that holds the assistant's answer."""
+    system: Text | None = None
+    """The column that holds the system message."""
+    input: Text | None = None
+    """The column whose text follows the question after an empty line, as Alpaca's input does."""
+    messages: Text | None = None
+    """The column that holds the list of messages."""
+    chosen: Text | None = None
+    """The column that holds a pair's chosen answer."""
+    rejected: Text | None = None
+    """The column that holds a pair's rejected answer."""
+    label: Text | None = None
+    """The column that says whether the answer is desirable, for KTO."""
+
+
 class SourceSpec(Section):
     path: Text
     """The source's location: a file, a folder or a glob, on a disk or in an object store; or a hub data set."""
@@ -21,6 +40,8 @@ class SourceSpec(Section):
     """The most passes over a training source. It then leaves the mixture, and the other sources take its share."""
     text_column: Text | None = None
     """The column or field that holds the source's text. All others are then ignored. Defaults to `text`."""
+    columns: ColumnsSpec | None = None
+    """The columns that hold the parts of a chat, such as {prompt: question, completion: answer}."""
     dtype: Literal["uint8", "uint16", "uint32", "uint64", "int32", "int64"] | None = None
     """The type of the token ids in files that have no header, such as OLMo's .npy."""
     config: Text | None = None
@@ -55,14 +76,17 @@ class DataSpec(Section):
     """The chat template, as Jinja text or the path of a file. Defaults to the tokenizer's own."""
     chat_template_kwargs: dict[str, JsonValue] = {}
     """Arguments for the chat template, such as enable_thinking. A record's own take precedence."""
+    train_on: Literal["all_turns", "last_turn"] = "all_turns"
+    """Which of the assistant's turns in a chat are trained."""
     seq_len: Count = 1024
-    """The sequence length: the number of tokens in each row of a batch."""
+    """The sequence length: the number of tokens in each row of a batch. Each side of a DPO pair may have that many."""
     pack: bool = True
     """Whether several documents or chats are packed into one row (sequence packing)."""
     separate_documents: bool = False
     """Whether packed text documents are masked from each other's attention. Packed chats always are."""
     too_long: Literal["cut", "drop", "fail"] = "cut"
-    """What happens to a chat that is longer than seq_len: it is truncated or dropped, or the job fails."""
+    """What happens to a chat that is longer than seq_len: it is truncated or dropped, or the job fails.
+    DPO and KTO never truncate, so `cut` refuses such an example."""
     skip: Annotated[list[tuple[Count, Count]], Field(max_length=10_000)] = []
     """The batch numbers to leave out of training, as inclusive ranges: [[first, last], ...]."""
 

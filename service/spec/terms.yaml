@@ -259,11 +259,15 @@
 - topic: DoRA, rsLoRA
   note: Everstep has plain LoRA only, on the named linear layers of every block.
   names: {TRL: [use_dora, use_rslora], Axolotl: [peft_use_dora, peft_use_rslora]}
-- topic: DPO, RL, label smoothing
-  note: Everstep trains on the cross-entropy of next tokens only.
-  names: {TRL: [loss_type, label_smoothing_factor], Axolotl: [rl, reward_model]}
+- topic: DPO, KTO
+  fields: [train.objective, train.beta]
+  note: DPO has the sigmoid loss alone. Other preference losses, online RL and label smoothing are not built.
+  names: {TRL: [loss_type, label_smoothing_factor], Axolotl: [rl, rl_beta, reward_model]}
+- topic: Distillation
+  fields: [train.teacher]
+  names: {TRL: [teacher_model_name_or_path]}
 - topic: Loss on prompts
-  note: A chat always trains only the assistant's turns. Tokenised records may bring their own labels.
+  note: A chat trains only the assistant's turns, or with data.train_on only the last. Tokenised records may bring their own labels.
   names: {TRL: [assistant_only_loss, completion_only_loss], Axolotl: [train_on_inputs, roles_to_train]}
 - topic: NEFTune
   note: Everstep adds no noise to the model.

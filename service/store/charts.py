@@ -13,11 +13,11 @@ from typing_extensions import TypedDict
 from everstep.service.domain.events import SCORES
 from everstep.service.store.tables import StepRow, SummaryRow
 from everstep.workers.contract.layout import ceil_div
-from everstep.workers.contract.reports import NAMED_FIGURES
+from everstep.workers.contract.reports import NAMED_FIGURES, REWARD_FIGURES
 
 CURVES = (
     *("loss", "grad_norm", "lr", "tokens_per_second", "mfu", "peak_memory_bytes", "eval_loss", "expert_load"),
-    *("tokens_trained", "z_loss", "router_z_loss", "balance_loss", "max_logit", "noise_scale"),
+    *("tokens_trained", "z_loss", "router_z_loss", "balance_loss", "max_logit", "noise_scale", *REWARD_FIGURES),
 )
 
 

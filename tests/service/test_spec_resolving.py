@@ -7,7 +7,7 @@ import shutil
 import pytest
 
 from everstep.service.planner.hardware import cpu_node
-from everstep.service.runs.course import auto_lr, rate_phase
+from everstep.service.runs.course import rate_phase
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
@@ -88,6 +88,7 @@ def test_no_accepted_field_is_left_unchecked():
     checked_below |= {"data.eval_tokens"}  # in test_mixtures.py
     checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
     checked_below |= {"model.scaled_init", "train.wsd_decay", "train.router_z_loss"}  # in test_recipe.py
+    checked_below |= {"train.objective", "train.beta", "train.teacher", "data.train_on"}  # with the objectives
     assert fields - {field for field, *_ in ARRIVALS} == checked_below
 
 
@@ -135,7 +136,7 @@ def test_length_is_one_epoch_unless_given(project, setting, steps, row_limit):
     ],
 )
 def test_auto_schedule_follows_the_length(given, steps, warmup, decay):
-    train = rate_phase(TrainSpec(**given), 1, steps, auto_lr(pretrained=False, has_lora=False))
+    train = rate_phase(TrainSpec(**given), 1, steps, 6e-4)
     assert (train.warmup_steps, train.decay_steps) == (warmup, decay)
     assert (train.lr, train.min_lr) == pytest.approx((6e-4, 6e-5))
 

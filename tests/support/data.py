@@ -11,6 +11,7 @@ from everstep.service.runs.resolving import resolve
 from everstep.workers.contract.data_config import DataConfig, DataKind, MixturePhase, Source, TokenCounts
 from everstep.workers.data.batches import UNTRAINED, Batches
 from everstep.workers.data.epochs import Epochs
+from everstep.workers.data.preference_records import read_examples
 from everstep.workers.data.row_tables import Cutting, rows_of
 from everstep.workers.data.timetable import rows_per_epoch
 from everstep.workers.data.token_cache import TokenCache
@@ -42,6 +43,10 @@ def write_lines(path, records):
     path.parent.mkdir(parents=True, exist_ok=True)
     path.write_text("".join(json.dumps(record) + "\n" for record in records))
     return str(path)
+
+
+def read_chats(path):
+    return read_examples(DataKind.CHAT, path)
 
 
 def chat(*texts):

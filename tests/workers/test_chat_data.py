@@ -14,11 +14,10 @@ from everstep.service.runs.validation import validate
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import UNTRAINED, Batches, data_facts, describe_data
-from everstep.workers.data.chat_records import read_chats
 from everstep.workers.data.row_tables import pack
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.paths import storage_path
-from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, trained_text, write_lines
+from tests.support.data import TEMPLATE, all_batches, chat, read_chats, resolved, sequences, trained_text, write_lines
 from tests.support.specs import SHARED, needs_shared, start_run, tiny_spec
 
 ASKED, ANSWER = 'Add, "please"\n\n1; 2', "Three é"

@@ -12,13 +12,12 @@ from transformers import AutoTokenizer
 
 from everstep.workers.contract.config import ModelSource
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.chat_records import read_chats
 from everstep.workers.data.chat_template import TemplateSettings
 from everstep.workers.data.encoders import ChatEncoder
 from everstep.workers.data.tokenizer import DEFINITION, Tokenizer
 from everstep.workers.processes.calls import call as call_in_subprocess
 from everstep.workers.storage.paths import storage_path
-from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, write_lines
+from tests.support.data import TEMPLATE, all_batches, chat, read_chats, resolved, sequences, write_lines
 from tests.support.specs import SHARED, needs_shared
 
 TEMPLATES = Path(importlib.util.find_spec("trl").origin).parent / "chat_templates"

@@ -7,9 +7,8 @@ import pytest
 
 from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
-from everstep.workers.data.chat_records import read_chats
 from everstep.workers.storage.paths import storage_path
-from tests.support.data import TEMPLATE, all_batches, chat, resolved, sequences, trained_text, write_lines
+from tests.support.data import TEMPLATE, all_batches, chat, read_chats, resolved, sequences, trained_text, write_lines
 from tests.support.specs import tiny_spec
 
 IDS = list(b"abcdef")
@@ -184,10 +183,7 @@ def test_record_with_a_chat_and_a_text_is_a_chat_unless_the_spec_asks_for_the_te
 @pytest.mark.parametrize(
     ("record", "words"),
     [
-        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "has `chosen`, so it is preference data"),
-        ({"prompt": "q", "completion": "a", "label": False}, "has `label`, so it is preference data"),
-        (chat("q", "a") | {"label": "Rejected"}, "has `label`, so it is preference data"),
-        (chat("q", "a") | {"label": -1}, "has `label`, so it is preference data"),
+        (chat("q", "a") | {"preferred_output": "b"}, "has `preferred_output`, so it is preference data"),
         (chat("q", "a") | {"labels": [False]}, "has `labels`, so it is preference data"),
         (chat("q", "a") | {"train": "no"}, 'has "no" as its `train`'),
         (flagged(use_for_training=False), "has false as a message's `use_for_training`"),

@@ -7,7 +7,6 @@ from transformers import AutoModelForCausalLM
 
 from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
-from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.records.run_record import require_record
@@ -101,9 +100,10 @@ def test_run_that_trained_on_a_test_split_goes_on_without_it_at_the_same_share_o
     assert column(train(resolved.config, warm_parent, Layout(), checkpoint), "step") == [4, 5, 6]
 
 
-def test_run_whose_data_is_now_refused_still_exports(runs, tmp_path):
+def test_run_on_labelled_answers_goes_on_with_the_desirable_ones(runs, tmp_path):
     spec, _ = runs["preferences"]
-    for action in (lambda: validate(spec, ()), lambda: recorded(spec)):
-        with pytest.raises(InputError, match=r"kto\.jsonl line 1 has `label`, so it is preference data"):
-            action()
     assert_exports(spec, tmp_path / "model")
+    resolved = recorded(spec)
+    assert resolved.config.train.objective == "next_token"
+    assert resolved.config.data.sources[0].tally.empty > 0
+    assert any("The run goes on with these from step 4" in notice for notice in resolved.notices)

@@ -33,3 +33,6 @@ def prepare_node(config: AnyConfig) -> None:
     if needs_base_weights(config.model) or (config.model.pretrained and not list_checkpoints(output)):
         Pretrained.open(config.model)
         check_same_base(config.model)
+    if config.teacher:
+        Pretrained.open(config.teacher)
+        check_same_base(config.teacher)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -16,6 +16,22 @@ class Precision(StrEnum):
     BF16 = "bf16"
     FP16 = "fp16"
     FP8 = "fp8"  # in the blocks' matmuls, and bf16 elsewhere
+
+
+class Objective(StrEnum):
+    NEXT_TOKEN = "next_token"
+    DPO = "dpo"
+    KTO = "kto"
+    DISTILL = "distill"
+
+    @property
+    def is_preference(self) -> bool:
+        return self in (Objective.DPO, Objective.KTO)
+
+    @property
+    def sides(self) -> int:
+        """The answers in each row."""
+        return 2 if self is Objective.DPO else 1
 
 
 class Names(StrEnum):
@@ -160,6 +176,8 @@ class TrainConfig:
     router_z_loss: float = 0
     no_weight_decay: tuple[str, ...] = ()  # ends of modules' paths
     optimizer_phases: tuple[OptimizerPhase, ...] = ()  # those that `changes` begin
+    objective: Objective = Objective.NEXT_TOKEN
+    beta: float = 0.1
 
     def rate_phase(self, step: int) -> RatePhase:
         begun = [phase for phase in self.rates if phase.first_step <= step] or self.rates[:1]
@@ -232,11 +250,19 @@ class RunConfig:
     revisions: tuple[Revision, ...] = ()
     fork: Fork | None = None
     transformers_version: str = ""  # that read its model and its data
+    teacher: ModelConfig | None = None  # all of whose weights are frozen
 
     @property
     def parent_course(self) -> Fork | None:
         """None for a run whose batches and rates follow from its own spec alone, as after a DCP checkpoint."""
         return None if self.fork and self.fork.is_from_dcp else self.fork
+
+    @property
+    def of_teacher(self) -> "RunConfig":
+        """The same run with the teacher as its model, which never computes in fp8."""
+        assert self.teacher
+        precision = Precision.BF16 if self.train.precision is Precision.FP8 else self.train.precision
+        return replace(self, model=self.teacher, teacher=None, train=replace(self.train, precision=precision))
 
     @property
     def longest_seq_len(self) -> int:

@@ -13,10 +13,25 @@ class DataKind(StrEnum):
     CHAT = "chat"
     TOKENS = "tokens"
     LABELLED = "labelled"  # tokens with labels or a mask
+    PAIRS = "pairs"  # a chosen and a rejected answer in each row
+    UNPAIRED = "unpaired"  # a desirable or an undesirable answer in each row
+
+    @property
+    def is_preference(self) -> bool:
+        return self in (DataKind.PAIRS, DataKind.UNPAIRED)
+
+    @property
+    def has_chats(self) -> bool:
+        return self is DataKind.CHAT or self.is_preference
 
     @property
     def has_labels(self) -> bool:
-        return self in (DataKind.CHAT, DataKind.LABELLED)
+        return self.has_chats or self is DataKind.LABELLED
+
+    @property
+    def sequences_in_a_row(self) -> int:
+        """How many times `seq_len` a row is long."""
+        return 2 if self is DataKind.PAIRS else 1
 
 
 class TooLong(StrEnum):
@@ -38,11 +53,12 @@ class FileOptions:
 
     text_column: str | None = None
     dtype: str | None = None
+    columns: tuple[tuple[str, str], ...] = ()  # each part of a chat that the spec maps, and the column that holds it
 
 
 def contents_key(files: Iterable[DataFile], options: FileOptions = FileOptions()) -> str:
     """What a source is known by, wherever its files lie. A file has only one dtype, but may have many columns."""
-    names = [*(file.sha256 for file in files), *filter(None, [options.text_column])]
+    names = [*(file.sha256 for file in files), *filter(None, [options.text_column]), *map(repr, options.columns)]
     return hashlib.sha256(" ".join(names).encode()).hexdigest()
 
 
@@ -73,6 +89,7 @@ class Reading:
 
     only_text: bool = False  # whatever else a record has
     chat_template_kwargs: dict[str, Any] = field(default_factory=dict)
+    only_last_turn: bool = False
 
 
 @dataclass(frozen=True)
@@ -176,6 +193,10 @@ class DataConfig:
     reading: Reading = Reading()
     separate_documents: bool = False  # packed texts do not attend to each other
     eval_tokens: int | None = None  # the most that an evaluation reads
+
+    @property
+    def row_len(self) -> int:
+        return self.seq_len * (self.sources[0].kind.sequences_in_a_row if self.sources else 1)
 
     def first_step_of(self, source: int) -> int:
         """That of the mixture which added it."""

@@ -53,7 +53,8 @@ class ErrorKind(StrEnum):
 
 
 # A StepRecord's figures that have a value for each of several names.
-NAMED_FIGURES = ("source_losses", "eval_losses", "weight_norms", "grad_norms")
+NAMED_FIGURES = ("source_losses", "eval_losses", "weight_norms", "grad_norms", "eval_rewards")
+REWARD_FIGURES = ("chosen_reward", "rejected_reward", "reward_margin", "reward_accuracy", "kl")
 
 
 @dataclass(frozen=True)
@@ -82,6 +83,12 @@ class StepRecord:
     eval_losses: dict[str, float] | None = None
     weight_norms: dict[str, float] | None = None  # by layer, before the update
     grad_norms: dict[str, float] | None = None
+    chosen_reward: float | None = None  # these six are of DPO and KTO
+    rejected_reward: float | None = None
+    reward_margin: float | None = None
+    reward_accuracy: float | None = None
+    kl: float | None = None
+    eval_rewards: dict[str, float] | None = None  # the same figures of the held-out data
     metrics: dict[str, float] | None = None  # the others that a job's own code reports
     # The controller adds these.
     mfu: float | None = None
@@ -97,6 +104,17 @@ class Evaluation:
     loss: float
     tokens: int
     sets: dict[str, float] | None = None  # the loss of each, if there are several
+    rewards: dict[str, float] | None = None
+
+
+@dataclass(frozen=True)
+class ReferenceProgress:
+    """Of the pass in which the initial weights score the answers of DPO or KTO."""
+
+    generation: int
+    step: int  # after which it runs
+    share: float
+    answers: int  # that this pass has scored
 
 
 @dataclass(frozen=True)
@@ -276,6 +294,7 @@ class CheckpointFailure:
 TrainerMessage = (
     StepRecord
     | Evaluation
+    | ReferenceProgress
     | Spike
     | Recomputed
     | StagedCopies

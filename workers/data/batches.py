@@ -9,9 +9,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.data_config import DataConfig, unique_names
+from everstep.workers.contract.data_config import DataConfig, DataKind, unique_names
 from everstep.workers.data.epochs import Epochs
-from everstep.workers.data.rows import UNTRAINED, JoinedRows, Rows
+from everstep.workers.data.rows import UNTRAINED, JoinedRows, PreferenceRows, Rows
 from everstep.workers.data.run_rows import RunRows, RunTokens
 from everstep.workers.data.summary import data_facts, describe_data
 from everstep.workers.data.timetable import Timetable, batch_of_step, completed
@@ -36,6 +36,7 @@ class Batch:
     input_ids: NDArray[np.int64]
     labels: NDArray[np.int64]
     position_ids: NDArray[np.int64]
+    is_desirable: NDArray[np.bool_] | None = None  # for each row of unpaired preferences
 
     @classmethod
     def blank(cls, rows: int, seq_len: int) -> "Batch":
@@ -45,8 +46,9 @@ class Batch:
     def __len__(self) -> int:
         return len(self.input_ids)
 
-    def __getitem__(self, rows: slice) -> "Batch":
-        return Batch(self.input_ids[rows], self.labels[rows], self.position_ids[rows])
+    def __getitem__(self, rows: slice | NDArray[np.bool_]) -> "Batch":
+        is_desirable = None if self.is_desirable is None else self.is_desirable[rows]
+        return Batch(self.input_ids[rows], self.labels[rows], self.position_ids[rows], is_desirable)
 
     @property
     def trained_tokens(self) -> int:
@@ -55,6 +57,17 @@ class Batch:
     @property
     def has_restarts(self) -> bool:
         return bool((self.position_ids[:, 1:] == 0).any())
+
+    @property
+    def is_real(self) -> NDArray[np.bool_]:
+        """What follows a row's last trained position is padding."""
+        return np.logical_or.accumulate(self.labels[:, ::-1] != UNTRAINED, axis=1)[:, ::-1]
+
+    def joined(self) -> "Batch":
+        """As one row, without padding."""
+        if not (is_real := self.is_real).any():
+            return Batch.blank(1, 1)
+        return Batch(self.input_ids[is_real][None], self.labels[is_real][None], self.position_ids[is_real][None])
 
     def padded(self, rows: int) -> "Batch":
         """With rows that train nothing added, up to `rows`."""
@@ -94,6 +107,9 @@ class Batches:
         """The global batch size in force. The batch that ends the last epoch may have fewer rows."""
         return self._timetable.size_of_step(step)
 
+    def rows_of_step(self, step: int) -> int:
+        return self._timetable.rows_of_step(step)
+
     def of_step(self, step: int, rows: range | None = None) -> Batch:
         """The global batch, or only those of `rows` that it has."""
         return self._filled([(its_rows, row) for _, its_rows, row in self._rows(step, rows)])
@@ -124,11 +140,14 @@ class Batches:
         return [(draw.source, *self._training[draw.source].row(draw.number)) for draw in draws]
 
     def _filled(self, chosen: Sequence[tuple[Rows, int]]) -> Batch:
-        batch = Batch.blank(len(chosen), self._data.seq_len)
+        batch = Batch.blank(len(chosen), self._data.row_len)
         for at, (rows, row) in enumerate(chosen):
             rows.fill(row, batch.input_ids[at], batch.labels[at], batch.position_ids[at])
             if self._data.separate_documents and isinstance(rows, JoinedRows):
                 rows.restart_at_documents(row, batch.position_ids[at])
+        if self._data.sources[0].kind is DataKind.UNPAIRED:
+            verdicts = [isinstance(rows, PreferenceRows) and rows.is_desirable(row) for rows, row in chosen]
+            return dataclasses.replace(batch, is_desirable=np.array(verdicts, bool))
         return batch
 
 

@@ -2,14 +2,13 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.data.chat_messages import SPOKEN, Message, is_wanted, link_results, message_of, text_of
 from everstep.workers.data.columns import (
-    CHAT_COLUMNS,
     LISTS,
     QUESTIONS,
     TEMPLATE_ARGUMENTS,
@@ -18,19 +17,13 @@ from everstep.workers.data.columns import (
     shape_of,
 )
 from everstep.workers.data.fields import as_flag, filled, first_with_text, is_empty, parsed, shown, value_of
-from everstep.workers.data.file_formats import FileFormat, Kind
-from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import (
     BadRecordError,
-    DataError,
-    Record,
-    parse_records,
     spellings,
     why_not_one,
     without_nulls,
 )
 from everstep.workers.data.spans import content_id
-from everstep.workers.storage.path import StoragePath
 
 _START_OF_MESSAGES = re.compile(r"""\[['"]?\{\s*\\?['"](role|content|from|value)\\?['"]""")
 
@@ -49,19 +42,10 @@ class Chat:
     characters: int
     arguments: dict[str, Any] = field(default_factory=dict)  # for the template
     content_id: int = 0
+    is_plain: bool = False  # its turns are joined as they stand, with no template
 
 
-def read_chats(path: StoragePath, sample_bytes: int | None = None) -> Iterator[Chat]:
-    if FileFormat.of(path.name).kind is Kind.TEXT:
-        raise DataError(
-            f"{path} is plain text by its name, so it holds no chats. "
-            "Name it .jsonl, .json, .csv or .parquet, or make it a source of its own with data.format at auto."
-        )
-    yield from parse_records(read_records(path, CHAT_COLUMNS, sample_bytes), _chat_of)
-
-
-def _chat_of(record: Record) -> Chat:
-    fields = record.fields
+def chat_of(fields: Mapping[str, object], where: str) -> Chat:
     if _is_padded_with_nulls(fields):
         fields = {name: without_nulls(value) for name, value in fields.items()}
     is_trained = check_record(fields, DataKind.CHAT)
@@ -74,7 +58,28 @@ def _chat_of(record: Record) -> Chat:
     arguments = _arguments(fields)
     tools = _tools(arguments.pop("tools", None) or value_of(fields, *filled(fields, "tools", "functions")))
     content = json.dumps([[turn.message for turn in turns], tools], ensure_ascii=False, default=str).encode()
-    return Chat(turns, tools, str(record.position), len(content), arguments, content_id(content))
+    return Chat(turns, tools, where, len(content), arguments, content_id(content))
+
+
+def trained_from(chat: Chat, first: int) -> Chat:
+    return replace(
+        chat, turns=[Turn(turn.message, turn.is_trained and at >= first) for at, turn in enumerate(chat.turns)]
+    )
+
+
+def last_turn_of(role: str, chat: Chat) -> int:
+    """-1 if there is none."""
+    return max((at for at, turn in enumerate(chat.turns) if turn.message["role"] == role), default=-1)
+
+
+def messages_in(value: object) -> list[Message] | None:
+    """None for text."""
+    turns = _side(value, "assistant")
+    return (
+        None
+        if isinstance(value, str) and turns == [_turn({"role": "assistant", "content": value})]
+        else [turn.message for turn in turns]
+    )
 
 
 def _is_padded_with_nulls(fields: Mapping[str, object]) -> bool:

@@ -55,6 +55,7 @@ class Passage:
 
     text: str
     trained: list[Span]
+    is_plain: bool = False  # so it still lacks a start and an end token
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import functools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from everstep.workers.contract.data_config import DataKind
 from everstep.workers.data.fields import as_flag, as_verdict, filled, first_with_text, parsed, shown, value_of
@@ -36,9 +36,11 @@ FLAGS = {
     **dict.fromkeys(["ignore", "ignored", "skip", "exclude", "excluded", "no_loss", "do_not_train"], False),
 }
 _LABELS = (LABELS, "label_ids", "label")
+CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
+VERDICTS = ("label", LABELS, "kto_tag", "is_chosen", "desirable", "is_desirable")
 _PREFERENCES = (
-    *("chosen", "rejected", "chosen_response", "rejected_response", "rejected_messages", "kto_tag"),
-    *("preferred_output", "non_preferred_output", "is_chosen", "is_rejected", "desirable", "is_desirable"),
+    *(*CHOSEN, *REJECTED, *VERDICTS[2:]),
+    *("rejected_messages", "preferred_output", "non_preferred_output", "is_rejected"),
 )
 _OF_CHATS = ("system", "tools", "functions", "chat_template_kwargs", *TEMPLATE_ARGUMENTS)
 _OF_TOKENS = (INPUT_IDS, *LOSS_MASKS, "attention_mask", *PACKING)
@@ -49,6 +51,13 @@ TEXT_COLUMNS = (TEXT, *LISTS, *QUESTIONS, *ANSWERS, *_CHECKED, *PACKING)
 CHAT_COLUMNS = (*LISTS, *QUESTIONS, *ANSWERS, "input", "context", "history", *_OF_CHATS, *_CHECKED)
 TOKEN_COLUMNS = (*_OF_TOKENS, *_CHECKED)
 NOT_MASKS = frozenset((TEXT, *_OF_TOKENS, *_LABELS, *_BESIDE_TOKENS))
+_RIVALS = {
+    **dict.fromkeys(["prompt", "messages"], (TEXT, *LISTS, *QUESTIONS)),
+    "completion": ANSWERS,
+    "chosen": CHOSEN,
+    "rejected": REJECTED,
+    "label": VERDICTS,
+}
 _NAME_OF_A_MASK = re.compile(r"mask|label|target|weight|loss")
 _OR_TEXT = " Or set data.format to text, to train on `text` alone."
 
@@ -58,12 +67,44 @@ def kind_of(fields: Mapping[str, object]) -> DataKind:
     has_ids = _has(fields, INPUT_IDS)
     if has_ids and has_labels(fields):
         return DataKind.LABELLED
+    if is_pair(fields):
+        return DataKind.PAIRS
     if _has(fields, *LISTS) or (_has(fields, *QUESTIONS) and any(spellings(key, fields) for key in ANSWERS)):
-        return DataKind.CHAT
+        return DataKind.UNPAIRED if verdict_column(fields) else DataKind.CHAT
     if has_ids and not spellings(TEXT, fields):
         return DataKind.LABELLED if _has(fields, *PACKING) else DataKind.TOKENS  # only those keep sequences apart
     is_broken_chat = any(spellings(key, fields) for key in (*LISTS, *QUESTIONS))  # whose reader says what it lacks
     return DataKind.CHAT if is_broken_chat and not spellings(TEXT, fields) else DataKind.TEXT
+
+
+def is_pair(fields: Mapping[str, object]) -> bool:
+    """A flag in `chosen` or `rejected` is no answer."""
+    keys = filled(fields, *_present(tuple(fields), (*CHOSEN, *REJECTED)))
+    return any(not isinstance(value_of(fields, key), bool) for key in keys)
+
+
+def verdict_column(fields: Mapping[str, object]) -> str | None:
+    """The one that calls a chat's answer desirable or not."""
+    return next(
+        (key for key in _present(tuple(fields), VERDICTS) if as_verdict(value_of(fields, key)) is not None), None
+    )
+
+
+def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> Mapping[str, object]:
+    """Under the names that a source's `columns` give. Those that would compete with them are left out."""
+    if not columns:
+        return fields
+    found, parts = {}, dict(columns)
+    for part, column in columns:
+        if len(names := spellings(column, fields)) == 1:
+            found["instruction" if part == "prompt" and "input" in parts else part] = fields[names[0]]
+        elif names or part not in ("system", "input"):
+            raise BadRecordError(
+                f"has {'several fields that may be' if names else 'no field'} `{column}`, which columns.{part} names. "
+                f"It has {', '.join(fields)[:200]}."
+            )
+    taken = {*map(key_of, parts.values()), *(name for part in parts for name in _RIVALS.get(part, (part,)))}
+    return {name: value for name, value in fields.items() if key_of(name) not in taken} | found
 
 
 def has_labels(fields: Mapping[str, object]) -> bool:
@@ -99,8 +140,8 @@ def check_record(fields: Mapping[str, object], kind: DataKind) -> bool:
         value = value_of(fields, key)
         if key in _PREFERENCES or (key in _LABELS and kind is DataKind.CHAT and _judges(value)):
             raise BadRecordError(
-                f"has `{key}`, so it is preference data, which is not supported yet. "
-                f"Keep only the good answers, and remove that field.{other_fix}"
+                f"has `{key}`, so it is preference data in a shape that is not read. Give a prompt with `chosen` and "
+                f"`rejected`, or a chat with one `label` of true or false, or remove that field.{other_fix}"
             )
         if key in MEDIA:
             raise BadRecordError(f"has `{key}`, but only text is trained. Remove such records.{other_fix}")
@@ -133,12 +174,13 @@ def check_text_record(fields: Mapping[str, object]) -> bool:
 
 def unused_columns(fields: Mapping[str, object], kind: DataKind) -> list[str]:
     used: list[str | None] = [TEXT] if kind is DataKind.TEXT else [*_OF_TOKENS, *label_columns(fields)]
-    if kind is DataKind.CHAT:
+    if kind.has_chats:
         shape = shape_of(fields)
         empty = [key for key in _present(tuple(fields), (*LISTS, *QUESTIONS, *ANSWERS)) if not _has(fields, key)]
         used = [shape, *empty, *_OF_CHATS, *(("input", "context", "history") if shape == "instruction" else ())]
         if not (shape in LISTS and _ends_with_an_answer(value_of(fields, shape))):
             used.append(answer_of(fields, shape))
+        used += [*CHOSEN, *REJECTED] if is_pair(fields) else [verdict_column(fields)]
     return [name for name in fields if name.strip() and key_of(name) not in (*used, *FLAGS)]
 
 

@@ -1,11 +1,11 @@
-"""Tells text, chats and tokens apart, for `data.format: auto`, and finds the columns that are not used."""
+"""Tells text, chats, preferences and tokens apart, for `data.format: auto`, and finds the columns that are not used."""
 
 import contextlib
 import itertools
 from collections.abc import Iterable, Sequence
 
 from everstep.workers.contract.data_config import DataKind, FileOptions
-from everstep.workers.data.columns import TEXT_COLUMNS, kind_of, unused_columns
+from everstep.workers.data.columns import TEXT, TEXT_COLUMNS, kind_of, mapped, unused_columns
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import DataError, Position, Record, parse_records, spellings
@@ -22,6 +22,8 @@ def check_options(files: Sequence[str], options: FileOptions) -> None:
     formats = [FileFormat.of(file) for file in files]
     if options.text_column and not any(one.has_records for one in formats):
         raise DataError(f"{files[0]} has no columns, but its source gives a text_column. Remove that.")
+    if options.columns and not any(one.has_records for one in formats):
+        raise DataError(f"{files[0]} has no columns, but its source gives `columns`. Remove that.")
     if options.dtype and formats[0].kind is not Kind.TOKENS:
         raise DataError(f"{files[0]} is no .npy, .bin or .ds file, but its source gives a dtype. Remove that.")
 
@@ -36,38 +38,54 @@ def detect_kind(
     if options.text_column:
         return DataKind.TEXT
     if wanted in (DataKind.TEXT, DataKind.CHAT):
+        with contextlib.suppress(DataError):  # which the reader of that format explains
+            found = _first_kind(files, sample_bytes, options, prefers_text=wanted == DataKind.TEXT)
+            if found and found.is_preference:
+                return found
         return DataKind(wanted)
-    found = _first_kind(files, sample_bytes)
+    found = _first_kind(files, sample_bytes, options)
+    if options.columns and found and not found.has_chats:
+        return DataKind.CHAT
     return DataKind.TOKENS if wanted == DataKind.TOKENS and found is not DataKind.LABELLED else found
 
 
-def find_unused_columns(files: Iterable[StoragePath], kind: DataKind, column: str | None = None) -> tuple[str, ...]:
-    """Among the first records of the first files. `column` is the source's `text_column`."""
+def find_unused_columns(files: Iterable[StoragePath], kind: DataKind, options: FileOptions) -> tuple[str, ...]:
+    """Among the first records of the first files."""
+    column = options.text_column
 
     def unused(record: Record) -> list[str]:
         if column is None:
-            return unused_columns(record.fields, kind)
+            return unused_columns(mapped(record.fields, options.columns), kind)
         return [name for name in record.fields if name.strip() and name not in spellings(column, record.fields)]
 
     found: dict[str, None] = {}
     for file in itertools.islice(files, _SAMPLE_FILES):
-        for columns in parse_records(_first_records(file, kind, [column] if column else TEXT_COLUMNS), unused):
+        for columns in parse_records(_first_records(file, kind, [column] if column else _columns(options)), unused):
             found |= dict.fromkeys(columns)
     return tuple(found)
 
 
-def _first_kind(files: Iterable[StoragePath], sample_bytes: int | None) -> DataKind | None:
+def _columns(options: FileOptions) -> list[str]:
+    return [*dict(options.columns).values(), *TEXT_COLUMNS]
+
+
+def _first_kind(
+    files: Iterable[StoragePath], sample_bytes: int | None, options: FileOptions, prefers_text: bool = False
+) -> DataKind | None:
+    def of_record(record: Record) -> DataKind:
+        fields = mapped(record.fields, options.columns)
+        return DataKind.TEXT if prefers_text and spellings(TEXT, fields) else kind_of(fields)
+
     for file in files:
         kind = FileFormat.of(file.name).kind
         if kind in (Kind.TEXT, Kind.TOKENS):
             return DataKind.TEXT if kind is Kind.TEXT else DataKind.TOKENS
         try:
-            records = read_records(file, TEXT_COLUMNS, sample_bytes)
-            if found := next(parse_records(records, lambda record: kind_of(record.fields)), None):
+            if found := next(parse_records(read_records(file, _columns(options), sample_bytes), of_record), None):
                 return found
         except SampleEnded:
             names = _unread_columns(file) if kind is Kind.PARQUET else {}
-            return kind_of(names) if names else None
+            return next(parse_records([Record(names, Position(file, 1, "row"))], of_record)) if names else None
     return DataKind.TEXT
 
 

@@ -106,5 +106,6 @@ def why_not_one(key: str, names: Iterable[str], noun: str) -> str:
     return (
         f"has no `{key}` {noun}{others}. Put documents in `text`, or chats in `messages`, `conversations`, "
         "`instruction` and `output`, or `prompt` and `completion`. One source holds only one of the two kinds. "
-        "For documents in another column, give the source that text_column."
+        "For documents in another column, give the source that text_column. For chats in other columns, give it "
+        "columns, such as {prompt: question, completion: answer}."
     )

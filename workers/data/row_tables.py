@@ -13,9 +13,9 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from everstep.workers.contract.data_config import TokenCounts, TooLong
+from everstep.workers.contract.data_config import DataKind, TokenCounts, TooLong
 from everstep.workers.data.order import scattered
-from everstep.workers.data.rows import JoinedRows, Rows, SeparateRows
+from everstep.workers.data.rows import JoinedRows, PreferenceRows, Rows, SeparateRows
 from everstep.workers.data.source_tokens import SourceTokens
 from everstep.workers.data.spans import Integers, Spans, contains, cut_at, divided
 from everstep.workers.data.timetable import rows_per_epoch
@@ -52,6 +52,7 @@ class Cutting:
     seq_len: int
     pack: bool = True
     too_long: TooLong = TooLong.CUT
+    preference: DataKind | None = None
 
 
 @dataclass(frozen=True)
@@ -64,7 +65,8 @@ class Selection:
 
 
 def rows_of(cache: SourceTokens, cutting: Cutting, selection: Selection | None = None, verifies: bool = False) -> Rows:
-    kind = JoinedRows if cutting.pack and cache.trained is None else SeparateRows
+    kind: type[JoinedRows | SeparateRows] = JoinedRows if cutting.pack and cache.trained is None else SeparateRows
+    kind = PreferenceRows if cutting.preference else kind
 
     def rows(table: Integers, tally: TokenCounts, checksum: int) -> Rows:
         digest = hashlib.sha256(f"{cache.digest} {cutting.seq_len} {kind.__name__} {checksum}".encode()).hexdigest()
@@ -126,8 +128,16 @@ def _of_text(cache: SourceTokens, cutting: Cutting, spans: Spans) -> tuple[Integ
 
 def _of_chats(cache: SourceTokens, cutting: Cutting, spans: Spans, is_held_out: bool) -> tuple[Integers, TokenCounts]:
     sequences = cache.sequences
-    kept, tally = usable_sequences(cache, cutting, sequences[:, contains(spans, sequences[0])])
-    rows = pack(kept[1] - kept[0], cutting.seq_len) if cutting.pack else np.arange(kept.shape[1])
+    sequences = sequences[:, contains(spans, sequences[0])]
+    if cutting.preference:
+        each = cutting.preference.sequences_in_a_row
+        fits = (sequences[1] - sequences[0] <= cutting.seq_len).reshape(-1, each).all(axis=1)
+        kept = sequences[:, fits.repeat(each)]
+        rows = np.arange(kept.shape[1]) // each
+        tally = TokenCounts(0, int((kept[1] - kept[0]).sum()), dropped=int((~fits).sum()))
+    else:
+        kept, tally = usable_sequences(cache, cutting, sequences)
+        rows = pack(kept[1] - kept[0], cutting.seq_len) if cutting.pack else np.arange(kept.shape[1])
     tally = dataclasses.replace(tally, rows=int(rows.max(initial=-1)) + 1, examples=_count_documents(cache, kept))
     if not is_held_out:
         without_tokens = int((np.diff(cache.ends, prepend=0) == 0).sum())

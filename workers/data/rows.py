@@ -96,3 +96,20 @@ class SeparateRows(Rows):
         # Within a text, a row's first token is the last label of the row before.
         is_label = (self.cache.trained is None) & (starts > 0) & ~np.isin(starts, self.cache.ends)
         return union(np.stack([starts + is_label, stops]))
+
+
+class PreferenceRows(SeparateRows):
+    """A row has a pair's two sequences, or one sequence. Their last tokens are only labels."""
+
+    def fill(self, row: int, input_ids: Integers, labels: Integers, position_ids: Integers) -> None:
+        at = 0
+        for span in self.spans(row):
+            tokens = self.cache.read("tokens", span).astype(np.int64)
+            own = slice(at, at := at + len(tokens) - 1)
+            input_ids[own], position_ids[own] = tokens[:-1], np.arange(len(tokens) - 1)
+            labels[own] = np.where(self.cache.read("trained", span), tokens, UNTRAINED)[1:]
+        position_ids[at:] = np.arange(len(position_ids) - at)
+
+    def is_desirable(self, row: int) -> bool:
+        start = self.spans(row)[0].start
+        return bool(start < self.cache.splits[self.cache.documents_at(np.array([start]))[0]])

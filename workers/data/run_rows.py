@@ -128,11 +128,14 @@ class RunRows:
 
     def cut(self, source: Source, is_held_out: bool = False) -> Rows:
         cache = self._tokens.of(self._data, source)
-        return rows_of(cache, self._cutting, self._side(cache, source, is_held_out), self._tokens.verifies)
+        return rows_of(cache, self._cutting_of(source), self._side(cache, source, is_held_out), self._tokens.verifies)
 
     def epochs(self, number: int) -> Epochs:
         """Of the training source with that number."""
         return self._keyed_epochs(number)[0]
+
+    def _cutting_of(self, source: Source) -> Cutting:
+        return dataclasses.replace(self._cutting, preference=source.kind if source.kind.is_preference else None)
 
     def _side(self, cache: SourceTokens, source: Source, is_held_out: bool) -> Selection | None:
         if name := source.held_out_spans:
@@ -186,6 +189,6 @@ class RunRows:
 
         counts = [one.epochs_done(taken) for one, taken in earlier]
         whole_epochs = min(counts) if counts else source.inherited.epochs if source.inherited else 0
-        rest = rows_of(cache, self._cutting, Selection(key, untrained), self._tokens.verifies)
+        rest = rows_of(cache, self._cutting_of(source), Selection(key, untrained), self._tokens.verifies)
         epochs = dataclasses.replace(epochs, epochs_before=whole_epochs, trained_before=trained)
         return epochs if rest.digest == rows.digest else dataclasses.replace(epochs, rest=rest)

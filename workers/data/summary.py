@@ -10,6 +10,7 @@ from everstep.workers.data.timetable import Timetable, completed
 
 MOST_LISTED = 20
 _MOST_NAMED_SOURCES = 8
+_NOUNS = {DataKind.CHAT: "chat", DataKind.PAIRS: "pair", DataKind.UNPAIRED: "answer"}
 _FATES = {
     "cut": "cut",
     "dropped": "dropped as too long",
@@ -43,7 +44,9 @@ def describe_data(config: RunConfig) -> str:
     size = data.sizes[0]
     rows = f"{size.ramp_start} rising to {size.rows}" if size.ramp_steps else size.rows
     phrase = f"{_count(facts['steps'], 'step')} of {rows} x {data.seq_len} tokens"
-    if any(source.kind.has_labels for source in data.sources):
+    if (kind := data.sources[0].kind).is_preference:
+        phrase = f"{_count(facts['steps'], 'step')} of {config.train.objective.upper()} on {rows} {_NOUNS[kind]}s"
+    elif any(source.kind.has_labels for source in data.sources):
         phrase += f" (about {facts['examples_per_step']:,.1f} examples a step)"
     phrases = [phrase]
     for source, known in list(zip(data.sources, facts["sources"], strict=True))[:_MOST_NAMED_SOURCES]:
@@ -85,7 +88,9 @@ def _facts(source: Source) -> dict[str, Any]:
 
 def _amount(source: Source) -> str:
     tally = source.tally
-    noun = "chat" if source.kind is DataKind.CHAT else "example"
+    if source.kind.is_preference:
+        return _count(tally.rows, _NOUNS[source.kind])
+    noun = _NOUNS.get(source.kind, "example")
     return _count(tally.examples, noun) if source.kind.has_labels else _count(tally.tokens, "token")
 
 

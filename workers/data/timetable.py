@@ -115,6 +115,9 @@ class Timetable:
     def size_of_step(self, step: int) -> int:
         return self._sizes.of_batch(batch_of_step(self._data, step))
 
+    def rows_of_step(self, step: int) -> int:
+        return len(self._line(step))
+
     def draws(self, step: int, rows: range | None = None) -> list[Draw]:
         line = self._line(step)
         return [self._draw(line[row]) for row in (range(len(line)) if rows is None else rows) if row < len(line)]

@@ -44,7 +44,7 @@ def tokenise(files: Sequence[DataFile], encoder: Encoder, how: Tokenising = HERE
     contents = [FORMAT_VERSION, encoder.key, file_keys]
     folder = tokens_folder() / hashlib.sha256(json.dumps(contents).encode()).hexdigest()[:32]
     cache = _built(folder, files, encoder, Tokenising(map_here, how.on_progress) if encoder.kind in _COPIED else how)
-    if not cache.document_count or (encoder.kind is not DataKind.CHAT and cache.token_count < 2):
+    if not cache.document_count or (not encoder.kind.has_chats and cache.token_count < 2):
         raise DataError(f"{files[0].path} is empty. Give a file with text in it.")
     return cache
 

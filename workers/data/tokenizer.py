@@ -190,6 +190,11 @@ class Tokenizer:
         """With offsets, and with no token added."""
         return list(self._backend.encode_batch(texts, add_special_tokens=False))
 
+    @property
+    def start_ids(self) -> list[int]:
+        """What it puts before a document."""
+        return self._frame[0]
+
     def decode(self, ids: Sequence[int]) -> str:
         text: str = self._backend.decode(list(ids), skip_special_tokens=False)
         return text

@@ -76,17 +76,24 @@ class VocabParallel:
         return result
 
     def cross_entropy(
-        self, hidden: Tensor, targets: Tensor, head: Head, scale: float | Tensor | None
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        head: Head,
+        scale: float | Tensor | None,
+        teacher: tuple[Tensor, Head] | None = None,
     ) -> tuple[Tensor, Tensor]:
-        """Each token's loss and, with a `scale` for all or for each, this rank's part of their gradient by `hidden`."""
+        """Each token's loss and, with a `scale` for all or for each, this rank's part of their gradient by `hidden`.
+
+        With a teacher's hidden states and head, the loss is KL(teacher || student).
+        """
         at_once = max(1, CHUNK_VALUES[hidden.device.type] // ceil_div(self._size, self._group.size))
         chunks, transform = max(1, ceil_div(len(hidden), at_once)), head.transform
         own = slice(self._own.start, self._own.stop)
         loss, hidden_gradient = hidden.new_empty(len(hidden), dtype=torch.float32), torch.empty_like(hidden)
         for part in (even_share(len(hidden), chunks, number) for number in range(chunks if len(hidden) else 0)):
             tokens = slice(part.start, part.stop)
-            logits = product(hidden[tokens], head.weight)
-            logits = transform(logits if head.bias is None else logits.add_(head.bias.detach()[own]))
+            logits = self._logits(hidden[tokens], head)
             logs = self._log_probabilities(logits)
             columns, is_own = (tensor[:, None] for tensor in self._rows_of(targets[tokens]))
             own_logs = logs.gather(-1, columns)
@@ -95,10 +102,16 @@ class VocabParallel:
                 head.on_logits(log_sum_exp, logits.amax())
             slopes = logits.div_(transform.soft_cap).square_().neg_().add_(1) if transform.soft_cap else None
             del logits
-            loss[tokens] = -self._group.all_reduce(own_logs * is_own)[:, 0]
+            if teacher:
+                taught = self._log_probabilities(self._logits(teacher[0][tokens], teacher[1]))
+                shares = taught.exp()
+                loss[tokens] = self._group.all_reduce(taught.sub_(logs).mul_(shares).sum(dim=-1))
+                del taught
+            else:
+                loss[tokens] = -self._group.all_reduce(own_logs * is_own)[:, 0]
             if scale is not None:
                 gradient = logs.exp_().mul_(1 + 2 * head.z_loss * log_sum_exp) if head.z_loss else logs.exp_()
-                gradient.scatter_add_(-1, columns, -is_own.float())
+                gradient = gradient.sub_(shares) if teacher else gradient.scatter_add_(-1, columns, -is_own.float())
                 factor = (scale[tokens, None] if isinstance(scale, Tensor) else scale) * transform.scale
                 for multiple in (
                     found for found in (slopes, factor) if isinstance(found, Tensor) or found not in (None, 1)
@@ -114,6 +127,11 @@ class VocabParallel:
                 del gradient
             del logs, slopes
         return loss, hidden_gradient
+
+    def _logits(self, hidden: Tensor, head: Head) -> Tensor:
+        logits = product(hidden, head.weight)
+        bias = None if head.bias is None else head.bias.detach()[self._own.start : self._own.stop]
+        return head.transform(logits if bias is None else logits.add_(bias))
 
     def _log_probabilities(self, logits: Tensor) -> Tensor:
         logs = logits.log_softmax(dim=-1, dtype=torch.float32)

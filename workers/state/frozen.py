@@ -1,4 +1,4 @@
-"""An agent's copies of its ranks' frozen weights, such as LoRA's base, which are in no snapshot."""
+"""An agent's copies of its ranks' frozen weights, such as LoRA's base or a teacher, which are in no snapshot."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class FrozenStore:
         self, config: RunConfig, layout: Layout, ranks: Sequence[int], budget_bytes: int
     ) -> dict[int, FrozenSlot]:
         """Returns the slot of each rank that the budget has room for, and drops all other slots."""
-        wanted = {rank: _contents_of(config, layout, rank) for rank in ranks} if config.model.architecture.lora else {}
+        wanted = {rank: _contents_of(config, layout, rank) for rank in ranks} if _has_frozen(config) else {}
         earlier, self._slots, assigned = self._slots, {}, {}
         for rank, contents in wanted.items():
             is_first = contents not in self._slots
@@ -47,7 +47,17 @@ class FrozenStore:
         return assigned
 
 
+def _has_frozen(config: RunConfig) -> bool:
+    return bool(config.teacher or config.model.architecture.lora)
+
+
 def _contents_of(config: RunConfig, layout: Layout, rank: int) -> _Contents:
+    runs = (config, config.of_teacher) if config.teacher else (config,)
+    sizes = [pair for run in runs for pair in _sizes(run, layout, rank).items()]
+    return _Contents(tuple(piece for piece, _ in sizes), sum(size for _, size in sizes) + 2 * ALIGNMENT_BYTES)
+
+
+def _sizes(config: RunConfig, layout: Layout, rank: int) -> dict[Piece | HeldBlocks, int]:
     is_fp32, sizes = config.train.precision is Precision.FP32, dict[Piece | HeldBlocks, int]()
     for found, held in holdings_of(config.model.architecture, layout, rank).items():
         if found.is_quantised:
@@ -55,5 +65,4 @@ def _contents_of(config: RunConfig, layout: Layout, rank: int) -> _Contents:
             sizes[blocks] = len(blocks.own) * NF4_BLOCK_BYTES
         elif not found.is_trained:
             sizes[held.piece] = held.piece.size * (4 if is_fp32 or found.keeps_fp32 else 2)
-    sizes = {piece: size + CHECKSUM_BYTES + ALIGNMENT_BYTES for piece, size in sizes.items() if size}
-    return _Contents(tuple(sizes), sum(sizes.values()) + 2 * ALIGNMENT_BYTES)
+    return {piece: size + CHECKSUM_BYTES + ALIGNMENT_BYTES for piece, size in sizes.items() if size}

@@ -20,6 +20,7 @@ class Output:
         self.checkpoints = self.root / "checkpoints"
         self.tokenizer = self.root / "tokenizer"
         self.data = self.root / "data"
+        self.reference = self.root / "reference"
         self.model = self.root / "model"
         self.wandb = self.root / "wandb"
         self.ray_train = self.root / "ray_train"

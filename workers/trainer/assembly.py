@@ -28,6 +28,13 @@ from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch
 from everstep.workers.trainer.sequences import SequenceKeeper
 
+DTYPES = {
+    Precision.FP32: torch.float32,
+    Precision.BF16: torch.bfloat16,
+    Precision.FP16: torch.float16,
+    Precision.FP8: torch.bfloat16,
+}
+
 _built_ahead: list[tuple[Any, Any]] = []
 
 
@@ -153,12 +160,18 @@ class Assembly:
 
 def compiles(config: RunConfig, mesh: Mesh) -> bool:
     """Not a model that runs each sequence as a row, whose shapes would keep changing."""
-    return mesh.layout.compile and (config.model.architecture.support.packs or is_one_sequence(config))
+    return mesh.layout.compile and (packs(config) or is_one_sequence(config))
+
+
+def packs(config: RunConfig) -> bool:
+    """A teacher runs the same micro-batches as its student."""
+    return all(model.architecture.support.packs for model in (config.model, config.teacher) if model)
 
 
 def is_one_sequence(config: RunConfig) -> bool:
     """Whether each row is."""
-    return config.data.pack and not (config.data.turn_end_ids or config.data.separate_documents)
+    is_apart = config.data.turn_end_ids or config.data.separate_documents or config.train.objective.is_preference
+    return config.data.pack and not is_apart
 
 
 def _install(

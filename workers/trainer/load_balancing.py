@@ -55,7 +55,7 @@ class LoadBalancing:
         self._counts = rows is not None and self._losses.is_training
         if rows and self._counts:
             is_trained, tp = rows.whole.labels != UNTRAINED, self._mesh.tp
-            is_real = np.logical_or.accumulate(is_trained[:, ::-1], axis=1)[:, ::-1]
+            is_real = rows.whole.is_real
             own = rows.columns[even_share(len(rows.columns), tp.size, tp.index)]
             self._is_real = rows.on_device(is_real[:, own])
             self._is_trained = rows.on_device(is_trained[:, own]) if self._losses.router_z_loss else self._is_trained
@@ -69,6 +69,12 @@ class LoadBalancing:
             loads = np.array(sums[1 + (found.layer or 0) * count :][:count]).reshape(found.shape)
             change = np.sign(loads.mean() - loads)[part.held.piece.within(Piece.whole(found.name, found.shape))]
             part.master += torch.from_numpy(change * _BIAS_STEP).to(part.master)
+
+    def read(self, sums: list[float], tokens: int) -> tuple[float | None, float]:
+        """From `sums` over all ranks: the loss, and the load of the busiest expert of any layer."""
+        counts = np.reshape(sums[1:], (-1, self._experts.count))
+        load = float((counts.max(axis=1) / np.maximum(counts.mean(axis=1), 1e-9)).max())
+        return None if self._experts.balance_weight is None else sums[0] / max(tokens, 1), load
 
     def _count(self, layer: int, chosen: Tensor) -> None:
         if self._counts:
@@ -115,10 +121,3 @@ def logits_index(recorders: Iterable[Any], path: str, module: nn.Module) -> int 
         if isinstance(kind, type) and isinstance(module, kind) and f".{name.strip('.')}" in f".{path}":
             return getattr(recorder, "index", 1)
     return None
-
-
-def read_balance(sums: list[float], experts: Experts, tokens: int) -> tuple[float | None, float]:
-    """From `sums` over all ranks: the loss, and the load of the busiest expert of any layer."""
-    counts = np.reshape(sums[1:], (-1, experts.count))
-    load = float((counts.max(axis=1) / np.maximum(counts.mean(axis=1), 1e-9)).max())
-    return None if experts.balance_weight is None else sums[0] / max(tokens, 1), load

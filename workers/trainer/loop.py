@@ -15,6 +15,7 @@ from everstep.workers.contract.reports import (
     Group,
     Phase,
     Recomputed,
+    ReferenceProgress,
     Spike,
     StagedCopies,
     StepRecord,
@@ -33,8 +34,9 @@ from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
 from everstep.workers.trainer.changes import Changes
 from everstep.workers.trainer.evaluation import evaluate
-from everstep.workers.trainer.micro_batches import Share
+from everstep.workers.trainer.micro_batches import Counts, Share
 from everstep.workers.trainer.optim.optimizer import AdamW, Optimizer
+from everstep.workers.trainer.reference import ReferencePass
 from everstep.workers.trainer.resilience.copiers import CudaCopier, HostCopier
 from everstep.workers.trainer.resilience.drills import DrillableEngine
 from everstep.workers.trainer.resilience.replay import Pass, Replayer
@@ -42,6 +44,7 @@ from everstep.workers.trainer.resilience.restore import restore
 from everstep.workers.trainer.resilience.snapshotter import Snapshotter
 from everstep.workers.trainer.resilience.spikes import LEVEL_STEPS, Excess, SpikeWatch, suspect_rows
 from everstep.workers.trainer.resilience.verification import StateGuard
+from everstep.workers.trainer.shares import Shares
 from everstep.workers.trainer.telemetry.device_time import DeviceClock, mark_cuda_stream
 from everstep.workers.trainer.telemetry.figures import StepFigures
 from everstep.workers.trainer.telemetry.gauges import Gauges
@@ -59,6 +62,8 @@ class Trainer:
         self._batches = Batches.of_run(launch.run)
         shape, on_gpu = launch.run.model.architecture, mesh.device.type == "cuda"
         self._engine = engine = DrillableEngine(launch.run, mesh, link)
+        self._reference = ReferencePass(launch.run, engine, mesh)
+        self._shares = Shares(launch.run, self._batches, mesh, self._reference.table)
         self._optimizer: Optimizer = AdamW(engine, launch.run, mesh)
         recent_steps = allocate_state(RECENT_STEPS.size, torch.float32, mesh).zero_().view(RECENT_STEPS.shape)
         self._spikes = SpikeWatch(launch.run, recent_steps)
@@ -87,7 +92,8 @@ class Trainer:
             self._take_compute_seconds = clock.take_seconds
 
     def load(self, in_memory: InMemory) -> None:
-        restore(self._launch, self._mesh, self._state, self._engine.shards.frozen, in_memory)
+        engine = self._engine
+        restore(self._launch, self._mesh, self._state, engine.shards.frozen, in_memory, engine.teacher_parts)
         self._guard.accept_change()
         self._replayer.note_frozen_weights()
         self._figures.resume(self._launch.resume_step)
@@ -97,17 +103,20 @@ class Trainer:
 
     def train(self) -> None:
         progress = self._mesh.progress
-        if self._launch.resume_step == 0:
+        step = self._launch.resume_step
+        is_final = step < self._train.steps and not self._complete_reference(step + 1)
+        if step == 0 and not is_final:
             self._evaluate(0)
         self._step_began = time.monotonic()
-        step, is_final = self._launch.resume_step, False
         while step < self._train.steps and not is_final:
             step += 1
             if change := self._changes.take_due(step):
                 self._follow(change.config, change.protection, change.norms_every_steps)
+            if not self._complete_reference(step):
+                break
             self._profiler.before_step()
             progress.begin_step(step)
-            share = self._share_of(step)
+            share = self._shares.of_step(step)
             agreed = self._compute(step, share)
             self._changes.count(agreed.votes)
             if not self._stops_at_spike(step, agreed):
@@ -122,7 +131,7 @@ class Trainer:
     def _apply(self, step: int, share: Share, agreed: Agreement) -> None:
         self._mesh.progress.enter(Phase.UPDATING)
         lr = learning_rate(self._train, step)
-        self._optimizer.update(step, lr, self._train.optimizer_phase(step), agreed.tokens, agreed.grad_norm)
+        self._optimizer.update(step, lr, self._train.optimizer_phase(step), agreed.terms, agreed.grad_norm)
         if balance := self._engine.balance:
             balance.move_biases(self._engine.shards.trained, agreed.sums["balance"])
         self._spikes.remember(step, agreed.loss, agreed.grad_norm)
@@ -165,14 +174,29 @@ class Trainer:
         self._launch = self._snapshotter.launch = dataclasses.replace(
             self._launch, config=config, protection=protection, norms_every_steps=norms_every_steps
         )
+        self._shares = Shares(config, self._batches, self._mesh, self._reference.table)
         self._spikes = SpikeWatch(config, self._spikes.state)
         self._engine.follow(config)
         self._figures.follow(config, self._batches, norms_every_steps)
 
-    def _share_of(self, step: int) -> Share:
-        size = self._batches.size_of_step(step)
-        own = self._launch.layout.replica_rows(size, self._mesh.at.dp)
-        return Share(self._batches.of_step(step, own), own.start, size)
+    def _complete_reference(self, step: int) -> bool:
+        """For DPO and KTO, before the first step and after a change. Returns False if the generation ends instead."""
+        if not self._reference.is_due(self._launch.run):
+            return True
+        self._snapshotter.settle()
+        must_stop = functools.partial(self._link.take_signal, Signal.STOP)
+        tell = functools.partial(ReferenceProgress, self._launch.generation, step - 1)
+        is_complete = self._reference.run(
+            self._launch.run, self._shares, step, must_stop, lambda *now: self._tell(tell(*now))
+        )
+        if not is_complete:
+            nothing = torch.zeros((), dtype=torch.float64, device=self._mesh.device)
+            votes = agree(self._mesh, nothing, nothing, Counts(), self._snapshotter.vote()).votes
+            self._mesh.progress.enter(Phase.SNAPSHOTTING)
+            self._snapshotter.before_stop(step - 1, self._guard, votes)
+        self._step_began = time.monotonic()
+        self._take_compute_seconds()  # which are not the next step's
+        return is_complete
 
     def _compute(self, step: int, share: Share) -> Agreement:
         """Leaves the step's gradients, and raises unless they may be applied."""
@@ -196,7 +220,7 @@ class Trainer:
     def _make_pass(self, step: int, share: Share, votes: Votes | None) -> tuple[Pass, Agreement]:
         """In fp16, as often as its gradients overflow."""
         made = self._replayer.run(share, to_be_confirmed=self._is_replayed(step))
-        sums = made.loss_sum, made.squared_norm, share.rows.trained_tokens
+        sums = made.loss_sum, made.squared_norm, share.counts
         figures = self._figures.sums(step, share), self._engine.losses.max_logit
         agreed = agree(self._mesh, *sums, votes or self._changes.vote(self._snapshotter.vote(), step), *figures)
         if math.isfinite(agreed.loss) and not math.isfinite(agreed.grad_norm) and self._engine.loss_scale.lower():
@@ -227,7 +251,7 @@ class Trainer:
         follows_accepted = protection.accepted_spike and 0 < batch - protection.accepted_spike <= LEVEL_STEPS
         stops = protection.stops_at_spikes and not (trial.blames_weights and follows_accepted)
         if excess.figure == "grad_norm" and not stops:  # the trial has overwritten the gradients
-            self._make_pass(step, self._share_of(step), agreed.votes)
+            self._make_pass(step, self._shares.of_step(step), agreed.votes)
         if self._mesh.rank == 0:
             rows = () if trial.blames_weights else suspect_rows(self._launch.run, self._batches, step, losses)
             found = self._launch.generation, step, batch, excess.figure, excess.value, excess.usual
@@ -237,13 +261,13 @@ class Trainer:
     def _try_ordinary_batch(self, step: int, excess: Excess) -> Trial:
         """Tells bad data from damaged weights, on which a batch that was ordinary a few steps ago spikes too."""
         earlier, then = self._spikes.ordinary_step(step, excess)
-        engine, share = self._engine, self._share_of(earlier)
+        engine, share = self._engine, self._shares.of_step(earlier)
         if excess.figure == "loss":
             loss_sum = engine.evaluate(share)
-            now = agree(self._mesh, loss_sum, torch.zeros_like(loss_sum), share.rows.trained_tokens, Votes()).loss
+            now = agree(self._mesh, loss_sum, torch.zeros_like(loss_sum), share.counts, Votes()).loss
         else:
             sums = engine.forward_backward(share), engine.squared_gradient_norm()
-            now = agree(self._mesh, *sums, share.rows.trained_tokens, Votes()).grad_norm
+            now = agree(self._mesh, *sums, share.counts, Votes()).grad_norm
         return excess.trial(batch_of_step(self._launch.run.data, earlier), then, now)
 
     def _evaluate(self, step: int) -> Evaluation | None:
@@ -252,8 +276,7 @@ class Trainer:
         if not every or (step % every and step != self._train.steps):
             return None
         self._mesh.progress.enter(Phase.EVALUATING)
-        size = self._train.global_batch_size
-        result = evaluate(self._engine, self._batches, self._mesh, size, self._launch.generation, step)
+        result = evaluate(self._engine, self._shares, self._mesh, self._launch.generation, step)
         self._take_compute_seconds()  # which are not the next step's
         self._tell(result)
         return result
@@ -278,6 +301,7 @@ class Trainer:
             verified_step=self._verified_step,
             eval_loss=held_out.loss if held_out else None,
             eval_losses=held_out.sets if held_out else None,
+            eval_rewards=held_out.rewards if held_out else None,
             milestone=self._protection.is_milestone(step) or None,
             loss_scale=scale.value if scale.is_used else None,
             **self._figures.of_step(step, agreed),

@@ -3,6 +3,7 @@
 import functools
 import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -16,6 +17,11 @@ from everstep.workers.parallel.context import Sequences, chunks_of
 from everstep.workers.parallel.mesh import Mesh
 
 
+class Counts(NamedTuple):
+    tokens: int = 0  # that are trained
+    terms: int = 0
+
+
 @dataclass(frozen=True)
 class Share:
     """A replica's part of a global batch."""
@@ -23,6 +29,18 @@ class Share:
     rows: Batch
     first_row: int
     global_batch_size: int
+    reference: NDArray[np.float64] | None = None  # for DPO and KTO: the log-probability of each side of each row
+    mismatched: "Share | None" = None  # for KTO
+
+    @property
+    def row_terms(self) -> NDArray[np.int64]:
+        """How many terms each row adds to the loss, which is their mean: its trained tokens, or one preference."""
+        tokens: NDArray[np.int64] = (self.rows.labels != UNTRAINED).sum(axis=1)
+        return tokens if self.reference is None else np.ones_like(tokens)
+
+    @property
+    def counts(self) -> Counts:
+        return Counts(self.rows.trained_tokens, int(self.row_terms.sum()))
 
 
 class MicroBatch:
@@ -39,6 +57,14 @@ class MicroBatch:
         labels = rows.labels[:, self.columns].reshape(-1)
         self.trained_at = self.on_device(np.flatnonzero(labels != UNTRAINED))
         self.targets = self.on_device(labels[labels != UNTRAINED])
+
+    @functools.cached_property
+    def answers(self) -> Tensor:
+        """For each sequence that trains anything, a 1 at those of this rank's trained tokens that it has."""
+        is_trained = self.whole.labels != UNTRAINED
+        numbers = np.cumsum(self.whole.position_ids == 0).reshape(is_trained.shape)
+        own = numbers[:, self.columns][is_trained[:, self.columns]]
+        return (self.on_device(np.unique(numbers[is_trained]))[:, None] == self.on_device(own)).double()
 
     @functools.cached_property
     def by_length(self) -> tuple[list[Tensor], Tensor]:
@@ -65,16 +91,18 @@ def cut(share: Share, mesh: Mesh, size: int, alignment: int, packs: bool) -> lis
     if mesh.layout.row_shares and not mesh.layout.compile:  # ranks meet in each, so a slow one has less in each
         size = max(1, ceil_div(len(share.rows), count))
     fewest = size if mesh.layout.compile else 1  # each new shape would be compiled
+    is_joined = share.reference is not None and not mesh.layout.compile  # preferences seldom fill their rows
+    parts = [share.rows[number * size : (number + 1) * size] for number in range(count)]
     return [
         MicroBatch(
-            share.rows[number * size : (number + 1) * size].padded(fewest),
+            rows.joined() if is_joined else rows.padded(fewest),
             share.first_row + min(number * size, len(share.rows)),
             number == count - 1,
             mesh,
             alignment,
             packs,
         )
-        for number in range(count)
+        for number, rows in enumerate(parts)
     ]
 
 

@@ -7,7 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from everstep.workers.trainer.micro_batches import MicroBatch
+from everstep.workers.parallel.vocabulary import Head
+from everstep.workers.trainer.micro_batches import MicroBatch, Share
 
 
 class LossAccumulator:
@@ -15,15 +16,18 @@ class LossAccumulator:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self.begin(0, None)
+        self.begin(NextToken(), 0, None)
 
-    def begin(self, rows: int, scale: float | None, z_loss: float = 0, router_z_loss: float = 0) -> None:
+    def begin(
+        self, objective: "Objective", rows: int, scale: float | None, z_loss: float = 0, router_z_loss: float = 0
+    ) -> None:
         """`scale` is that of the gradients, and None while evaluating."""
-        self.scale, self.z_loss, self.router_z_loss = scale, z_loss, router_z_loss
+        self.objective, self.scale, self.z_loss, self.router_z_loss = objective, scale, z_loss, router_z_loss
         # Summed, for each row of the global batch, and then for padding.
         self.row_losses = torch.zeros(rows, dtype=torch.float64, device=self._device)
         self.squared_log_sum_exp = self.row_losses.new_zeros(())
         self.max_logit = torch.full((), -math.inf, device=self._device)
+        self.others: dict[str, Tensor] = {}  # the objective's own
 
     @property
     def is_training(self) -> bool:
@@ -39,15 +43,30 @@ class LossAccumulator:
         self.max_logit = self.max_logit.maximum(largest)
 
 
-# Gives each trained token's cross-entropy. With a weight for all or for each, their weighted sum is what is minimised.
-CrossEntropy = Callable[[float | Tensor | None], Tensor]
+class TokenLosses(Protocol):
+    def __call__(self, weights: float | Tensor | None, teacher: tuple[Tensor, Head] | None = None) -> Tensor:
+        """Each trained token's cross-entropy or, with a teacher's hidden states and head, its KL divergence.
+
+        With a weight for all or for each, their weighted sum is what is minimised.
+        """
 
 
-class Objective(Protocol):
-    def token_losses(self, rows: MicroBatch, cross_entropy: CrossEntropy, scale: float | None) -> Tensor:
-        """With a `scale` for the gradients, it calls `cross_entropy` with weights exactly once."""
+# Runs a share forward only, for another objective.
+Forward = Callable[[Share, "Objective"], object]
 
 
-class NextToken:
-    def token_losses(self, rows: MicroBatch, cross_entropy: CrossEntropy, scale: float | None) -> Tensor:
-        return cross_entropy(scale)
+class Objective:
+    def prepare(self, forward: Forward) -> None:
+        """Before the pass."""
+
+    def begin(self, micro_batches: list[MicroBatch], sums: LossAccumulator) -> None:
+        """Once the pass's rows are cut."""
+
+    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
+        """On the last stage. While training, its last call of `token_losses` is the only one with weights."""
+        raise NotImplementedError
+
+
+class NextToken(Objective):
+    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
+        sums.add(rows, token_losses(sums.scale))

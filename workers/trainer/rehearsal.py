@@ -9,7 +9,7 @@ from dataclasses import replace
 import torch
 from torch import nn
 
-from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.config import Objective, RunConfig
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.standby import CONTEXT_BYTES
 from everstep.workers.data.batches import Batch
@@ -46,7 +46,7 @@ def rehearse(config: RunConfig, layout: Layout, tp_rank: int, device: torch.devi
                 if not is_deterministic(device):
                     with deterministic_kernels(device):
                         engine.run_sample(share)
-                if config.train.eval_every_steps:
+                if config.train.eval_every_steps or config.train.objective is Objective.KTO:
                     engine.run_sample(share, is_training=False)
             del engine
             gc.collect()
@@ -68,7 +68,7 @@ def _settings_of(module: nn.Module) -> tuple[object, ...]:
 
 def _kinds_of_rows(config: RunConfig, layout: Layout) -> Iterator[Batch]:
     """Packed rows come first. They cut a block's graph, and whole rows then run through its parts too."""
-    whole = Batch.blank(layout.micro_batch_size, config.data.seq_len)
+    whole = Batch.blank(layout.micro_batch_size, config.data.row_len)
     if not is_one_sequence(config):
         yield replace(whole, position_ids=whole.position_ids % max(1, config.data.seq_len // 2))
     yield whole

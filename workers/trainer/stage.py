@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 from torch.nn import functional
 
+from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.schedules import splits_backward
 from everstep.workers.data.batches import batch_of_step
@@ -32,7 +33,7 @@ from everstep.workers.parallel.vocabulary import Head, LogitTransform, VocabPara
 from everstep.workers.trainer.assembly import Assembly
 from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch
-from everstep.workers.trainer.objective import LossAccumulator, Objective
+from everstep.workers.trainer.objective import LossAccumulator
 
 Deferred = list[Callable[[], None]]
 
@@ -56,6 +57,13 @@ class _Pass:
     deferred: dict[int, Deferred] = field(default_factory=dict)
 
 
+def new_hidden(rows: MicroBatch, shape: Architecture, mesh: Mesh, dtype: torch.dtype) -> Tensor:
+    """For what passes between two stages."""
+    (count, length), (*streams, widths) = rows.input_ids.shape, shape.support.streams
+    size = count, length // mesh.tp.size, *streams, widths * shape.hidden_size
+    return torch.empty(size, dtype=dtype, device=mesh.device)
+
+
 class _StageEndedError(Exception):
     """Ends the model's forward pass."""
 
@@ -69,11 +77,10 @@ class Stage:
         shards: ShardedParameters,
         mesh: Mesh,
         losses: LossAccumulator,
-        objective: Objective,
         balance: LoadBalancing | None,
     ) -> None:
         self.config, self._assembly, self._shards, self._mesh = config, assembly, shards, mesh
-        self._losses, self._objective, self._balance = losses, objective, balance
+        self._losses, self._balance = losses, balance
         self._shape = shape = config.model.architecture
         self._layers, self._is_first, self._is_last = span
         self._vocabulary, self._head = (
@@ -232,15 +239,21 @@ class Stage:
         by_token = current.outputs if is_chunked else logits
         assert by_token is not None
         current.outputs = trained = by_token.flatten(0, 1).index_select(0, rows.trained_at)
-        cross_entropy = functools.partial(self._in_chunks if is_chunked else self._at_once, trained)
+        self._use_hidden(rows, trained)
+
+    def _use_hidden(self, rows: MicroBatch, trained: Tensor) -> None:
+        """`trained` has the hidden states of the trained tokens, or their logits."""
+        token_losses = functools.partial(self._in_chunks if self._shape.support.chunks_loss else self._at_once, trained)
         self._shards.fetch(self._head)
-        self._losses.add(rows, self._objective.token_losses(rows, cross_entropy, self._losses.scale))
+        self._losses.objective.add_losses(rows, token_losses, self._losses)
         self._shards.release(self._head)
         # A tied head on the first rank goes with the embedding.
         if self._losses.is_training and not (self._shape.tied and self._mesh.at.pp == 0):
             self._shards.reduce(self._head, rows.is_last)
 
-    def _in_chunks(self, hidden: Tensor, scale: float | Tensor | None) -> Tensor:
+    def _in_chunks(
+        self, hidden: Tensor, scale: float | Tensor | None, teacher: tuple[Tensor, Head] | None = None
+    ) -> Tensor:
         """With the head's backward pass, so that no logits are kept."""
         assert self._transform
         (bucket,), weight = self._shards.units[self._head], self._shards.parts[self._head].weight.detach()
@@ -249,11 +262,14 @@ class Stage:
         head = Head(weight, total, self._assembly.head.bias, self._transform, sums.z_loss, sums.note_logits)
         with torch.no_grad():
             losses, self._pass.gradient = self._vocabulary.cross_entropy(
-                hidden.to(weight.dtype), self._pass.rows.targets, head, scale
+                hidden.to(weight.dtype), self._pass.rows.targets, head, scale, teacher
             )
         return losses
 
-    def _at_once(self, logits: Tensor, scale: float | Tensor | None) -> Tensor:
+    def _at_once(
+        self, logits: Tensor, scale: float | Tensor | None, teacher: tuple[Tensor, Head] | None = None
+    ) -> Tensor:
+        assert teacher is None, "distillation is refused for a model whose loss cannot be chunked"
         logits, z_loss = logits.float(), self._losses.z_loss
         losses = functional.cross_entropy(logits, self._pass.rows.targets, reduction="none")
         log_sum_exp = logits.gather(-1, self._pass.rows.targets[:, None])[:, 0] + losses

@@ -35,11 +35,12 @@ class Replayer:
         self._guard = guard
         self._mesh = mesh
         self._shape = shape
+        self._frozen = [*engine.shards.frozen, *engine.teacher_parts]
         self._frozen_checksums: list[int] = []
 
     def note_frozen_weights(self) -> None:
         """Once they are loaded. They are too large to check at each step."""
-        self._frozen_checksums = [int(checksum_of(part.master)) for part in self._engine.shards.frozen]
+        self._frozen_checksums = [int(checksum_of(part.master)) for part in self._frozen]
 
     def run(self, rows: Share, to_be_confirmed: bool) -> Pass:
         repeats = to_be_confirmed or is_deterministic(self._mesh.device)
@@ -67,7 +68,7 @@ class Replayer:
 
     def _judge(self, step: int, differs_in: Origin | None) -> None:
         check_device(self._mesh.device)
-        for part, checksum in zip(self._engine.shards.frozen, self._frozen_checksums, strict=True):
+        for part, checksum in zip(self._frozen, self._frozen_checksums, strict=True):
             if checksum_of(part.master) != checksum:
                 raise MismatchError(f"the frozen weight {part.parameter.name} has changed", (self._mesh.rank,))
         erred, differs, *sums = self._gather(

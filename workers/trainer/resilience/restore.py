@@ -8,6 +8,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from everstep.workers.contract.config import RunConfig
 from everstep.workers.contract.launch import Launch
 from everstep.workers.contract.link import InMemory
 from everstep.workers.contract.reports import Group
@@ -30,8 +31,15 @@ from everstep.workers.trainer.resilience.frozen_copy import FrozenCopy
 warnings.filterwarnings("ignore", "The given NumPy array is not writable")  # they are only read
 
 
-def restore(launch: Launch, mesh: Mesh, state: Mapping[str, Tensor], frozen: Sequence[Part], held: InMemory) -> None:
-    copy = FrozenCopy(held.frozen, [part.master for part in frozen]) if held.frozen else None
+def restore(
+    launch: Launch,
+    mesh: Mesh,
+    state: Mapping[str, Tensor],
+    frozen: Sequence[Part],
+    held: InMemory,
+    of_teacher: Sequence[Part] = (),
+) -> None:
+    copy = FrozenCopy(held.frozen, [part.master for part in (*frozen, *of_teacher)]) if held.frozen else None
     is_copied = copy is not None and copy.read()
     missing = () if is_copied else frozen
     _fill(launch, mesh, state, [part for part in missing if not part.parameter.is_quantised], held)
@@ -40,8 +48,18 @@ def restore(launch: Launch, mesh: Mesh, state: Mapping[str, Tensor], frozen: Seq
         read = base_reader(launch.run, draw, functools.cache(lambda: Pretrained.open(launch.run.model)))
         for part in quantised:
             part.quantise(read)
+    if of_teacher and not is_copied:
+        load_initial_weights(launch.run.of_teacher, of_teacher, mesh)
     if copy and not is_copied:
         copy.fill()
+
+
+def load_initial_weights(config: RunConfig, parts: Sequence[Part], mesh: Mesh) -> None:
+    by_name = {part.parameter.name: part for part in parts}
+    for piece, values in initial_weights(config, [part.held.piece for part in parts], draw):
+        part = by_name[piece.name]
+        part.master[piece.within(part.held.piece)].copy_(torch.from_numpy(values))
+        mesh.progress.tick()
 
 
 def _fill(launch: Launch, mesh: Mesh, state: Mapping[str, Tensor], frozen: Sequence[Part], memory: InMemory) -> None:

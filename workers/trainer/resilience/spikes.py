@@ -84,7 +84,9 @@ class SpikeWatch:
 
 def suspect_rows(config: RunConfig, batches: Batches, step: int, summed_losses: Tensor) -> tuple[SuspectRow, ...]:
     batch, origins = batches.of_step(step), batches.origins(step)
-    losses = summed_losses.cpu().numpy()[: len(batch)] / np.maximum(1, (batch.labels != UNTRAINED).sum(axis=1))
+    losses = summed_losses.cpu().numpy()[: len(batch)]
+    if not config.train.objective.is_preference:
+        losses = losses / np.maximum(1, (batch.labels != UNTRAINED).sum(axis=1))
     tokenizer = Tokenizer.of_run(config)
     return tuple(
         SuspectRow(

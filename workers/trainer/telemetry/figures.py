@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from everstep.workers.contract.architecture import Architecture, Parameter
-from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.config import Objective, RunConfig
 from everstep.workers.contract.layout import ceil_div
-from everstep.workers.data.batches import UNTRAINED, Batches
+from everstep.workers.data.batches import Batches
 from everstep.workers.data.row_tokens import row_tokens_until
 from everstep.workers.data.timetable import completed
 from everstep.workers.kernels.host_memory import to_device
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.agreement import Agreement
 from everstep.workers.trainer.engine import Engine, squared_norm
-from everstep.workers.trainer.load_balancing import read_balance
 from everstep.workers.trainer.micro_batches import Share
+from everstep.workers.trainer.preference import REWARDS, read_rewards
 from everstep.workers.trainer.telemetry.noise_scale import signal_and_noise
 
 _NOISE_SAMPLES_BETWEEN_NORMS = 10
@@ -51,12 +51,13 @@ class StepFigures:
 
     def samples_noise_at(self, step: int) -> bool:
         every = ceil_div(self._norms_every_steps, _NOISE_SAMPLES_BETWEEN_NORMS)
-        return bool(every) and step % every == 0
+        return bool(every) and step % every == 0 and not self._config.train.objective.is_preference
 
     def sums(self, step: int, share: Share) -> dict[str, Tensor]:
         """This rank's, after the step's pass."""
         engine, is_counted = self._engine, self._mesh.at.tp == 0
         sums = {"log_sum_exp": engine.losses.squared_log_sum_exp * is_counted}
+        sums |= {name: values * is_counted for name, values in engine.losses.others.items()}
         if engine.balance:
             sums |= {"balance": engine.balance.sums, "routers": engine.balance.squared_log_sum_exp}
         if engine.noise:
@@ -89,8 +90,10 @@ class StepFigures:
             figures["z_loss"] = phase.z_loss * sums["log_sum_exp"][0] / tokens
         if phase.router_z_loss:
             figures["router_z_loss"] = phase.router_z_loss * sums["routers"][0] / tokens
-        if experts := self._config.model.architecture.experts:
-            figures["balance_loss"], figures["expert_load"] = read_balance(sums["balance"], experts, tokens)
+        if balance := self._engine.balance:
+            figures["balance_loss"], figures["expert_load"] = balance.read(sums["balance"], tokens)
+        if REWARDS in sums:
+            figures |= read_rewards(sums[REWARDS], self._config.train.objective is Objective.KTO)
         if self._norms_every_steps and min(self._signal, self._noise) > 0:
             figures["noise_scale"] = self._noise / self._signal
         if "sources" in sums:
@@ -98,14 +101,14 @@ class StepFigures:
         if "norms" in sums:
             weights, gradients = np.sqrt(np.reshape(sums["norms"], (2, -1)))
             figures["weight_norms"] = dict(zip(self._layers, weights.tolist(), strict=True))
-            figures["grad_norms"] = dict(zip(self._layers, (gradients / tokens).tolist(), strict=True))
+            figures["grad_norms"] = dict(zip(self._layers, (gradients / max(1, agreed.terms)).tolist(), strict=True))
         return figures
 
     def _source_sums(self, step: int, share: Share) -> Tensor:
-        """The losses of each source, then its tokens."""
+        """The losses of each source, then their number."""
         rows, at = range(share.first_row, share.first_row + len(share.rows)), self._mesh.at
         sources = np.array(self._batches.sources_of_step(step, rows), np.int64)
-        tokens = (share.rows.labels != UNTRAINED).sum(axis=1) * float(at.cp == at.pp == 0)
+        tokens = share.row_terms * float(at.cp == at.pp == 0)
         is_of_source, counts = (
             to_device(torch.from_numpy(array), self._mesh.device)
             for array in (sources == np.arange(len(self._batches.source_names))[:, None], tokens)

@@ -17,6 +17,7 @@ const SPANS = [[0, "All"], [10_000, "Last 10k"], [1000, "Last 1k"], [100, "Last 
 const memoryUnit = (most) => (most < 2 ** 31 ? [2 ** 20, " MiB"] : [2 ** 30, " GiB"]);
 const LOSS = { name: "loss", title: "Loss", colour: "series-0", format: precise, mayBeLogarithmic: true };
 const TOKENS = { format: compact, ticks: "~s", isRare: true };
+const REWARD = { ...LOSS, isRare: true, mayBeLogarithmic: false };
 // A rare curve has a panel only once it has a point. One with parts has a line for each source, eval set or layer.
 const CURVES = [
   LOSS,
@@ -25,6 +26,12 @@ const CURVES = [
   { name: "mfu", title: "MFU", colour: "series-2", format: percent, ticks: "~%" },
   { name: "peak_memory_bytes", title: "Peak memory", colour: "series-5", format: bytes, unitOf: memoryUnit },
   { ...LOSS, name: "eval_loss", title: "Held-out loss", isRare: true },
+  { name: "reward_accuracy", title: "Preference accuracy", colour: "series-2", format: percent, ticks: "~%", isRare: true },
+  { ...REWARD, name: "reward_margin", title: "Reward margin", colour: "series-3" },
+  { ...REWARD, name: "chosen_reward", title: "Reward of chosen answers", colour: "series-5" },
+  { ...REWARD, name: "rejected_reward", title: "Reward of rejected answers", colour: "series-6" },
+  { ...REWARD, name: "kl", title: "KL from the reference", colour: "series-7" },
+  { ...REWARD, name: "eval_rewards", title: "Held-out rewards", hasParts: true },
   { name: "lr", title: "Learning rate", colour: "series-1", format: precise, ticks: ".1e", isRare: true },
   { name: "expert_load", title: "Expert load", colour: "series-2", format: precise, isRare: true },
   { ...LOSS, name: "eval_losses", title: "Held-out loss by set", hasParts: true, isRare: true },

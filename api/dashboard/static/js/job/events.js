@@ -33,6 +33,7 @@ const LOOKS = new Map([
   ["refused", ["bad", "barred"]],
   ["spike", ["warn", "alert"]],
   ["evaluation", ["plain", "jobs"]],
+  ["reference", ["plain", "jobs"]],
   ["quarantined", ["warn", "barred"]],
   ["waiting", ["plain", "clock"]],
   ["suspended", ["plain", "pause"]],
