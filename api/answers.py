@@ -96,6 +96,9 @@ class Job(_Answer):
     loss: float | None
     eval_loss: float | None
     """The held-out loss at the last evaluation."""
+    best_step: int | None
+    """The trained step with the lowest held-out loss."""
+    best_eval_loss: float | None
     tokens_per_second: float | None
     step_seconds: float | None
     mfu: float | None
@@ -137,6 +140,7 @@ class Step(_Answer):
     expert_load: NotRequired[float]
     loss_scale: NotRequired[float]
     milestone: NotRequired[bool]
+    best: NotRequired[bool]
     tokens_trained: NotRequired[int]
     z_loss: NotRequired[float]
     router_z_loss: NotRequired[float]

@@ -6,7 +6,7 @@ import os
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, Literal, Unpack, cast
 
 from everstep.api.answers import (
     Checkpoint,
@@ -98,7 +98,7 @@ class Client:
         self,
         job_id: str,
         destination: str | os.PathLike[str],
-        step: int | None = None,
+        step: int | Literal["best"] | None = None,
         on_progress: OnProgress | None = None,
         *,
         dtype: str | None = None,

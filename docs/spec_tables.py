@@ -45,6 +45,8 @@ _LINKS = {
     "train.batch_ramp": "data.md#steps",
     "train.micro_batch_size": "planning.md#what-auto-picks",
     "train.optimizer": "parallelism.md#muon",
+    "train.early_stopping": "models.md#early-stopping",
+    "checkpoint.keep_best": "models.md#the-best-step",
     "train.precision": "parallelism.md#precision-and-kernels",
     **{f"parallel.{axis}": "parallelism.md" for axis in ("tp", "pp", "cp", "ep")},
     "parallel.zero": "parallelism.md#zero",

@@ -25,6 +25,8 @@ _FIGURES = (
     "tokens_per_second",
 )
 _ALWAYS_DIFFER = "name", "output"
+# An output has these resolved, and a job's spec may not.
+_UNRESOLVED = {"train.precision": "auto", "train.objective": "auto", "model.revision": "main"}
 
 
 def compare(runs: Sequence[str], as_json: bool) -> None:
@@ -40,9 +42,10 @@ def compare(runs: Sequence[str], as_json: bool) -> None:
             standing, spec = client().job(run), client().spec(run)
         items.append({"run": run} | {name: standing.get(name) for name in _FIGURES})
         specs.append(dict(_by_field({key: value for key, value in spec.items() if key not in _ALWAYS_DIFFER})))
+    is_mixed = len({output_named(run) is None for run in runs}) > 1
     fields = dict.fromkeys(field for spec in specs for field in spec)
     differences = {field: [spec.get(field) for spec in specs] for field in fields}
-    differences = {field: values for field, values in differences.items() if values.count(values[0]) < len(values)}
+    differences = {field: values for field, values in differences.items() if _differ(field, values, is_mixed)}
     if as_json:
         print(json.dumps({"items": items, "differences": differences}))
         return
@@ -59,6 +62,11 @@ def compare(runs: Sequence[str], as_json: bool) -> None:
     }
     rows = [(title, *cells) for title, cells in figures.items() if any(cells)]
     print_table((), [*rows, *((field, *map(shown, values)) for field, values in differences.items())])
+
+
+def _differ(field: str, values: Sequence[object], is_mixed: bool) -> bool:
+    known = [value for value in values if not (is_mixed and (field, value) in _UNRESOLVED.items())]
+    return any(value != known[0] for value in known)
 
 
 def _by_field(section: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

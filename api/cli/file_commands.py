@@ -16,10 +16,12 @@ from everstep.api.cli.options import (
     CheckpointStep,
     DevicesPerNode,
     Dtype,
+    ExportedStep,
     Nodes,
     OutputFolder,
     Settings,
     SpecFile,
+    parse_step,
     print_export,
 )
 from everstep.workers.contract.config import Names, Precision
@@ -134,7 +136,7 @@ def export(
     destination: Annotated[
         str, typer.Argument(metavar="DEST", help="A new or empty folder, the URL of one, or hf://Org/Name on the hub.")
     ],
-    step: CheckpointStep = None,
+    step: ExportedStep = None,
     average: Average = None,
     dtype: Dtype = None,
     form: Annotated[
@@ -175,7 +177,7 @@ def export(
     place = f"hf://{repository}" if repository else canonical(lasting_location("DEST", destination))
     try:
         config = (record := require_record(run)).config
-        *earlier, found = chosen_checkpoints(step, average, functools.partial(find_checkpoint, run))
+        *earlier, found = chosen_checkpoints(run, parse_step(step), average, functools.partial(find_checkpoint, run))
     except OSError as error:
         raise InputError(f"OUTPUT {run.root} cannot be read: {error.strerror}.") from None
     try:

@@ -13,14 +13,15 @@ import typer
 from everstep.api.cli.options import (
     AsJson,
     Average,
-    CheckpointStep,
     Dtype,
+    ExportedStep,
     JobId,
     JobOrOutput,
     Settings,
     SpecFile,
     connect,
     output_named,
+    parse_step,
     print_export,
     print_listing,
 )
@@ -72,7 +73,7 @@ def _submit_sweep(job: Path, sweeps: Sequence[str], settings: Sequence[str], as_
 def download(
     job_id: JobId,
     destination: Annotated[Path, typer.Argument(metavar="DEST", help="A new or empty folder.")],
-    step: CheckpointStep = None,
+    step: ExportedStep = None,
     average: Average = None,
     dtype: Dtype = None,
     as_json: AsJson = False,
@@ -84,9 +85,9 @@ def download(
 
     steps = () if average is None else average.split(",")
     with showing_transfers() as show:
-        step = connect().download(job_id, destination, step, show, dtype=dtype, average=steps)
+        fetched = connect().download(job_id, destination, parse_step(step), show, dtype=dtype, average=steps)
     folder = storage_path(destination.expanduser().resolve())
-    print_export(step, average, folder, notes_on_adapter(folder), as_json)
+    print_export(fetched, average, folder, notes_on_adapter(folder), as_json)
 
 
 @app.command("list")

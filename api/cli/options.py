@@ -2,11 +2,12 @@
 
 import json
 import os
+import re
 import sys
 import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from typer import Argument, Option
 
@@ -25,6 +26,9 @@ DevicesPerNode = Annotated[
 ]
 RayAddress = Annotated[str | None, Option(help="Use this Ray cluster, and start none.")]
 CheckpointStep = Annotated[int | None, Option("--step", help="The checkpoint's step.")]
+ExportedStep = Annotated[
+    str | None, Option("--step", metavar="N|best", help="The checkpoint's step. best has the lowest eval loss.")
+]
 Dtype = Annotated[str | None, Option(metavar="fp32|bf16|fp16", help="The weights' type.  [default: the training's]")]
 Average = Annotated[str | None, Option(metavar="STEPS", help="Take the mean of these checkpoints, such as 10,20,30.")]
 
@@ -48,6 +52,14 @@ def output_named(typed: str) -> "Output | None":
     from everstep.workers.storage.paths import absolute_location
 
     return Output(absolute_location("OUTPUT", typed))
+
+
+def parse_step(typed: str | None) -> int | Literal["best"] | None:
+    if typed is None or typed == "best":
+        return None if typed is None else "best"
+    if not re.fullmatch(r" *[0-9]{1,16} *", typed):
+        raise InputError(f"--step is {typed!r}. Give the number of a step, or best.")
+    return int(typed)
 
 
 def checked_days(option: str, days: float | None) -> float | None:

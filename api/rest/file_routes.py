@@ -1,7 +1,7 @@
 """/v1/uploads, and /v1/jobs/{id}/model"""
 
 from collections.abc import Iterator
-from typing import Annotated
+from typing import Annotated, Literal
 from urllib.parse import quote
 
 import anyio
@@ -10,7 +10,7 @@ from fastapi.responses import StreamingResponse
 from pydantic import BaseModel, Field
 
 from everstep.api.rest.callers import Caller
-from everstep.api.rest.requests import Body, Step, chunks_of, read_json, takes
+from everstep.api.rest.requests import Body, chunks_of, read_json, takes
 from everstep.service.domain.users import Role, User
 from everstep.service.operations.downloads import archive_of, open_model
 from everstep.service.operations.jobs import Jobs
@@ -18,6 +18,10 @@ from everstep.service.operations.uploads import SHA256, Digest, Uploads
 from everstep.workers.models.export import ModelFile
 
 NamedDigest = Annotated[str, Path(pattern=SHA256)]
+ModelStep = Annotated[
+    Annotated[int, Field(ge=1, lt=2**53)] | Literal["best"] | None,
+    Query(description="A checkpoint's step, or `best` for the one with the lowest eval loss."),
+]
 Dtype = Annotated[str | None, Query(max_length=16, description="fp32, bf16 or fp16. Defaults to the training's.")]
 Average = Annotated[str | None, Query(max_length=4000, description="Steps whose weights are averaged: `10,20,30`.")]
 _BYTES = {"content": {"application/octet-stream": {"schema": {"type": "string", "format": "binary"}}}}
@@ -91,7 +95,7 @@ def file_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/jobs/{job_id}/model")
     def list_model(
-        caller: Caller, job_id: str, step: Step = None, dtype: Dtype = None, average: Average = None
+        caller: Caller, job_id: str, step: ModelStep = None, dtype: Dtype = None, average: Average = None
     ) -> ModelView:
         """The files of a Hugging Face folder, by default of the newest checkpoint."""
         model = open_model(jobs, job_id, step, caller, dtype, average)
@@ -99,7 +103,7 @@ def file_routes(jobs: Jobs) -> APIRouter:
 
     @router.get("/jobs/{job_id}/model/{name:path}", response_class=StreamingResponse, responses={200: _BYTES})
     def get_model_file(
-        caller: Caller, job_id: str, name: str, step: Step = None, dtype: Dtype = None, average: Average = None
+        caller: Caller, job_id: str, name: str, step: ModelStep = None, dtype: Dtype = None, average: Average = None
     ) -> StreamingResponse:
         files = open_model(jobs, job_id, step, caller, dtype, average).files
         file = next((file for file in files if file.name == name), None)
@@ -111,7 +115,7 @@ def file_routes(jobs: Jobs) -> APIRouter:
     def get_archive(
         caller: Caller,
         job_id: str,
-        step: Step = None,
+        step: ModelStep = None,
         dtype: Dtype = None,
         average: Average = None,
         adapter: bool = False,

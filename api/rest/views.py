@@ -47,6 +47,8 @@ def job_answer(job: Job, caller: User) -> answers.Job:
         total_steps=job.total_steps,
         loss=status.loss,
         eval_loss=status.eval_loss,
+        best_step=status.best_step,
+        best_eval_loss=status.best_eval_loss,
         tokens_per_second=status.tokens_per_second,
         seconds_left=steps_left * status.step_seconds if steps_left is not None and status.step_seconds else None,
         standbys=status.standbys if status.state.is_active else 0,

@@ -14,7 +14,8 @@ from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
-from everstep.workers.state.pins import pruning
+from everstep.workers.state.evaluations import EvalHistory, history_at
+from everstep.workers.state.pins import not_kept, pruning
 from everstep.workers.state.shard_files import CheckpointShard
 from everstep.workers.storage.generations import Generations, SupersededError
 
@@ -30,6 +31,7 @@ class CheckpointCommitter:
         self._output, self._export_model = runtime.output, runtime.export_model
         self.retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
+        self._history_at = functools.cache(functools.partial(history_at, self._output))
         self._generations = generations
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
@@ -65,6 +67,16 @@ class CheckpointCommitter:
 
     def note_milestone(self, taken: SnapshotId) -> None:
         self._milestones = frozenset(one for one in (*self._milestones, taken) if one.step > self.newest_step)
+
+    def eval_history(self, checkpoint: CheckpointId) -> EvalHistory:
+        """Empty if the checkpoint is damaged. May raise OSError."""
+        try:
+            return self._history_at(checkpoint)
+        except DamagedStateError:
+            return EvalHistory()
+
+    def has_checkpoint_of(self, step: int) -> bool:
+        return any(found.step == step for found in self._usable())
 
     def has_checkpoint_until(self, step: int) -> bool:
         return any(found.step <= step for found in self._usable())
@@ -194,8 +206,13 @@ class CheckpointCommitter:
                 return
             ages = {found.step: self._committed_at(found) - self._generations.began_at for found in usable}
             worthy = steps_to_keep(ages, self.retention, self.verified_step) | self.needed_steps
+            unworthy = [found for found in usable if found.step not in worthy]
+            if self.retention.keeps_best:  # of each that stays, since a rollback may make any of them the newest
+                staying = sorted(set(usable) - not_kept(self._output, unworthy))
+                best_steps = {self.eval_history(found).best_step for found in staying}
+                unworthy = [found for found in unworthy if found.step not in best_steps]
             self._generations.check_current()
-            with pruning(self._output, [found for found in usable if found.step not in worthy]) as doomed:
+            with pruning(self._output, unworthy) as doomed:
                 with self._lock:
                     self._committed = [found for found in self._committed if found not in doomed]
                 surplus = surplus_files(self._output, set(usable) - doomed, self._generations)

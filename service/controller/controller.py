@@ -119,6 +119,7 @@ class Controller:
         self._old_trainers_end_by: float | None = None
         self._began_at = self._clock.time()
         self._has_code_succeeded = False
+        self._early_stop: int | None = None  # the step after which the last trainers have found the run to end
         self._suspends_itself = False
         self._crash: str | None = None
 
@@ -197,6 +198,7 @@ class Controller:
         self._recorder.track_with(policy.tracking)
         self._spikes.follow(policy)
         self._spikes.accepted_batch *= not is_rollback
+        self._early_stop = None
 
     def _report_crash(self, error: Exception) -> None:
         """Leaves the agents and their snapshots as a kill would. The service then starts another controller."""
@@ -245,7 +247,8 @@ class Controller:
         must_stop = desired is not DesiredState.RUN or self._faults.failure
         has_lost_output = self._generations.is_deleted and self._restarts.needs_output
         if generation.has_finished or desired is DesiredState.CANCEL or has_lost_output or self._amender.rollback:
-            self._has_code_succeeded = generation.has_succeeded
+            self._has_code_succeeded = generation.has_succeeded and generation.runs_own_code
+            self._early_stop = generation.step if generation.has_succeeded else None
             return State.HALTING
         if self._restarts.history.rank_state_devices not in (0, generation.plan.layout.devices):
             return State.HALTING  # its Loop has found that the state cannot follow
@@ -344,8 +347,9 @@ class Controller:
         return State.SAVING
 
     def _is_complete(self, source: Source) -> bool:
-        config = self._run.config
-        return source.step >= config.train.steps if isinstance(config, RunConfig) else self._has_code_succeeded
+        if not isinstance(config := self._run.config, RunConfig):
+            return self._has_code_succeeded
+        return source.step >= config.train.steps or source.step == self._early_stop
 
     def _listen(self, timeout_seconds: float) -> None:
         news = self._fleet.listen(timeout_seconds)
@@ -429,7 +433,7 @@ class Controller:
         elif generation and isinstance(message, WorkerStarted | WorkerFailed):
             self._recorder.worker_news(message)
         elif isinstance(message, StepRecord):
-            if message.milestone:
+            if message.must_be_saved:
                 self._committer.note_milestone(SnapshotId(message.generation, message.step))
             if self._recorder.step(message, generation):
                 self._faults.note_progress(generation)
@@ -463,6 +467,8 @@ class Controller:
         generation = self._generation
         assert generation
         self._halt()
+        if generation.step_of_break and generation.has_succeeded:
+            self._recorder.step(generation.step_of_break, generation)
         if (fault := self._monitor.diagnose_ended(generation)) and fault.distrust is Distrust.UNVERIFIED:
             self._faults.handle(fault, generation, self._clock.time())
         elif fault and fault.cause is Cause.NODE_LOST:
@@ -554,6 +560,7 @@ class Controller:
             replays_until_step=self._faults.replays_until_step(chosen, source.step),
         )
         self._generation, self._awaited, self._may_be_in_memory = generation, set(generation.node_ids), True
+        self._early_stop = None
         self._recorder.launched(generation, self._cause_of(generation))
         prepared, verified_step = self._standbys.hand_over(chosen, self._inventories), self._recorder.verified_step
         launches = generation.launches(
@@ -579,10 +586,19 @@ class Controller:
         if is_saved and (
             self._has_code_succeeded or (newest and self._final_save.export(self._run.record.config, newest))
         ):
+            self._note_best()
             return self._end(JobState.SUCCEEDED)
         if self._final_save.export_failure:
             return self._end(JobState.FAILED, self._final_save.export_failure)
         return self._keep_saving()
+
+    def _note_best(self) -> None:
+        """From the last checkpoint, since this controller may have seen no evaluation."""
+        config, newest = self._run.config, self._committer.newest
+        if isinstance(config, RunConfig) and config.train.eval_every_steps and newest:
+            with contextlib.suppress(OSError):
+                history = self._committer.eval_history(newest)
+                self._recorder.best(history, self._committer.has_checkpoint_of(history.best_step))
 
     def _end(self, state: JobState, reason: str | None = None) -> State:
         stop = self._why_it_stops(state)

@@ -17,6 +17,7 @@ from everstep.workers.contract.gpu_reports import GpuReport
 from everstep.workers.contract.launch import Launch, NodeProtection, Protection
 from everstep.workers.contract.reports import (
     Inventory,
+    LoopLeft,
     RankProgress,
     StepRecord,
     TrainerError,
@@ -43,10 +44,13 @@ class Generation:
         self.first_step_seconds = 0.0
         self.step_seconds: collections.deque[float] = collections.deque(maxlen=RECENT_STEPS)
         self.first_error_at: float | None = None
-        self.is_ready = self.is_halted = self.has_failed_milestone = self.was_told_to_stop = False
+        self.is_ready = self.is_halted = self.has_failed_milestone = self.was_told_to_stop = self.is_at_milestone = (
+            False
+        )
         self._launch_time = clock.time()
         self.protection = Protection()
         self.milestones: list[int] = []  # that the trainers have gone past, and still keep
+        self.step_of_break: StepRecord | None = None
         self.under_notice: set[str] = set()
         on_gpu = plan.nodes[0].gpu_memory_bytes is not None
         self.runs_own_code = isinstance(config, CodeConfig)
@@ -74,7 +78,7 @@ class Generation:
 
     @property
     def has_succeeded(self) -> bool:
-        """Says whether a job's own code has ended well on every rank."""
+        """Says whether a job's own code has ended well on every rank, or a run has stopped early."""
         return self.has_finished and all(self._finished.values())
 
     @property
@@ -97,7 +101,8 @@ class Generation:
             if message.step <= self.step:  # another node has told it
                 return
             self.step = message.step
-            self.milestones += [message.step] if message.milestone and self.protection.goes_past_milestones else []
+            self.is_at_milestone = message.must_be_saved
+            self.milestones += [message.step] if message.must_be_saved and self.protection.goes_past_milestones else []
             if self.start_seconds is None:
                 self.start_seconds = self._clock.monotonic() - self.launched_at
                 self.first_step_seconds = message.seconds
@@ -105,6 +110,8 @@ class Generation:
                 self.step_seconds.append(message.seconds)
         elif isinstance(message, TrainerFinished):
             self._finished[message.rank] = message.has_succeeded
+        elif isinstance(message, LoopLeft):
+            self.step_of_break = message.record
         elif isinstance(message, TrainerExit):
             self._exits.append(message)
         elif isinstance(message, TrainerError):

@@ -33,10 +33,12 @@ class Policy:
     max_rollbacks: int = 0
     norms_every_steps: int = 0
     tracking: TrackingSpec | None = None
+    keeps_best: bool = False
 
     @property
     def retention(self) -> RetentionPolicy:
-        return RetentionPolicy(self.checkpoints_kept, self.milestone_every_steps, self.on_spike == "rollback")
+        rolls_back = self.on_spike == "rollback"
+        return RetentionPolicy(self.checkpoints_kept, self.milestone_every_steps, rolls_back, self.keeps_best)
 
     def applied_to(self, protection: Protection) -> Protection:
         """With all that the layout and the memory do not depend on."""
@@ -45,6 +47,7 @@ class Policy:
             checkpoint_every_steps=self.checkpoint_every_steps,
             milestone_every_steps=self.milestone_every_steps,
             stops_at_spikes=self.on_spike != "alert",
+            keeps_best=self.keeps_best,
         )
 
 

@@ -22,7 +22,7 @@ def why_restarted(before: Generation, now: Generation, is_updated: bool, evictio
         return Because.PACE, "The speeds of its devices have changed."
     if set(now.protection.needed_steps) - set(before.protection.needed_steps):
         return Because.MILESTONE, "Another job needs one of its steps."
-    if before.has_failed_milestone or before.protection.is_milestone(step):
+    if before.has_failed_milestone or before.is_at_milestone or before.protection.is_milestone(step):
         return Because.MILESTONE, "It had stopped to save a milestone."
     if before.was_told_to_stop:  # and the cause has gone since
         return Because.SCHEDULER, "It had stopped for a move that is no longer needed."

@@ -34,6 +34,7 @@ from everstep.workers.contract.reports import (
 )
 from everstep.workers.data.batches import data_facts, describe_data
 from everstep.workers.data.summary import data_notes
+from everstep.workers.state.evaluations import EvalHistory
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 
@@ -91,7 +92,7 @@ class StatusRecorder:
         self._trained_on: Devices = frozenset()
         self._last_reference = -1, 0, 0
         self._cause: tuple[Because, str] = Because.SERVICE, "Another controller has taken over."  # of the next start
-        self._is_rolled_back = self._lacks_devices = False
+        self._is_rolled_back = self._lacks_devices = self._is_best_saved = False
         self._waits_since: float | None = None
         change = settings.totals.change
         self._inherited_start = change.time if settings.replaces_lost_controller and change.kind in STARTS else None
@@ -177,14 +178,19 @@ class StatusRecorder:
             elif is_finite and not (isinstance(config, RunConfig) and config.teacher):
                 figures["perplexity"] = math.exp(result.loss)
                 told += f", and perplexity {figures['perplexity']:,.2f}"
-            self.update(eval_loss=figures.get("loss"))
+            self.update(eval_loss=figures.get("loss"), best_step=result.best_step, best_eval_loss=result.best_loss)
             each = ", ".join(f"{name} {loss:.4f}" for name, loss in (result.sets or {}).items())
             message = f"After step {result.step}, held-out loss is {told}." + f" By set: {each}." * bool(each)
-            sets = {"sets": result.sets} if result.sets else {}
+            sets = ({"sets": result.sets} if result.sets else {}) | self._best_details()
             self._journal.event("evaluation", result.step, message, **figures, tokens=result.tokens, **sets)
             if self._trackers:
                 figures |= {f"{name}/loss": loss for name, loss in (result.sets or {}).items()}
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
+
+    def best(self, history: EvalHistory, is_saved: bool) -> None:
+        if history.best_step:
+            self._is_best_saved = is_saved
+            self.update(best_step=history.best_step, best_eval_loss=history.best_loss)
 
     def track_with(self, tracking: TrackingSpec | None) -> None:
         if self._trackers and tracking:
@@ -414,7 +420,7 @@ class StatusRecorder:
             message = f"{stop.message} {reason or saved}".lstrip()
             self._event(kind, message, because=stop.because, user=stop.user, unasked=is_unasked)
         elif state is JobState.SUCCEEDED:
-            self._event(state.value, f"The model is in {self._output.model}." if has_model else "Its code has ended.")
+            self._event(state.value, self._outcome(), **self._best_details())
         else:
             self._event(state.value, reason or f"{'Stopped' if state is JobState.SUSPENDED else 'Cancelled'}. {saved}")
         if self._trackers:
@@ -422,6 +428,24 @@ class StatusRecorder:
         self._journal.close()
         self._status, self._clock_began = dataclasses.replace(self.status, state=state, reason=reason, workers=()), None
         self._journal.has_new_event.set()
+
+    def _outcome(self) -> str:
+        if not isinstance(config := self._run.config, RunConfig):
+            return "Its code has ended."
+        status, sentences = self._status, [f"The model is in {self._output.model}."]
+        if status.step < config.train.steps and (rule := config.train.early_stopping(status.step)):
+            waited = f"held-out loss had not improved in {_count(rule.patience, 'evaluation')}"
+            sentences.insert(0, f"It stopped early, after step {status.step} of {config.train.steps}, as {waited}.")
+        if status.best_step not in (None, status.step):
+            last = f", against {status.eval_loss:.4f} at the end" if status.eval_loss is not None else ""
+            sentences += [f"Held-out loss was lowest after step {status.best_step}: {status.best_eval_loss:.4f}{last}."]
+            command = f"everstep export {shlex.quote(str(self._output.root))} DEST --step best"
+            sentences += [f"`{command}` gives that model." if self._is_best_saved else "That step has no checkpoint."]
+        return " ".join(sentences)
+
+    def _best_details(self) -> dict[str, Any]:
+        status = self._status
+        return {"best_step": status.best_step, "best_eval_loss": status.best_eval_loss} if status.best_step else {}
 
     def _track(self, record: StepRecord) -> None:
         if self._trackers:

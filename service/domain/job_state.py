@@ -144,6 +144,8 @@ class JobStatus:
     grad_norm: float | None = None
     lr: float | None = None
     eval_loss: float | None = None  # the last
+    best_step: int | None = None  # the trained step with the lowest eval loss
+    best_eval_loss: float | None = None
     tokens_trained: int | None = None
     tokens_per_second: float | None = None
     step_seconds: float | None = None
@@ -157,7 +159,8 @@ class JobStatus:
     script: ScriptHistory = _NEVER_STARTED  # of a job that has a `command`
 
     def rolled_back_to(self, step: int) -> "JobStatus":
-        return replace(self, step=step, loss=None, grad_norm=None, lr=None, eval_loss=None, tokens_trained=None)
+        unjudged = replace(self, eval_loss=None, best_step=None, best_eval_loss=None)
+        return replace(unjudged, step=step, loss=None, grad_norm=None, lr=None, tokens_trained=None)
 
     @property
     def goodput(self) -> float | None:

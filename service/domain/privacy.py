@@ -20,7 +20,7 @@ _PUBLIC_FIELDS = {
     *("cause", "rank", "node_id", "device", "after", "lifted", "source", "seconds", "steps_lost"),
     *("batch", "figure", "value", "usual", "action", "blames", "loss", "perplexity", "tokens", "sets"),
     *("at_step", "set", "skip", "unskip", "from_step", "abandoned", "scores"),
-    *("because", "unasked", "from_devices", "checkpoint_step"),
+    *("because", "unasked", "from_devices", "checkpoint_step", "best_step", "best_eval_loss"),
 }
 _PUBLIC_EVIDENCE = {
     *("exit_status", "ranks", "suspects", "repeats", "nvml", "notice", "lost_nodes", "links", "left_out", "epoch"),

@@ -76,7 +76,8 @@ class FollowUps:
             return  # its output is gone
         for found in (one for one in checkpoints if one.step > (config.fork.step if config.fork else 0)):
             key = f"milestone {run.run_id} {found.step} {found.generation}"
-            is_due = found.step == config.train.steps or (every and found.step % every == 0)
+            last_step = run.status.step if run.status.state is JobState.SUCCEEDED else config.train.steps
+            is_due = found.step == last_step or (every and found.step % every == 0)
             if is_due and not self._store.job_with_key(key):
                 spec = milestone_spec(run.spec, found)
                 if not Output(str(spec.output)).scores.exists():  # from `everstep run`, or another service

@@ -37,6 +37,7 @@ def policy_of(spec: JobSpec) -> Policy:
         max_rollbacks=spec.health.max_rollbacks,
         norms_every_steps=spec.tracking.norms_every_steps,
         tracking=spec.tracking,
+        keeps_best=spec.checkpoint.keep_best and not spec.brings_code and spec.data.eval is not None,
     )
 
 

@@ -9,18 +9,19 @@ from concurrent.futures import CancelledError, Future
 
 from everstep.service.access.permits import check_reach
 from everstep.service.cluster.tokenising import MapOnNodes
-from everstep.service.leader.amendments import amend, check_next_operation, record_notices
+from everstep.service.leader.amendments import amend, check_next_operation, record_notices, spec_to_store
 from everstep.service.leader.live_amendments import LiveAmendments
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults, take_output
 from everstep.service.operations.waiting import awaited_jobs, news_of
 from everstep.service.planner.demand import Demand
+from everstep.service.runs.extending import Length
 from everstep.service.runs.forking import holding_parent
 from everstep.service.runs.records import record_code
 from everstep.service.runs.resolving import record_run, resolve
 from everstep.service.runs.validation import validate
 from everstep.service.spec.schema import JobSpec
-from everstep.service.store.store import AWAITING, READING, Job
+from everstep.service.store.store import AWAITING, READING, Change, Job
 from everstep.workers.contract.config import AnyConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.parts import Progress, Tokenising
@@ -136,6 +137,9 @@ class Preparation:
         self._check_open()
         self._jobs.store.confirm_lead()
         record_run(spec, resolved)
+        if Length.of(resolved.spec.train) != Length.of(spec.train):  # a raised length has become an entry of changes
+            plain = resolved.spec.plain()
+            self._jobs.store.change(self._job, lambda now: Change(columns={"spec": spec_to_store(now, plain, ())}))
         record_notices(self._jobs.store, self._job, self._output, resolved.notices)
         return resolved.config
 

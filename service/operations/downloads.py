@@ -15,7 +15,7 @@ from everstep.service.domain.job_state import NotFoundError
 from everstep.service.domain.users import User
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
-from everstep.service.runs.exporting import chosen_checkpoints
+from everstep.service.runs.exporting import ChosenStep, chosen_checkpoints
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.models.adapter_notes import ADAPTER
@@ -37,7 +37,7 @@ class TrainedModel:
 
 
 def open_model(
-    jobs: Jobs, job_id: str, step: int | None, caller: User, dtype: str | None = None, average: str | None = None
+    jobs: Jobs, job_id: str, step: ChosenStep, caller: User, dtype: str | None = None, average: str | None = None
 ) -> TrainedModel:
     job = jobs.get_own(job_id, caller, "download")
     output = jobs.output_of(job, caller)
@@ -52,7 +52,7 @@ def open_model(
             if status
         ]
         return TrainedModel(job.status.step, files)
-    precision, checkpoints = parse_dtype(dtype), chosen_checkpoints(step, average, own.checkpoint)
+    precision, checkpoints = parse_dtype(dtype), chosen_checkpoints(output, step, average, own.checkpoint)
     _hold_for_next_file(output, checkpoints)
     # A LoRA's frozen weights may be on the hub. A secret that is gone by now must not keep the job's model from it.
     owner = jobs.owner_of(job)

@@ -128,6 +128,8 @@ def _last_step(job: Job) -> int | None:
     """None while it depends on data or on a parent that has not been read, or an update may change it."""
     if job.acts:
         return None
+    if job.status.state is JobState.SUCCEEDED and job.status.step:  # which may have stopped early
+        return job.status.step
     given = stages(job.spec)[-1].train.steps if job.spec.fork_from else expected_steps(job.spec, None)
     return job.total_steps or given
 

@@ -29,6 +29,7 @@ class RetentionPolicy:
     newest: int = 3
     milestone_every_steps: int | None = None
     rolls_back_spikes: bool = False
+    keeps_best: bool = False
 
 
 def steps_to_keep(seconds_by_step: Mapping[int, float], retention: RetentionPolicy, verified_step: int) -> set[int]:

@@ -13,6 +13,7 @@ from fractions import Fraction
 from everstep.service.runs.objectives import choose_objective
 from everstep.service.spec.changes import (
     BATCH_SIZE,
+    EARLY_STOPPING,
     OF_OPTIMIZER,
     WARMUP,
     Stage,
@@ -23,7 +24,16 @@ from everstep.service.spec.changes import (
 )
 from everstep.service.spec.data_sources import TRAIN
 from everstep.service.spec.schema import JobSpec, TrainSpec
-from everstep.workers.contract.config import CoolDown, Fork, OptimizerPhase, RatePhase, Schedule, WarmupStart
+from everstep.workers.contract.config import (
+    CoolDown,
+    EarlyStopping,
+    Fork,
+    OptimizerPhase,
+    RatePhase,
+    Schedule,
+    StoppingPhase,
+    WarmupStart,
+)
 from everstep.workers.contract.data_config import DataConfig, ShortStep, SizePhase
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import ceil_div
@@ -126,6 +136,14 @@ def optimizer_phases(spec: JobSpec) -> tuple[OptimizerPhase, ...]:
             step, one.betas, one.eps, one.weight_decay, one.clip_grad_norm or None, one.z_loss, one.router_z_loss
         )
         for step, one in trains
+    )
+
+
+def stopping_phases(spec: JobSpec) -> tuple[StoppingPhase, ...]:
+    given = (one for one in stages(spec) if EARLY_STOPPING in one.changed or one.train.early_stopping)
+    rules = ((one.first_step, one.train.early_stopping) for one in given)
+    return tuple(
+        StoppingPhase(step, EarlyStopping(rule.patience, rule.min_delta) if rule else None) for step, rule in rules
     )
 
 

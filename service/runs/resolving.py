@@ -17,10 +17,12 @@ from everstep.service.runs.course import (
     first_size,
     optimizer_phases,
     rates_of,
+    stopping_phases,
 )
 from everstep.service.runs.data_checks import notices_on_held_out
 from everstep.service.runs.data_resolving import DataReader, Listed, changed_sources
 from everstep.service.runs.dcp import DcpParent, open_dcp_parent
+from everstep.service.runs.extending import as_extension
 from everstep.service.runs.fork_data import ParentData
 from everstep.service.runs.forking import Parent, clear_for_fork, open_parent
 from everstep.service.runs.inputs import open_inputs
@@ -33,7 +35,7 @@ from everstep.service.runs.records import pin_earlier_milestones, write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
 from everstep.service.runs.teachers import lasting_teacher
-from everstep.service.spec.changes import all_entries, merged, skips_after, stages, with_skips
+from everstep.service.spec.changes import all_entries, may_stop_early, merged, skips_after, stages, with_skips
 from everstep.service.spec.data_sources import Entry, entries
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import Fork, Precision, RunConfig, TrainConfig
@@ -75,9 +77,11 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
 
     The steps up to `made` must stay as they are. By default those are all that the run has made.
     """
+    spec, of_length = as_extension(spec, made)
     check_train(spec)
     if record := run_to_resume(spec, made):
-        return _resumed(spec, record, how, steps_made(Output(record.config.output)) if made is None else made)
+        resumed = _resumed(spec, record, how, steps_made(Output(record.config.output)) if made is None else made)
+        return replace(resumed, notices=(*of_length, *resumed.notices))
     parent = open_parent(spec)
     spec = parent.inherited_by(spec) if parent else spec
     inputs = open_inputs(spec)
@@ -133,6 +137,8 @@ def check_train(spec: JobSpec) -> None:
         raise InputError(
             "train.eval_every_steps is set, but there is no data.eval to evaluate. Add it, or remove this."
         )
+    if spec.data.eval is None and may_stop_early(spec):
+        raise InputError("train.early_stopping is set, but there is no data.eval to judge by. Add it, or remove this.")
     first_size(spec.train)
     rates_of(spec, itertools.repeat(1), None)
 
@@ -181,16 +187,23 @@ def _train_config(spec: JobSpec, course: Course, precision: Precision) -> TrainC
         weight_decay=train.weight_decay,
         clip_grad_norm=train.clip_grad_norm or None,
         deterministic=train.deterministic,
-        eval_every_steps=eval_every_steps(stages(spec)[-1].train, steps, course.data.held_out_rows),
+        eval_every_steps=_eval_interval(spec, [phase.steps for phase in course.rates], course.data),
         rates=course.rates if spec.changes or spec.fork_from else (),
         wsd_decay=train.wsd_decay,
         z_loss=train.z_loss,
         router_z_loss=train.router_z_loss,
         no_weight_decay=tuple(train.no_weight_decay),
         optimizer_phases=optimizer_phases(spec),
+        stopping_phases=stopping_phases(spec),
         objective=choose_objective(spec),
         beta=train.beta,
     )
+
+
+def _eval_interval(spec: JobSpec, lengths: Sequence[int], data: DataConfig) -> int | None:
+    """Early stopping counts evaluations, so there no later change may move them."""
+    stage = 0 if may_stop_early(spec) else -1
+    return eval_every_steps(stages(spec)[stage].train, lengths[stage], data.held_out_rows)
 
 
 def eval_every_steps(train: TrainSpec, steps: int, held_out_rows: int) -> int | None:
@@ -200,7 +213,7 @@ def eval_every_steps(train: TrainSpec, steps: int, held_out_rows: int) -> int | 
         return train.eval_every_steps
     wanted = min(ceil_div(steps, _EVALUATIONS_A_RUN), _MOST_STEPS_BETWEEN_EVALUATIONS)
     affordable = ceil_div(_ROWS_TRAINED_A_ROW_EVALUATED * held_out_rows, train.global_batch_size)
-    return min(steps, max(wanted, affordable))
+    return max(1, min(steps, max(wanted, affordable)))
 
 
 def _span_files(config: RunConfig) -> set[str]:
@@ -233,6 +246,9 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
         notices += notices_on_held_out(config.data, tokens, completed(record.config))
         notices += notices_on_new_warmups(record.config.train.rates, course.rates)
+    elif spec.train.eval_every_steps != record.spec["train"].get("eval_every_steps", "auto"):
+        every = _eval_interval(spec, [config.train.steps], config.data)
+        config = replace(config, train=replace(config.train, eval_every_steps=every))
     batches = Batches.of_run(config, tokens)
     if config.transformers_version != (version := version_of("transformers")):
         notices.append(

@@ -1,19 +1,21 @@
 """Decides whether a spec may go on with the run that its output holds."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 from everstep.service.runs.data_resolving import sources_of
+from everstep.service.runs.extending import Length
 from everstep.service.runs.pinning import pinned, pinned_record
+from everstep.service.runs.records import Edit, another_run
 from everstep.service.runs.run_inputs import ChangedError, find_again, has_same_template, same_inputs
-from everstep.service.spec.changes import STEERABLE, skips_after, stages, until
+from everstep.service.spec.changes import EARLY_STOPPING, STEERABLE, may_stop_early, skips_after, stages, until
 from everstep.service.spec.data_sources import EVAL, TEMPLATE, TRAIN, entries
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.sections import DataSpec, SourceSpec
-from everstep.service.spec.updates import FREE_FIELDS
+from everstep.service.spec.updates import EVAL_INTERVAL, FREE_FIELDS
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.timetable import completed
 from everstep.workers.records.run_record import RunRecord, read_record
@@ -77,15 +79,17 @@ def _has_trained(output: Output, record: RunRecord) -> bool:
 
 def _check_same_run(spec: JobSpec, record: RunRecord, made: int) -> None:
     stored, output = JobSpec.model_validate(record.spec), Output(record.config.output)
-    for field, before, now in _differences(stored.plain(), spec.plain(), ""):
-        if not _has_only_moved(field, before, spec, record):
-            entry = f"{{at_step: {made + 1}, set: {{{field}: {shown(now)}}}}}"
-            raise InputError(
-                f"output {output.root} holds another run: its {field} is {shown(before)}, and this spec's is "
-                f"{shown(now)}. Set it back to resume that run, or choose another output."
-                + f" To alter the run itself, set it back and add `changes: [{entry}]`."
-                * (field in STEERABLE)
-            )
+    differences = _differences(stored.plain(), spec.plain(), "")
+    if edits := [edit for edit in differences if not _has_only_moved(*edit[:2], spec, record)]:
+        message = another_run(output, edits, _advice_on_changes(edits, made))
+        if (wanted := Length.at_the_end_of(spec)).exceeds(Length.at_the_end_of(stored)):
+            message += f" Its {wanted.field} differs too, and may simply be raised."
+        raise InputError(message)
+    if may_stop_early(until(stored, made)) and spec.train.eval_every_steps != stored.train.eval_every_steps:
+        raise InputError(
+            f"{EVAL_INTERVAL} is {spec.train.eval_every_steps}, but the run in {output.root} has counted its "
+            f"evaluations for {EARLY_STOPPING}, so it must stay {stored.train.eval_every_steps}. Set it back."
+        )
     past_before, past_now = _past(stored, made), _past(spec, made)
     for step in sorted(past_before.keys() | past_now.keys()):
         if step not in past_now:
@@ -101,6 +105,14 @@ def _check_same_run(spec: JobSpec, record: RunRecord, made: int) -> None:
     skips_after(spec.data.skip, record.config, made)
 
 
+def _advice_on_changes(edits: Sequence[Edit], made: int) -> str:
+    steerable = [f"{field}: {shown(now)}" for field, _, now in edits if field in STEERABLE]
+    entry = f"{{at_step: {made + 1}, set: {{{', '.join(steerable)}}}}}"
+    fixed = ", ".join(field for field, _, _ in edits if field not in STEERABLE)
+    advice = f" To alter it from its next step, also add `changes: [{entry}]`."
+    return (advice + f" {fixed} cannot change within a run." * bool(fixed)) * bool(steerable)
+
+
 def _past(spec: JobSpec, made: int) -> dict[int, dict[str, Any]]:
     """Without local paths, as files may move. `same_inputs` compares what they hold."""
     return {
@@ -114,12 +126,12 @@ def _apart_from_paths(data: DataSpec, field: str) -> list[SourceSpec]:
     return [e.source if e.is_on_hub else e.source.model_copy(update={"path": ""}) for e in entries(data, field)]
 
 
-def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any, Any]]:
+def _differences(before: dict[str, Any], now: dict[str, Any], prefix: str) -> Iterator[Edit]:
     for key in {**now, **before}:
         field, old, new = prefix + key, before.get(key), now.get(key)
         if field in _MAY_DIFFER | _COMPARED_APART or old == new:
             continue
-        if isinstance(old, dict) and isinstance(new, dict) and field not in (TRAIN, EVAL):
+        if isinstance(old, dict) and isinstance(new, dict) and field not in (TRAIN, EVAL, EARLY_STOPPING):
             yield from _differences(old, new, f"{field}.")
         else:
             yield field, old, new

@@ -13,6 +13,7 @@ from everstep.service.runs.data_estimate import estimate_sources
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.dcp import open_dcp_parent
 from everstep.service.runs.demand import check_demand, code_demand, demand_of, own_code_demand
+from everstep.service.runs.extending import as_extension
 from everstep.service.runs.forking import check_fits_coming_parent, open_parent
 from everstep.service.runs.inputs import open_inputs
 from everstep.service.runs.objectives import check_objective, with_objective
@@ -78,6 +79,7 @@ def validate(
     check_tracking(spec.tracking, str(spec.output))
     if spec.brings_code:
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
+    spec, of_length = as_extension(spec, made)
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
         fork, tokenizer = record.config.parent_course, lambda: Tokenizer.of_run(record.config)
@@ -107,7 +109,7 @@ def validate(
     notes += [NOT_FOR_VLLM] if spec.model.lora and spec.model.lora.train_modules else []
     demand = demand_of(spec, architecture, precision, teacher.architecture if teacher else None)
     check_demand(demand, Path(spec.model.source).name, nodes)
-    return Validated(demand, files, record is not None, tuple(notes))
+    return Validated(demand, files, record is not None, (*of_length, *notes))
 
 
 def _notes_on_warmup(

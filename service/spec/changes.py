@@ -44,7 +44,7 @@ def skips_after(wanted: Iterable[tuple[int, int]], run: RunConfig, made: int) ->
 
 
 LENGTHS = "train.steps", "train.epochs", "train.tokens"
-BATCH_SIZE, WARMUP = "train.global_batch_size", "train.warmup_steps"
+BATCH_SIZE, WARMUP, EARLY_STOPPING = "train.global_batch_size", "train.warmup_steps", "train.early_stopping"
 OF_OPTIMIZER = (
     *("train.betas", "train.eps", "train.weight_decay", "train.clip_grad_norm"),
     *("train.z_loss", "train.router_z_loss"),
@@ -52,7 +52,7 @@ OF_OPTIMIZER = (
 STEERABLE = (
     *("train.lr", "train.min_lr", "train.schedule", WARMUP, "train.decay_steps", "train.wsd_decay"),
     *OF_OPTIMIZER,
-    *(*LENGTHS, BATCH_SIZE, TRAIN),
+    *(*LENGTHS, EARLY_STOPPING, BATCH_SIZE, TRAIN),
 )
 
 
@@ -80,6 +80,10 @@ def stages(spec: JobSpec) -> list[Stage]:
         data = DataSpec(**dict(spec.data) | {"train": change.set[TRAIN]}) if TRAIN in change.set else found[-1].data
         found.append(Stage(change.at_step, train, data, change.set))
     return found
+
+
+def may_stop_early(spec: JobSpec) -> bool:
+    return any(stage.train.early_stopping for stage in stages(spec))
 
 
 def until(spec: JobSpec, step: int) -> JobSpec:

@@ -152,6 +152,7 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
 _ONLY_FOR_MODELS = (
     *("model", "data", "train", "parallel", "changes", "fork_from", "milestone_job", "checkpoint.keep_every_steps"),
     *("health.verify_every_steps", "health.on_spike", "health.on_non_finite", "tracking.norms_every_steps"),
+    "checkpoint.keep_best",
 )
 
 

@@ -65,6 +65,13 @@ class BatchRamp(Section):
     """The number of steps over which the batch grows linearly to global_batch_size."""
 
 
+class EarlyStoppingSpec(Section):
+    patience: Annotated[int, Field(ge=1, le=1_000_000), Number] = 3
+    """The number of evaluations in a row with no improvement after which the run ends."""
+    min_delta: PositiveOrZero = 0.0
+    """An eval loss counts as an improvement only if it is more than this below the last one that did."""
+
+
 class TrainSpec(Section):
     steps: Count | None = None
     """The length of the run in optimizer steps. Set steps, epochs or tokens; with none, the run lasts one epoch."""
@@ -124,6 +131,8 @@ class TrainSpec(Section):
     eval_every_steps: Count | Auto = "auto"
     """The number of steps between evaluations on data.eval. auto is a tenth of the run and at most 1,000 steps, but
     enough steps to train on three times the held-out rows."""
+    early_stopping: EarlyStoppingSpec | None = None
+    """Settings for early stopping, which ends the run once its eval loss no longer falls. {} takes the defaults."""
     deterministic: bool = False
     """Whether GPUs use deterministic kernels. They are slower, and repeat a step bit for bit after a fault."""
 
@@ -180,6 +189,8 @@ class CheckpointSpec(Section):
     """How many of the latest checkpoints are kept. A few older ones are kept as well."""
     keep_every_steps: Count | None = None
     """The number of steps between milestone checkpoints, which are always written and never pruned."""
+    keep_best: bool = True
+    """Whether the step with the lowest loss on data.eval is saved and kept."""
 
 
 class HealthSpec(Section):
@@ -201,7 +212,7 @@ class ChangeSpec(Section):
     """The first step that uses the new values."""
     set: Annotated[dict[str, Any], Field(min_length=1)]
     """The new values by field, such as {train.lr: 1.0e-4}. The learning rate, AdamW's settings, clipping,
-    z-losses, length, batch size and data may change."""
+    z-losses, length, early stopping, batch size and data may change."""
 
 
 class ForkSpec(Section):

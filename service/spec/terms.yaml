@@ -163,6 +163,13 @@
 - topic: Evaluation interval
   fields: [train.eval_every_steps]
   names: {TRL: [eval_steps, eval_strategy], Axolotl: [eval_steps, evals_per_epoch], Megatron: [--eval-interval]}
+- topic: Early stopping
+  fields: [train.early_stopping.patience, train.early_stopping.min_delta]
+  names: {TRL: [early_stopping_patience, early_stopping_threshold], Axolotl: [early_stopping_patience]}
+- topic: Best checkpoint
+  fields: [checkpoint.keep_best]
+  note: The last step is in model/. `everstep export OUTPUT DEST --step best` gives the best.
+  names: {TRL: [load_best_model_at_end, metric_for_best_model], Axolotl: [load_best_model_at_end]}
 - topic: Data parallelism (DP)
   fields: [resources.devices]
   note: The data-parallel size is devices / (tp x pp x cp).

@@ -10,10 +10,11 @@ from everstep.service.spec.loading import parse_spec, set_field
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 
+EVAL_INTERVAL = "train.eval_every_steps"
 # They may differ in a resume, and apply at once.
 FREE_FIELDS = (
     *("priority", "parallel", "resources", "checkpoint", "health", "env", "secrets", "tracking"),
-    *("train.micro_batch_size", "milestone_job"),
+    *("train.micro_batch_size", EVAL_INTERVAL, "milestone_job"),
 )
 SKIP = "data.skip"
 _SECTIONS = ("train", "data", "parallel", "resources", "checkpoint", "health", "tracking")

@@ -90,12 +90,13 @@ def test_reader_of_a_log_in_a_store_gives_each_line_once(tmp_path):
 
 
 def test_list_and_compare_show_eval_loss_and_compare_what_differs(everstep, served, jobs, move, output, tmp_path):
-    job = jobs.submit(tiny_spec(tmp_path, output="other", train={"lr": 0.5, "precision": "fp32"})).id
-    move(job, "running", step=6, loss=2.0, eval_loss=2.75)
+    job = jobs.submit(tiny_spec(tmp_path, output="other", train={"lr": 0.5})).id
+    move(job, "running", step=6, loss=2.0, eval_loss=2.75, best_step=6, best_eval_loss=2.75)
     assert re.search(r"EVAL LOSS.*\n.*2\.0000 +2\.7500", everstep("list").out)
     rows = [re.split(r"  +", line.strip()) for line in everstep("compare", job, output.root).out.splitlines()]
     assert rows[0] == ["run", job, str(output.root)]
     assert ["eval loss", "2.7500", "3.5000"] in rows
+    assert ["best step", "6", "4"] in rows
     assert rows[-1] == ["train.lr", "0.5", "0.001"]
     assert json.loads(everstep("compare", job, output.root, "--json").out)["differences"] == {"train.lr": [0.5, 0.001]}
 

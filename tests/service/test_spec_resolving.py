@@ -89,6 +89,7 @@ def test_no_accepted_field_is_left_unchecked():
     checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
     checked_below |= {"model.scaled_init", "train.wsd_decay", "train.router_z_loss"}  # in test_recipe.py
     checked_below |= {"train.objective", "train.beta", "train.teacher", "data.train_on"}  # with the objectives
+    checked_below |= {"train.early_stopping"}  # in test_best_step.py
     assert fields - {field for field, *_ in ARRIVALS} == checked_below
 
 
@@ -168,7 +169,8 @@ def test_spec_with_the_same_results_resumes_with_its_autos_as_first_settled(proj
 
 
 @pytest.mark.parametrize(
-    ("field", "typed"), [("name", "other"), *(one[:2] for one in ARRIVALS if one[0] != "data.skip")]
+    ("field", "typed"),
+    [("name", "other"), *(one[:2] for one in ARRIVALS if one[0] not in ("data.skip", "train.epochs"))],
 )
 def test_spec_with_other_results_is_refused_by_field(project, field, typed):
     run_for_four_steps(project)

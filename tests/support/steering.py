@@ -40,7 +40,7 @@ def recorded(spec, made=None):
 
 
 def pretend_step(spec, step):
-    append_lines(Output(spec.output).steps, [{"step": step, "generation": 1}])
+    append_lines(Output(spec.output).steps, [{"step": step, "generation": 1, "loss": None}])
 
 
 def pretend_checkpoint(spec, step, generation=1):

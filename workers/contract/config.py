@@ -152,6 +152,18 @@ class OptimizerPhase:
 
 
 @dataclass(frozen=True)
+class EarlyStopping:
+    patience: int
+    min_delta: float
+
+
+@dataclass(frozen=True)
+class StoppingPhase:
+    first_step: int
+    rule: EarlyStopping | None
+
+
+@dataclass(frozen=True)
 class TrainConfig:
     """The fields that a phase has too are those that the run began with."""
 
@@ -176,6 +188,7 @@ class TrainConfig:
     router_z_loss: float = 0
     no_weight_decay: tuple[str, ...] = ()  # ends of modules' paths
     optimizer_phases: tuple[OptimizerPhase, ...] = ()  # those that `changes` begin
+    stopping_phases: tuple[StoppingPhase, ...] = ()
     objective: Objective = Objective.NEXT_TOKEN
     beta: float = 0.1
 
@@ -185,6 +198,9 @@ class TrainConfig:
             return begun[-1]
         lengths = self.warmup_steps, self.decay_steps
         return RatePhase(1, self.steps, self.lr, self.schedule, *lengths, self.min_lr, wsd_decay=self.wsd_decay)
+
+    def early_stopping(self, step: int) -> EarlyStopping | None:
+        return next((phase.rule for phase in reversed(self.stopping_phases) if phase.first_step <= step), None)
 
     def optimizer_phase(self, step: int) -> OptimizerPhase:
         first = self.betas, self.eps, self.weight_decay, self.clip_grad_norm, self.z_loss, self.router_z_loss

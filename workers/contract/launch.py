@@ -34,6 +34,7 @@ class Protection:
     waits_for_copies: bool = False  # no snapshot is taken while a peer copy is under way, which saves a slot
     has_replicas: bool = False  # another node holds each shard anyway
     sample_passes: int = 0  # of one micro-batch, in place of a scheduled replay of the whole step
+    keeps_best: bool = False  # each step whose eval loss is the lowest so far is saved, as a milestone is
 
     @property
     def goes_past_milestones(self) -> bool:

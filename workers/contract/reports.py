@@ -74,6 +74,7 @@ class StepRecord:
     expert_load: float | None = None  # the tokens of the busiest expert, over those of an average one
     loss_scale: float | None = None
     milestone: bool | None = None
+    best: bool | None = None  # it is saved, as its eval loss is the lowest so far
     tokens_trained: int | None = None  # in all steps so far
     z_loss: float | None = None  # times its weight, as is the next
     router_z_loss: float | None = None
@@ -94,6 +95,10 @@ class StepRecord:
     mfu: float | None = None
     peak_memory_bytes: int | None = None
 
+    @property
+    def must_be_saved(self) -> bool:
+        return bool(self.milestone or self.best)
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -105,6 +110,8 @@ class Evaluation:
     tokens: int
     sets: dict[str, float] | None = None  # the loss of each, if there are several
     rewards: dict[str, float] | None = None
+    best_step: int | None = None  # of the trained steps up to this one
+    best_loss: float | None = None
 
 
 @dataclass(frozen=True)
@@ -202,7 +209,7 @@ class TrainerFinished:
 
     generation: int
     rank: int
-    has_succeeded: bool = False  # a job's own code has ended well, and was not asked to
+    has_succeeded: bool = False  # a job's own code has ended well, and was not asked to; or a run stops early
 
 
 @dataclass(frozen=True)
@@ -210,6 +217,17 @@ class LoopStarted:
     """A job's own code has reached `Loop.steps`, so it is safe to start again."""
 
     generation: int
+
+
+@dataclass(frozen=True)
+class LoopLeft:
+    """A script has left its loop by `break`, and that step has a snapshot.
+
+    The step counts only if the script then ends well. A restart after it would go on with the loop that was left.
+    """
+
+    generation: int
+    record: StepRecord
 
 
 @dataclass(frozen=True)
@@ -305,6 +323,7 @@ TrainerMessage = (
     | TrainerError
     | TrainerExit
     | LoopStarted
+    | LoopLeft
     | RankState
     | WorkerStarted
     | WorkerFailed

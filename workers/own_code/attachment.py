@@ -36,6 +36,9 @@ class Attachment:
         threading.Thread(target=_keep_counting, args=[memory], name="everstep", daemon=True).start()
 
     def report_step(self, step: int, seconds: float, reported: Mapping[str, Any]) -> None:
+        self.link.send(self.record_of(step, seconds, reported))
+
+    def record_of(self, step: int, seconds: float, reported: Mapping[str, Any]) -> StepRecord:
         """Of `reported`, only finite numbers are kept."""
         values = {
             str(name): float(value)
@@ -44,21 +47,8 @@ class Attachment:
         }
         loss, grad_norm, lr, tokens = (values.pop(name, None) for name in ("loss", "grad_norm", "lr", "tokens"))
         generation, metrics = self.setup.launch.generation, values or None
-        self.link.send(
-            StepRecord(
-                step,
-                step,
-                time.time(),
-                loss,
-                grad_norm,
-                lr,
-                int(tokens or 0),
-                generation,
-                seconds,
-                step,
-                metrics=metrics,
-            )
-        )
+        figures = loss, grad_norm, lr, int(tokens or 0)
+        return StepRecord(step, step, time.time(), *figures, generation, seconds, step, metrics=metrics)
 
 
 def hand_over(setup: TrainerSetup, connection: Connection) -> None:

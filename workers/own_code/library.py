@@ -9,6 +9,7 @@ for step in loop.steps(1000):
 import contextlib
 import dataclasses
 import functools
+import inspect
 import os
 import signal
 import threading
@@ -21,10 +22,11 @@ import torch.distributed as dist
 
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.link import Listening
-from everstep.workers.contract.reports import Group, Phase, RankState, TrainerFinished, TrainersReady
+from everstep.workers.contract.reports import Group, LoopLeft, Phase, RankState, TrainerFinished, TrainersReady
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 from everstep.workers.own_code import own_state
 from everstep.workers.own_code.attachment import Attachment, attach
+from everstep.workers.own_code.breaks import is_left_on_purpose
 from everstep.workers.own_code.rank_state import RankStateError, check_supported, digest
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.pieces import Piece
@@ -111,7 +113,12 @@ class _Protected:
             for step in range(self._launch.resume_step + 1, total + 1):
                 began, progress.step = time.monotonic(), step
                 progress.enter(Phase.COMPUTING)
-                yield step
+                try:
+                    yield step
+                except GeneratorExit:
+                    if is_left_on_purpose(inspect.currentframe()):  # or the step may be half done, on this rank alone
+                        self._finish(step, time.monotonic() - began, is_last=True, is_left=True)
+                    raise
                 self._finish(step, time.monotonic() - began, is_last=step == total)
         finally:
             progress.enter(Phase.WORKING)
@@ -171,13 +178,14 @@ class _Protected:
         assert isinstance(source, CheckpointId)
         return CheckpointFiles(Output(self._launch.config.output), source).shards([self._rank, 0], wanted)
 
-    def _finish(self, step: int, seconds: float, is_last: bool) -> None:
+    def _finish(self, step: int, seconds: float, is_last: bool, is_left: bool = False) -> None:
         link, progress = self._attachment.link, self._attachment.progress
         if self._has_notice:
             link.send(Listening(True, has_notice=True))
         votes = self._agree(self._snapshotter.vote())
         if self._rank == 0:
-            self._attachment.report_step(step, seconds, self._reported)
+            record = self._attachment.record_of(step, seconds, self._reported)
+            link.send(LoopLeft(self._launch.generation, record) if is_left else record)
         self._reported.clear()
         progress.enter(Phase.SNAPSHOTTING)
         guard = StateGuard(lambda: self._flattened().tensors, (), verifies=False)

@@ -15,7 +15,8 @@ from everstep.workers.state.pieces import MOMENTS, MOMENTUM, Piece
 LOSS_SCALE = Piece.whole("loss_scale", (2,))
 RECENT_STEPS = Piece.whole("recent_steps", (64, 2))
 RUNNING_TOTALS = Piece.whole("running_totals", (5,))
-SCALARS = (LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS)
+EVALUATIONS = Piece.whole("evaluations", (5,))
+SCALARS = (LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS, EVALUATIONS)
 _MOST_WRITING_REPLICAS = 64  # a rank that restores reads an index of each
 
 

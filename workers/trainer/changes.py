@@ -31,6 +31,10 @@ class Changes:
             if self._mesh.rank == 0:
                 self._link.send(ChangeHeard(self._generation, is_in_time=not votes.refuses_change))
 
+    @property
+    def is_pending(self) -> bool:
+        return self._agreed is not None
+
     def end_generation_at(self, step: int) -> bool:
         return bool(self._agreed and self._agreed.ends_generation and self._agreed.first_step == step + 1)
 

@@ -1,12 +1,15 @@
-"""The loss on each held-out set."""
+"""The loss on each held-out set, and what follows from it: the best step, and an early stop."""
 
+import dataclasses
 import math
 
 import torch
 from torch import Tensor
 
+from everstep.workers.contract.config import RunConfig, TrainConfig
 from everstep.workers.contract.reports import Evaluation, Phase
 from everstep.workers.parallel.mesh import Mesh
+from everstep.workers.state.evaluations import EvalHistory
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Counts
@@ -35,3 +38,42 @@ def evaluate(engine: Engine, shares: Shares, mesh: Mesh, generation: int, step: 
     finite = {name: loss for name, loss in means_by_name(names, agreed.sums["sets"]).items() if math.isfinite(loss)}
     rewards = read_rewards(agreed.sums[REWARDS], has_kl) if REWARDS in others and math.isfinite(agreed.loss) else None
     return Evaluation(generation, step, agreed.loss, agreed.tokens, finite if len(names) > 1 else None, rewards)
+
+
+class EvalWatch:
+    """`state` is the piece EVALUATIONS. All ranks have the same losses, and so come to the same answers."""
+
+    def __init__(self, state: torch.Tensor) -> None:
+        self._state = state
+        self._history = EvalHistory()
+
+    def resume(self, config: RunConfig, step: int) -> None:
+        if config.fork and step == config.fork.step:  # the parent's steps are not this run's to keep
+            self._state.zero_()
+        self._history = EvalHistory.from_values(self._state.tolist())
+
+    def count(self, train: TrainConfig, result: Evaluation) -> Evaluation:
+        history = self._history.with_candidate(result.step, result.loss)
+        if _is_on_interval(train, result.step):  # a last step off it would not be evaluated in a longer run
+            history = history.counting(result.loss, train.early_stopping(result.step))
+        self._history = history
+        self._state.copy_(torch.tensor(history.values()))
+        if not history.best_step:
+            return result
+        return dataclasses.replace(result, best_step=history.best_step, best_loss=history.best_loss)
+
+    def is_best(self, step: int) -> bool:
+        return self._history.best_step == step
+
+    def may_stop_after(self, train: TrainConfig, step: int) -> bool:
+        """Before the step is evaluated."""
+        return _is_on_interval(train, step) and self._history.exhausts(train.early_stopping(step), 1)
+
+    def stops_after(self, train: TrainConfig, step: int) -> bool:
+        """A change at the next step may lift the rule, which is how a run that has stopped goes on."""
+        rules = train.early_stopping(step), train.early_stopping(step + 1)
+        return step < train.steps and _is_on_interval(train, step) and all(map(self._history.exhausts, rules))
+
+
+def _is_on_interval(train: TrainConfig, step: int) -> bool:
+    return bool(train.eval_every_steps and step % train.eval_every_steps == 0)

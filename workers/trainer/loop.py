@@ -28,12 +28,12 @@ from everstep.workers.data.batches import Batches, batch_of_step, without_batch_
 from everstep.workers.kernels.host_memory import pinning_failures
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.offload import allocate_state
-from everstep.workers.state.sharding import LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS, state_of
+from everstep.workers.state.sharding import EVALUATIONS, LOSS_SCALE, RECENT_STEPS, RUNNING_TOTALS, state_of
 from everstep.workers.state.snapshot import SlotMap
 from everstep.workers.trainer.agent_link import Link
 from everstep.workers.trainer.agreement import Agreement, Votes, agree
 from everstep.workers.trainer.changes import Changes
-from everstep.workers.trainer.evaluation import evaluate
+from everstep.workers.trainer.evaluation import EvalWatch, evaluate
 from everstep.workers.trainer.micro_batches import Counts, Share
 from everstep.workers.trainer.optim.optimizer import AdamW, Optimizer
 from everstep.workers.trainer.reference import ReferencePass
@@ -69,6 +69,8 @@ class Trainer:
         self._spikes = SpikeWatch(launch.run, recent_steps)
         totals = allocate_state(RUNNING_TOTALS.size, torch.float32, mesh).zero_()
         self._figures = StepFigures(launch.run, engine, self._batches, mesh, launch.norms_every_steps, totals)
+        evaluations = allocate_state(EVALUATIONS.size, torch.float32, mesh).zero_()
+        self._evaluations, self._may_be_last = EvalWatch(evaluations), False
         self._changes = Changes(launch.generation, mesh, link)
         self._profiler = Profiler(launch, mesh, link)
         state = state_of(shape, launch.layout, mesh.rank)
@@ -77,6 +79,7 @@ class Trainer:
             LOSS_SCALE.name: engine.loss_scale.state,
             RECENT_STEPS.name: recent_steps,
             RUNNING_TOTALS.name: totals,
+            EVALUATIONS.name: evaluations,
         }
         names = [held.piece.name for held in state]
         self._guard = StateGuard(lambda: [self._state[name] for name in names], names, launch.protection.verification)
@@ -94,6 +97,7 @@ class Trainer:
     def load(self, in_memory: InMemory) -> None:
         engine = self._engine
         restore(self._launch, self._mesh, self._state, engine.shards.frozen, in_memory, engine.teacher_parts)
+        self._evaluations.resume(self._launch.run, self._launch.resume_step)
         self._guard.accept_change()
         self._replayer.note_frozen_weights()
         self._figures.resume(self._launch.resume_step)
@@ -104,7 +108,7 @@ class Trainer:
     def train(self) -> None:
         progress = self._mesh.progress
         step = self._launch.resume_step
-        is_final = step < self._train.steps and not self._complete_reference(step + 1)
+        is_final = self._is_last(step) or not self._complete_reference(step + 1)
         if step == 0 and not is_final:
             self._evaluate(0)
         self._step_began = time.monotonic()
@@ -114,6 +118,7 @@ class Trainer:
                 self._follow(change.config, change.protection, change.norms_every_steps)
             if not self._complete_reference(step):
                 break
+            self._may_be_last = step == self._train.steps or self._evaluations.may_stop_after(self._train, step)
             self._profiler.before_step()
             progress.begin_step(step)
             share = self._shares.of_step(step)
@@ -126,7 +131,9 @@ class Trainer:
             else:
                 is_final, step = not self._skips_batch(step, agreed.votes), step - 1
         progress.enter(Phase.FINISHED)
-        self._link.send(TrainerFinished(self._launch.generation, self._mesh.rank))
+        # With a change to come, the next generation decides.
+        stops_early = self._evaluations.stops_after(self._train, step) and not self._changes.is_pending
+        self._link.send(TrainerFinished(self._launch.generation, self._mesh.rank, stops_early))
 
     def _apply(self, step: int, share: Share, agreed: Agreement) -> None:
         self._mesh.progress.enter(Phase.UPDATING)
@@ -146,8 +153,8 @@ class Trainer:
 
     def _keep_safe(self, step: int, votes: Votes) -> bool:
         """Returns whether the generation ends with this step."""
-        is_final = votes.stop or step == self._train.steps or self._changes.end_generation_at(step)
-        if (is_milestone := self._protection.is_milestone(step)) and not is_final:
+        is_final = votes.stop or self._is_last(step) or self._changes.end_generation_at(step)
+        if (is_milestone := self._protection.is_milestone(step) or self._is_saved_as_best(step)) and not is_final:
             self._mesh.progress.enter(Phase.WAITING)
             is_final = not self._snapshotter.may_go_past_milestone()
         self._mesh.progress.enter(Phase.SNAPSHOTTING)
@@ -239,8 +246,14 @@ class Trainer:
             self._protection.replay_every_steps is not None and self._is_milestone(step)
         )
 
+    def _is_last(self, step: int) -> bool:
+        return step >= self._train.steps or self._evaluations.stops_after(self._train, step)
+
     def _is_milestone(self, step: int) -> bool:
-        return step == self._train.steps or self._protection.is_milestone(step)
+        return self._may_be_last or self._protection.is_milestone(step)
+
+    def _is_saved_as_best(self, step: int) -> bool:
+        return self._protection.keeps_best and self._evaluations.is_best(step)
 
     def _stops_at_spike(self, step: int, agreed: Agreement) -> bool:
         excess, protection = self._spikes.check(step, agreed.loss, agreed.grad_norm), self._protection
@@ -278,6 +291,10 @@ class Trainer:
         self._mesh.progress.enter(Phase.EVALUATING)
         result = evaluate(self._engine, self._shares, self._mesh, self._launch.generation, step)
         self._take_compute_seconds()  # which are not the next step's
+        if step:
+            self._guard.verify()  # or accepting the next change would hide any other
+            result = self._evaluations.count(self._train, result)
+            self._guard.accept_change()
         self._tell(result)
         return result
 
@@ -303,6 +320,7 @@ class Trainer:
             eval_losses=held_out.sets if held_out else None,
             eval_rewards=held_out.rewards if held_out else None,
             milestone=self._protection.is_milestone(step) or None,
+            best=self._is_saved_as_best(step) or None,
             loss_scale=scale.value if scale.is_used else None,
             **self._figures.of_step(step, agreed),
         )

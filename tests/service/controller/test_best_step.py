@@ -1,0 +1,171 @@
+"""The best step and early stopping, through the real driver, controller and trainers, on a run that overfits."""
+
+import contextlib
+import json
+import os
+import signal
+
+import pytest
+import torch
+from safetensors.torch import load_file
+from typer.testing import CliRunner
+
+from everstep.api.cli.main import app
+from everstep.service.domain.events import EntryKind
+from everstep.service.domain.users import ADMIN
+from everstep.service.operations import downloads, steering
+from everstep.service.runs.resolving import resolve
+from everstep.service.runs.validation import validate
+from everstep.workers.contract.config import EarlyStopping
+from everstep.workers.contract.errors import InputError
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.state.evaluations import EvalHistory
+from everstep.workers.storage.json_lines import read_lines
+from tests.support.rayless import Rayless
+from tests.support.reference import plain_loop
+from tests.support.specs import merged, tiny_spec
+from tests.support.steering import pretend_step, recorded
+
+STOPS = {"early_stopping": {"patience": 3}}
+
+
+@pytest.fixture
+def service(tmp_path, monkeypatch, warm_parent):
+    with contextlib.closing(Rayless(tmp_path, monkeypatch, parent=warm_parent)) as rayless:
+        yield rayless
+
+
+def overfitting(folder, **fields):
+    (folder / "train.txt").write_text("the quick brown fox jumps over the lazy dog. " * 40)
+    (folder / "eval.txt").write_text("a lazy frog hovers over the brown dock, quite numb. " * 4)
+    own = {
+        "model": {"overrides": {"num_hidden_layers": 1}},
+        "data": {"train": "train.txt", "eval": "eval.txt"},
+        "train": {"steps": 60, "global_batch_size": 4, "lr": 1e-2, "min_lr": 1e-2, "eval_every_steps": 2},
+        "checkpoint": {"keep": 1, "every_steps": 5},
+        "resources": {"devices": 1},
+    }
+    return tiny_spec(folder, **merged(own, fields))
+
+
+def finish(service, spec):
+    job = service.jobs.submit(spec).id
+    status = service.wait_for_end(job)
+    assert status.state == "succeeded", status.reason
+    return job
+
+
+def eval_losses(output):
+    return {step["step"]: step["eval_loss"] for step in read_lines(output.steps) if "eval_loss" in step}
+
+
+def best_until(output, last):
+    losses = eval_losses(output)
+    return min((step for step in losses if step <= last), key=losses.get)
+
+
+def export_best(output, folder):
+    result = CliRunner().invoke(app, ["export", str(output.root), str(folder), "--step", "best", "--json"])
+    if result.exception:
+        raise result.exception
+    return json.loads(result.stdout)["step"]
+
+
+def kill_trainer_at_first_save_of(service, monkeypatch, steps):
+    write = CheckpointFiles.write_shard
+
+    def kill_and_fail(files, *arguments):
+        if files.id.step in steps:
+            steps.remove(files.id.step)
+            (job,) = service.jobs.store.active_jobs()
+            for trainer in service.agent(job.id)._trainers:
+                os.kill(trainer.child.pid, signal.SIGKILL)
+            raise OSError("the disk is full")
+        return write(files, *arguments)
+
+    monkeypatch.setattr(CheckpointFiles, "write_shard", kill_and_fail)
+
+
+@pytest.mark.slow
+def test_best_step_outlives_pruning_and_is_named_at_the_end(service, tmp_path):
+    job = finish(service, spec := overfitting(tmp_path))
+    best, status = best_until(service.output, 60), service.status_of(job)
+    assert 2 < best < 50
+    assert [found.step for found in list_checkpoints(service.output)] == [best, 60]
+    assert (status.best_step, status.generation) == (best, 1)
+    assert f"lowest after step {best}: {status.best_eval_loss:.4f}, against" in service.records(job)[-1]["message"]
+    assert export_best(service.output, tmp_path / "best") == downloads.open_model(service.jobs, job, "best", ADMIN).step
+    wanted = plain_loop(resolve(spec.model_copy(update={"output": str(tmp_path / "anew")}), ()).config, best)[1]
+    for name, found in load_file(tmp_path / "best/model.safetensors").items():
+        torch.testing.assert_close(found, wanted.state_dict()[name], atol=2e-3, rtol=0)
+
+
+@pytest.mark.slow
+def test_after_a_rollback_the_best_of_the_remaining_steps_is_still_there(service, tmp_path):
+    job = finish(service, overfitting(tmp_path, train={"eval_every_steps": 3}, checkpoint={"keep_every_steps": 4}))
+    assert best_until(service.output, 60) > best_until(service.output, 4) == 3
+    steering.roll_back(service.jobs, job, 4, [], ADMIN)
+    service.jobs.suspend(job)
+    service.wait_for_end(job)
+    assert export_best(service.output, tmp_path / "best") == 3
+
+
+@pytest.mark.slow
+def test_early_stop_comes_at_the_same_step_whatever_is_killed_and_a_change_lifts_it(service, tmp_path, monkeypatch):
+    calm = service.status_of(finish(service, overfitting(tmp_path, train=STOPS)))
+    losses = eval_losses(service.output)
+    assert calm.step == best_until(service.output, 60) + 6 < 60
+    spec = overfitting(tmp_path, train=STOPS, output="troubled", checkpoint={"every_steps": 1000})
+    kill_trainer_at_first_save_of(service, monkeypatch, to_kill := {calm.best_step})
+    job = finish(service, spec)
+    assert (to_kill, service.status_of(job).step, service.status_of(job).best_step) == (
+        set(),
+        calm.step,
+        calm.best_step,
+    )
+    assert f"stopped early, after step {calm.step} of 60" in service.records(job)[-1]["message"]
+    assert service.records(job, EntryKind.STEP)[-1]["verified_step"] == calm.step
+    assert export_best(type(service.output)(spec.output), tmp_path / "best") == calm.best_step
+
+    again = finish(service, spec)
+    assert (service.status_of(again).step, service.records(again, EntryKind.STEP)) == (calm.step, [])
+    steering.update(service.jobs, again, {"train.early_stopping": {"patience": 5}}, None, ADMIN)
+    assert service.wait_for_end(again).step == calm.step + 4 > max(losses)
+
+
+@pytest.mark.slow
+def test_fork_judges_only_its_own_steps_and_keep_best_can_be_turned_off(service, tmp_path):
+    finish(service, overfitting(tmp_path, train={"steps": 40}, checkpoint={"keep_best": False, "every_steps": 1000}))
+    with pytest.raises(InputError, match=r"has no checkpoint of that step.*keep_best"):
+        export_best(service.output, tmp_path / "best")
+    fork = overfitting(tmp_path, train={"steps": 50} | STOPS, output="fork", fork_from={"output": "out"})
+    assert service.status_of(finish(service, fork)).best_step > 40
+
+
+def test_improvement_must_exceed_min_delta_and_a_loss_that_is_not_finite_is_none():
+    history, rule, stops = EvalHistory(), EarlyStopping(patience=2, min_delta=0.1), []
+    for step, loss in enumerate([float("nan"), 3.0, 2.95, 2.85, float("nan"), 2.8], (1 << 24) + 1):
+        history = EvalHistory.from_values(history.with_candidate(step, loss).counting(loss, rule).values())
+        stops.append(history.exhausts(rule))
+    assert (stops, history.best_step) == ([False] * 5 + [True], (1 << 24) + 6)
+
+
+def test_eval_interval_may_change_unless_early_stopping_has_counted_by_it(tmp_path):
+    for output, train in (("free", {}), ("bound", STOPS)):
+        pretend_step(recorded(overfitting(tmp_path, output=output, train=train)).spec, 4)
+    other = {"eval_every_steps": 7}
+    assert resolve(overfitting(tmp_path, output="free", train=other), ()).config.train.eval_every_steps == 7
+    with pytest.raises(InputError, match="must stay 2"):
+        resolve(overfitting(tmp_path, output="bound", train=STOPS | other), ())
+
+
+def test_auto_interval_under_early_stopping_does_not_follow_a_later_length(tmp_path):
+    longer = [{"at_step": 30, "set": {"train.steps": 600}}]
+    spec = overfitting(tmp_path, train=STOPS | {"eval_every_steps": "auto"}, changes=longer)
+    assert resolve(spec, ()).config.train.eval_every_steps == 6
+
+
+def test_early_stopping_needs_held_out_data(tmp_path):
+    with pytest.raises(InputError, match=r"train\.early_stopping is set, but there is no data\.eval"):
+        validate(tiny_spec(tmp_path, train=STOPS), ())

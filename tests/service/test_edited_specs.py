@@ -1,0 +1,73 @@
+"""What an edit of its spec does to a run that has begun."""
+
+import contextlib
+
+import pytest
+
+from everstep.service.runs.validation import validate
+from everstep.service.spec.loading import load_spec
+from everstep.workers.contract.errors import InputError
+from everstep.workers.storage.output import Output
+from tests.support.rayless import Rayless
+from tests.support.steering import course, pretend_step, recorded, steerable_spec
+
+
+def run_with(folder, made=None, **fields):
+    resolved = recorded(steerable_spec(folder, **fields))
+    if made:
+        pretend_step(resolved.spec, made)
+    return resolved
+
+
+def stored_changes(folder):
+    return {change.at_step: change.set for change in load_spec(Output(folder / "out").spec).changes}
+
+
+def test_refusal_names_every_edit_and_both_ways_on(tmp_path):
+    run_with(tmp_path, made=5)
+    edits = {"lr": 0.5, "weight_decay": 0.25}
+    with pytest.raises(InputError) as refusal:
+        validate(steerable_spec(tmp_path, train=edits | {"seed": 3, "steps": 30}), ())
+    message = str(refusal.value)
+    for words in (
+        "train.lr is 0.001",
+        "train.weight_decay is 0.1",
+        "train.seed is 0",
+        "train.steps differs",
+        "--restart",
+    ):
+        assert words in message
+    assert "`changes: [{at_step: 6, set: {train.lr: 0.5, train.weight_decay: 0.25}}]`. train.seed cannot" in message
+
+
+def test_raised_length_becomes_an_entry_and_the_edited_spec_goes_on_working(tmp_path):
+    before = course(run_with(tmp_path, made=20).spec)
+    assert "rises from 20 to 30" in run_with(tmp_path, made=25, train={"steps": 30}).notices[0]
+    assert run_with(tmp_path, train={"steps": 30}).notices == ()
+    lower_rate = [{"at_step": 26, "set": {"train.lr": 5e-4}}]
+    for made in (28, 40):
+        longest = run_with(tmp_path, made, train={"steps": 40}, changes=lower_rate)
+    assert stored_changes(tmp_path) == {21: {"train.steps": 30}, 26: {"train.steps": 40, "train.lr": 5e-4}}
+    anew = recorded(longest.spec.model_copy(update={"output": str(tmp_path / "anew")}))
+    assert (course(longest.spec)[:20], len(course(longest.spec))) == (before, 40)
+    assert course(anew.spec) == course(longest.spec)
+
+
+def test_more_epochs_extend_a_run_and_fewer_steps_or_another_unit_do_not(tmp_path):
+    run_with(tmp_path, made=6, train={"steps": None})
+    assert run_with(tmp_path, train={"steps": None, "epochs": 2}).config.train.steps == 12
+    with pytest.raises(InputError, match="holds another run"):
+        run_with(tmp_path, train={"steps": 100})
+    run_with(tmp_path, made=5, output="other")
+    with pytest.raises(InputError, match=r"set: \{train.steps: 10\}"):
+        run_with(tmp_path, output="other", train={"steps": 10})
+
+
+def test_job_with_a_raised_length_has_the_entry_in_its_own_spec(tmp_path, monkeypatch):
+    run_with(tmp_path, made=5)
+    with contextlib.closing(Rayless(tmp_path, monkeypatch)) as service:
+        job = service.jobs.submit(steerable_spec(tmp_path, train={"steps": 30})).id
+        service.wait_for_start(job, 1)
+        stored = service.jobs.get(job)
+        assert (stored.total_steps, stored.spec.train.steps, stored.spec.changes[0].at_step) == (30, 20, 6)
+        assert "rises from 20 to 30" in service.records(job)[0]["message"]

@@ -1,0 +1,61 @@
+"""What a run's evaluations add up to. It is a piece of the state, so it follows every fault, resize and rollback."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from everstep.workers.contract.config import EarlyStopping
+from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.sharding import EVALUATIONS
+from everstep.workers.storage.output import Output
+
+_EXACT_IN_FP32 = 1 << 24
+
+
+@dataclass(frozen=True)
+class EvalHistory:
+    best_step: int = 0  # 0 before the first finite loss
+    best_loss: float = 0
+    # For early stopping: the last loss that counted as an improvement, and the evaluations from that one on.
+    loss_to_beat: float = 0
+    evaluations: int = 0
+
+    @classmethod
+    def from_values(cls, values: Sequence[float]) -> "EvalHistory":
+        high, low, best_loss, loss_to_beat, evaluations = values
+        return cls(int(high) * _EXACT_IN_FP32 + int(low), best_loss, loss_to_beat, int(evaluations))
+
+    def values(self) -> list[float]:
+        return [*divmod(self.best_step, _EXACT_IN_FP32), self.best_loss, self.loss_to_beat, self.evaluations]
+
+    def with_candidate(self, step: int, loss: float) -> "EvalHistory":
+        loss = _as_stored(loss)
+        is_best = math.isfinite(loss) and (not self.best_step or loss < self.best_loss)
+        return replace(self, best_step=step, best_loss=loss) if is_best else self
+
+    def counting(self, loss: float, rule: EarlyStopping | None) -> "EvalHistory":
+        """Only evaluations under a rule count, so that one that is added later does not depend on those before it."""
+        if rule is None:
+            return replace(self, loss_to_beat=0, evaluations=0)
+        loss = _as_stored(loss)
+        if math.isfinite(loss) and (not self.evaluations or loss < self.loss_to_beat - rule.min_delta):
+            return replace(self, loss_to_beat=loss, evaluations=1)
+        return replace(self, evaluations=self.evaluations + bool(self.evaluations))
+
+    def exhausts(self, rule: EarlyStopping | None, further_evaluations: int = 0) -> bool:
+        return rule is not None and self.evaluations + further_evaluations > rule.patience
+
+
+def history_at(output: Output, checkpoint: CheckpointId) -> EvalHistory:
+    """Empty for a checkpoint that is too old to have one. Raises DamagedStateError."""
+    for _, values in CheckpointFiles(output, checkpoint).read([EVALUATIONS], [EVALUATIONS]):
+        return EvalHistory.from_values(values.tolist())
+    return EvalHistory()
+
+
+def _as_stored(loss: float) -> float:
+    """Or a comparison would come out otherwise after a resume."""
+    return float(np.float32(loss))
