@@ -128,6 +128,15 @@ class VocabParallel:
             del logs, slopes
         return loss, hidden_gradient
 
+    def most_likely(self, hidden: Tensor, head: Head) -> Tensor:
+        """For a few tokens. Of equally likely ids it gives the lowest, on any layout."""
+        if not len(hidden):
+            return hidden.new_empty(0, dtype=torch.int64)
+        largest, columns = self._logits(hidden, head).max(dim=-1)
+        found = torch.stack([largest.double(), (columns + self._own.start).double()])[None]
+        found = self._group.start_all_gather(found)() if self._group.size > 1 else found
+        return found[:, 1].gather(0, found[:, 0].argmax(dim=0, keepdim=True))[0].long()
+
     def _logits(self, hidden: Tensor, head: Head) -> Tensor:
         logits = product(hidden, head.weight)
         bias = None if head.bias is None else head.bias.detach()[self._own.start : self._own.stop]

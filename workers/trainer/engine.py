@@ -166,7 +166,7 @@ class Engine:
             self._assembly.model.train(drops)
         micro_batches = cut(share, mesh, self._micro_batch_size, self._alignment, self._packs)[:most]
         phase = mesh.progress.phase
-        if self._compiler and self._compiler.meets_new_case(micro_batches, losses.is_training):
+        if self._compiler and not share.joins_rows and self._compiler.meets_new_case(micro_batches, losses.is_training):
             mesh.progress.enter(Phase.COMPILING)
         objective.begin(micro_batches, losses)
         self.shards.begin_pass(losses.is_training)

@@ -31,6 +31,7 @@ class Share:
     global_batch_size: int
     reference: NDArray[np.float64] | None = None  # for DPO and KTO: the log-probability of each side of each row
     mismatched: "Share | None" = None  # for KTO
+    joins_rows: bool = False  # a micro-batch is one row with no padding, and its shape varies
 
     @property
     def row_terms(self) -> NDArray[np.int64]:
@@ -91,11 +92,10 @@ def cut(share: Share, mesh: Mesh, size: int, alignment: int, packs: bool) -> lis
     if mesh.layout.row_shares and not mesh.layout.compile:  # ranks meet in each, so a slow one has less in each
         size = max(1, ceil_div(len(share.rows), count))
     fewest = size if mesh.layout.compile else 1  # each new shape would be compiled
-    is_joined = share.reference is not None and not mesh.layout.compile  # preferences seldom fill their rows
     parts = [share.rows[number * size : (number + 1) * size] for number in range(count)]
     return [
         MicroBatch(
-            rows.joined() if is_joined else rows.padded(fewest),
+            rows.joined() if share.joins_rows else rows.padded(fewest),
             share.first_row + min(number * size, len(share.rows)),
             number == count - 1,
             mesh,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -51,6 +51,13 @@ class TokenLosses(Protocol):
         """
 
 
+class Logits(NamedTuple):
+    """What can be asked of the logits of a micro-batch's trained tokens, which never exist all at once."""
+
+    losses: TokenLosses
+    most_likely: Callable[[], Tensor]
+
+
 # Runs a share forward only, for another objective.
 Forward = Callable[[Share, "Objective"], object]
 
@@ -62,11 +69,11 @@ class Objective:
     def begin(self, micro_batches: list[MicroBatch], sums: LossAccumulator) -> None:
         """Once the pass's rows are cut."""
 
-    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
-        """On the last stage. While training, its last call of `token_losses` is the only one with weights."""
+    def add_losses(self, rows: MicroBatch, logits: Logits, sums: LossAccumulator) -> None:
+        """On the last stage. While training, its last call of `logits.losses` is the only one with weights."""
         raise NotImplementedError
 
 
 class NextToken(Objective):
-    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
-        sums.add(rows, token_losses(sums.scale))
+    def add_losses(self, rows: MicroBatch, logits: Logits, sums: LossAccumulator) -> None:
+        sums.add(rows, logits.losses(sums.scale))

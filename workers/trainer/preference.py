@@ -10,7 +10,7 @@ from everstep.workers.contract.reports import Group
 from everstep.workers.kernels.host_memory import to_device
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.trainer.micro_batches import MicroBatch, Share
-from everstep.workers.trainer.objective import Forward, LossAccumulator, Objective, TokenLosses
+from everstep.workers.trainer.objective import Forward, Logits, LossAccumulator, Objective
 
 REWARDS = "rewards"
 _CHOSEN, _CHOSEN_COUNT, _REJECTED, _REJECTED_COUNT, _RIGHT, _TERMS, _KL = range(_SUMS := 7)
@@ -28,8 +28,8 @@ class Scoring(Objective):
         self._is_counted = mesh.at.tp == mesh.at.cp == 0
         self.log_ratio_sum = self._reference.new_zeros(())
 
-    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
-        own, found = self._score(rows, token_losses(None))
+    def add_losses(self, rows: MicroBatch, logits: Logits, sums: LossAccumulator) -> None:
+        own, found = self._score(rows, logits.losses(None))
         if self._is_counted:
             self.log_probabilities[own] = found
             self.log_ratio_sum += (found - self._reference[own]).sum()
@@ -50,14 +50,14 @@ class _Preferring(Scoring):
     def begin(self, micro_batches: list[MicroBatch], sums: LossAccumulator) -> None:
         sums.others[REWARDS] = sums.row_losses.new_zeros(_SUMS)
 
-    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
-        own, found = self._score(rows, token_losses(None))
+    def add_losses(self, rows: MicroBatch, logits: Logits, sums: LossAccumulator) -> None:
+        own, found = self._score(rows, logits.losses(None))
         losses, slopes, figures = self._judge(own, self._beta * (found - self._reference[own]))
         if self._mesh.at.cp == 0:
             sums.row_losses[rows.first_row : rows.first_row + len(losses)] = losses
             sums.others[REWARDS] += figures
         if sums.scale is not None:  # a token's loss is minus its log-probability
-            token_losses((-self._beta * sums.scale * slopes.reshape(-1) @ rows.answers).float())
+            logits.losses((-self._beta * sums.scale * slopes.reshape(-1) @ rows.answers).float())
 
     def _judge(self, own: slice, rewards: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's loss, its slope by each reward, and the sums of the figures."""

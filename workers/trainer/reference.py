@@ -100,7 +100,8 @@ class ReferencePass:
         table = np.zeros(replicas + 1, np.int64)
         table[at.dp], table[-1] = is_missing.sum() * (at.tp == at.cp == at.pp == 0), must_stop
         table = self._sum(table)
-        missing = Share(share.rows[is_missing], 0, replicas * int(table[:-1].max()), share.reference[is_missing])
+        size = replicas * int(table[:-1].max())
+        missing = Share(share.rows[is_missing], 0, size, share.reference[is_missing], joins_rows=share.joins_rows)
         return missing, table[:-1], bool(table[-1])
 
     def _score(self, share: Share, counts: Entries) -> Entries:

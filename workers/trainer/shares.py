@@ -33,7 +33,8 @@ class Shares:
     def _share(self, read: Callable[[range], Batch], size: int, count: int) -> Share:
         """The batch has `count` rows, and is divided as one of `size` is."""
         own = self._mesh.layout.replica_rows(size, self._mesh.at.dp)
-        share = Share(read(own), own.start, size)
+        joins_rows = self._train.objective.is_preference and not self._mesh.layout.compile
+        share = Share(read(own), own.start, size, joins_rows=joins_rows)
         if self._train.objective is Objective.KTO:
             before = (own.start - 1) % count
             rows = mismatched(share.rows, read(range(before, before + 1)))

@@ -33,7 +33,7 @@ from everstep.workers.parallel.vocabulary import Head, LogitTransform, VocabPara
 from everstep.workers.trainer.assembly import Assembly
 from everstep.workers.trainer.load_balancing import LoadBalancing
 from everstep.workers.trainer.micro_batches import MicroBatch
-from everstep.workers.trainer.objective import LossAccumulator
+from everstep.workers.trainer.objective import Logits, LossAccumulator
 
 Deferred = list[Callable[[], None]]
 
@@ -243,13 +243,24 @@ class Stage:
 
     def _use_hidden(self, rows: MicroBatch, trained: Tensor) -> None:
         """`trained` has the hidden states of the trained tokens, or their logits."""
-        token_losses = functools.partial(self._in_chunks if self._shape.support.chunks_loss else self._at_once, trained)
+        if self._shape.support.chunks_loss:
+            logits = Logits(functools.partial(self._in_chunks, trained), lambda: self._most_likely(trained))
+        else:
+            logits = Logits(functools.partial(self._at_once, trained), lambda: trained.argmax(dim=-1))
         self._shards.fetch(self._head)
-        self._losses.objective.add_losses(rows, token_losses, self._losses)
+        self._losses.objective.add_losses(rows, logits, self._losses)
         self._shards.release(self._head)
         # A tied head on the first rank goes with the embedding.
         if self._losses.is_training and not (self._shape.tied and self._mesh.at.pp == 0):
             self._shards.reduce(self._head, rows.is_last)
+
+    def _plain_head(self) -> Head:
+        assert self._transform
+        return Head(self._shards.parts[self._head].weight.detach(), None, self._assembly.head.bias, self._transform)
+
+    def _most_likely(self, hidden: Tensor) -> Tensor:
+        head = self._plain_head()
+        return self._vocabulary.most_likely(hidden.to(head.weight.dtype), head)
 
     def _in_chunks(
         self, hidden: Tensor, scale: float | Tensor | None, teacher: tuple[Tensor, Head] | None = None

@@ -10,10 +10,9 @@ from everstep.workers.models.build import build
 from everstep.workers.parallel.fsdp import ShardedParameters
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.pipeline import run_pipeline
-from everstep.workers.parallel.vocabulary import Head
 from everstep.workers.trainer.assembly import DTYPES, Assembly, with_kernels
 from everstep.workers.trainer.micro_batches import MicroBatch
-from everstep.workers.trainer.objective import LossAccumulator, Objective, TokenLosses
+from everstep.workers.trainer.objective import Logits, LossAccumulator, Objective
 from everstep.workers.trainer.stage import Span, Stage, new_hidden
 
 
@@ -25,12 +24,10 @@ class _TeacherStage(Stage):
     def _use_hidden(self, rows: MicroBatch, trained: Tensor) -> None:
         self.hidden[rows] = trained
 
-    def teach(self, rows: MicroBatch, token_losses: TokenLosses, scale: float | None) -> Tensor:
-        assert self._transform
+    def teach(self, rows: MicroBatch, logits: Logits, scale: float | None) -> Tensor:
         self._shards.fetch(self._head)
-        weight = self._shards.parts[self._head].weight.detach()
-        head = Head(weight, None, self._assembly.head.bias, self._transform)
-        losses = token_losses(scale, (self.hidden.pop(rows).to(weight.dtype), head))
+        head = self._plain_head()
+        losses = logits.losses(scale, (self.hidden.pop(rows).to(head.weight.dtype), head))
         self._shards.release(self._head)
         return losses
 
@@ -57,8 +54,8 @@ class Teacher(Objective):
             stage.hidden = {}
         run_pipeline(self._stages, micro_batches, self._mesh, self._new_hidden, False)
 
-    def add_losses(self, rows: MicroBatch, token_losses: TokenLosses, sums: LossAccumulator) -> None:
-        sums.add(rows, self._stages[self._mesh.layout.stages - 1].teach(rows, token_losses, sums.scale))
+    def add_losses(self, rows: MicroBatch, logits: Logits, sums: LossAccumulator) -> None:
+        sums.add(rows, self._stages[self._mesh.layout.stages - 1].teach(rows, logits, sums.scale))
 
     def _new_hidden(self, rows: MicroBatch) -> Tensor:
         return new_hidden(rows, self._shape, self._mesh, self._dtype)
