@@ -20,6 +20,7 @@ class StoredRun:
         self._output, self._generations = output, generations
         self._record = self.stored = record
         self._rollbacks: list[tuple[int, str]] = []  # the step and the name of each that is not claimed yet
+        self._back_to: list[int] = []  # the step of each that is claimed, and may have abandoned the output's model
         self._when_stored: list[Callable[[], None]] = []
 
     @property
@@ -57,9 +58,11 @@ class StoredRun:
             while self._rollbacks:
                 self._generations.check_current()
                 self._generations.claim(*self._rollbacks[0])
-                remove_abandoned_model(self._output, self._rollbacks[0][0])
-                del self._rollbacks[0]
+                self._back_to.append(self._rollbacks.pop(0)[0])
             self._generations.check_current()
+            if self._back_to:
+                remove_abandoned_model(self._output, min(self._back_to))
+                self._back_to = []
             write_run(self._output, self._record)
         except (OSError, InputError):
             return False

@@ -2,11 +2,13 @@
 
 from collections.abc import Collection
 
+from everstep.service.runs.exporting import exported_checkpoint
 from everstep.service.runs.inputs import data_locations, model_locations
 from everstep.service.spec.schema import JobSpec, Wait
 from everstep.workers.contract.errors import InputError
 from everstep.workers.records.run_record import RunRecord, read_any_record
-from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.state.checkpoints import find_checkpoint, list_checkpoints
+from everstep.workers.state.evaluations import history_at
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 from everstep.workers.storage.output import Output
@@ -30,8 +32,12 @@ def is_in_output(wait: Wait) -> bool:
     steps, output = saved_steps(wait.field, wait.output), Output(wait.output)
     if wait.step is not None or not steps:
         return wait.step in steps
-    record = read_any_record(output)
-    return isinstance(record, RunRecord) and steps[-1] >= record.config.train.steps and output.model.exists()
+    if not (isinstance(record := read_any_record(output), RunRecord) and output.model.exists()):
+        return False
+    if steps[-1] >= (train := record.config.train).steps or not train.stopping_phases:
+        return steps[-1] >= train.steps
+    newest, export = find_checkpoint(output, None), exported_checkpoint(output)
+    return bool(export and export.step == newest.step) and history_at(output, newest).stops_after(train, newest.step)
 
 
 def input_within(spec: JobSpec, outputs: Collection[str]) -> str | None:

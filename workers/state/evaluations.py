@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from everstep.workers.contract.config import EarlyStopping
+from everstep.workers.contract.config import EarlyStopping, TrainConfig
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.sharding import EVALUATIONS
@@ -47,6 +47,15 @@ class EvalHistory:
 
     def exhausts(self, rule: EarlyStopping | None, further_evaluations: int = 0) -> bool:
         return rule is not None and self.evaluations + further_evaluations > rule.patience
+
+    def stops_after(self, train: TrainConfig, step: int) -> bool:
+        """A change at the next step may lift the rule, which is how a run that has stopped goes on."""
+        rules = train.early_stopping(step), train.early_stopping(step + 1)
+        return step < train.steps and is_on_interval(train, step) and all(map(self.exhausts, rules))
+
+
+def is_on_interval(train: TrainConfig, step: int) -> bool:
+    return bool(train.eval_every_steps and step % train.eval_every_steps == 0)
 
 
 def history_at(output: Output, checkpoint: CheckpointId) -> EvalHistory:

@@ -9,7 +9,7 @@ from torch import Tensor
 from everstep.workers.contract.config import RunConfig, TrainConfig
 from everstep.workers.contract.reports import Evaluation, Phase
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.state.evaluations import EvalHistory
+from everstep.workers.state.evaluations import EvalHistory, is_on_interval
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Counts
@@ -54,7 +54,7 @@ class EvalWatch:
 
     def count(self, train: TrainConfig, result: Evaluation) -> Evaluation:
         history = self._history.with_candidate(result.step, result.loss)
-        if _is_on_interval(train, result.step):  # a last step off it would not be evaluated in a longer run
+        if is_on_interval(train, result.step):  # a last step off it would not be evaluated in a longer run
             history = history.counting(result.loss, train.early_stopping(result.step))
         self._history = history
         self._state.copy_(torch.tensor(history.values()))
@@ -67,13 +67,7 @@ class EvalWatch:
 
     def may_stop_after(self, train: TrainConfig, step: int) -> bool:
         """Before the step is evaluated."""
-        return _is_on_interval(train, step) and self._history.exhausts(train.early_stopping(step), 1)
+        return is_on_interval(train, step) and self._history.exhausts(train.early_stopping(step), 1)
 
     def stops_after(self, train: TrainConfig, step: int) -> bool:
-        """A change at the next step may lift the rule, which is how a run that has stopped goes on."""
-        rules = train.early_stopping(step), train.early_stopping(step + 1)
-        return step < train.steps and _is_on_interval(train, step) and all(map(self._history.exhausts, rules))
-
-
-def _is_on_interval(train: TrainConfig, step: int) -> bool:
-    return bool(train.eval_every_steps and step % train.eval_every_steps == 0)
+        return self._history.stops_after(train, step)

@@ -1,9 +1,11 @@
 """The best step and early stopping, through the real driver, controller and trainers, on a run that overfits."""
 
 import contextlib
+import dataclasses
 import json
 import os
 import signal
+import threading
 
 import pytest
 import torch
@@ -11,17 +13,23 @@ from safetensors.torch import load_file
 from typer.testing import CliRunner
 
 from everstep.api.cli.main import app
+from everstep.service.controller import controller
+from everstep.service.disk.cleaning import clean
 from everstep.service.domain.events import EntryKind
+from everstep.service.domain.settings import DiskRetention
 from everstep.service.domain.users import ADMIN
 from everstep.service.operations import downloads, steering
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
+from everstep.service.runs.waits import is_in_output
+from everstep.service.spec.schema import Wait
 from everstep.workers.contract.config import EarlyStopping
 from everstep.workers.contract.errors import InputError
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.state.evaluations import EvalHistory
 from everstep.workers.storage.json_lines import read_lines
+from everstep.workers.storage.output import Output
 from tests.support.rayless import Rayless
 from tests.support.reference import plain_loop
 from tests.support.specs import merged, tiny_spec
@@ -92,6 +100,7 @@ def test_best_step_outlives_pruning_and_is_named_at_the_end(service, tmp_path):
     job = finish(service, spec := overfitting(tmp_path))
     best, status = best_until(service.output, 60), service.status_of(job)
     assert 2 < best < 50
+    clean(service.jobs, ADMIN, DiskRetention(), dry_run=False)
     assert [found.step for found in list_checkpoints(service.output)] == [best, 60]
     assert (status.best_step, status.generation) == (best, 1)
     assert f"lowest after step {best}: {status.best_eval_loss:.4f}, against" in service.records(job)[-1]["message"]
@@ -126,12 +135,72 @@ def test_early_stop_comes_at_the_same_step_whatever_is_killed_and_a_change_lifts
     )
     assert f"stopped early, after step {calm.step} of 60" in service.records(job)[-1]["message"]
     assert service.records(job, EntryKind.STEP)[-1]["verified_step"] == calm.step
-    assert export_best(type(service.output)(spec.output), tmp_path / "best") == calm.best_step
+    assert export_best(Output(spec.output), tmp_path / "best") == calm.best_step
+
+    assert is_in_output(Wait("wait_for", str(spec.output), None))
 
     again = finish(service, spec)
     assert (service.status_of(again).step, service.records(again, EntryKind.STEP)) == (calm.step, [])
     steering.update(service.jobs, again, {"train.early_stopping": {"patience": 5}}, None, ADMIN)
     assert service.wait_for_end(again).step == calm.step + 4 > max(losses)
+
+
+def lose_the_controller(service, job):
+    service.kill_controller(job)
+
+
+def resize(service, job):
+    service.jobs.resize(job, 2)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("trouble", "has_snapshots"),
+    [(lose_the_controller, True), (None, False), pytest.param(resize, True, marks=pytest.mark.long)],
+)
+def test_best_step_and_early_stop_are_those_of_the_logged_losses(
+    service, tmp_path, monkeypatch, trouble, has_snapshots
+):
+    choose, commit, may_commit = controller.choose_safeguards, CheckpointFiles.commit, threading.Event()
+
+    def with_less_memory(*arguments):
+        protection, of_nodes = choose(*arguments)
+        return dataclasses.replace(protection, snapshots=has_snapshots), of_nodes
+
+    def commit_late(files, *arguments):
+        if trouble and files.id.step == 6 and not may_commit.is_set():  # so that the trainers wait at step 8
+            may_commit.wait(60)
+            raise OSError("the disk is full")
+        commit(files, *arguments)
+
+    monkeypatch.setattr(controller, "choose_safeguards", with_less_memory)
+    monkeypatch.setattr(CheckpointFiles, "commit", commit_late)
+    spec = overfitting(
+        tmp_path, train=STOPS | {"eval_every_steps": 2 if trouble else 5}, checkpoint={"every_steps": 99}
+    )
+    job = service.jobs.submit(spec).id
+    if trouble:
+        service.wait_until(lambda: service.status_of(job).step == 8, "the trainers' wait")
+        trouble(service, job)
+        may_commit.set()
+    status, best = service.wait_for_end(job), best_until(service.output, 60)
+    assert (status.state, status.best_step, status.step) == ("succeeded", best, best + 3 * spec.train.eval_every_steps)
+    assert export_best(service.output, tmp_path / "best") == best
+    assert status.layout.devices == 1 + (trouble is resize)
+    assert has_snapshots or {event["because"] for event in service.records(job) if event["kind"] == "restarted"} == {
+        "milestone"
+    }
+
+
+@pytest.mark.slow
+def test_running_trainers_take_another_interval_and_then_early_stopping(service, tmp_path):
+    job = service.jobs.submit(overfitting(tmp_path, train={"steps": 10**6}, checkpoint={"every_steps": 10**6})).id
+    service.wait_until(lambda: service.status_of(job).step > 60, "step 60")
+    for settings in ({"train.eval_every_steps": 7}, {"train.early_stopping": {"patience": 2, "min_delta": 100}}):
+        steering.update(service.jobs, job, settings, None, ADMIN)
+        service.wait_until(lambda: not service.jobs.get(job).acts, "the update")
+    status, at_step = service.wait_for_end(job), service.jobs.get(job).spec.changes[0].at_step
+    assert (status.state, status.generation, status.step) == ("succeeded", 1, at_step + -at_step % 7 + 2 * 7)
 
 
 @pytest.mark.slow
