@@ -123,8 +123,9 @@ def test_share_in_quotes_is_not_taken_for_a_path(folder):
     assert tiny_spec(folder, data={"eval": "0.01"}).data.eval == 0.01
 
 
-def test_adapters_get_a_higher_rate():
-    assert auto_lr(pretrained=True, has_lora=True) == 2e-4
+@pytest.mark.parametrize(("objective", "lr"), [("next_token", 2e-4), ("dpo", 1e-5)])
+def test_adapters_get_a_higher_rate(folder, objective, lr):
+    assert auto_lr(tiny_spec(folder, model={"lora": {}}, train={"objective": objective})) == lr
 
 
 @pytest.mark.parametrize(

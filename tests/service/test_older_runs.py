@@ -30,7 +30,7 @@ RECORDS = {
     "text": lambda name: {"text": f"-{name}"},
     "chats": lambda name: chat("q", name),
     "copies": lambda name: chat("q", f"{name[0]}00{int(name[1:]) % 2}"),
-    "refused": lambda name: chat("q", name) | ({"label": True} if name[0] == "z" else {}),
+    "refused": lambda name: chat("q", name) | ({"images": ["a.png"]} if name[0] == "z" else {}),
 }
 
 

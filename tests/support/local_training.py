@@ -84,14 +84,14 @@ class LocalJob:
     def of_generation(self, kind):
         return [message for message in self.heard(kind) if message.generation == self.generation]
 
-    def listen_until(self, condition, what, faults_expected=False):
+    def listen_until(self, condition, what, faults_expected=False, seconds=150):
         def listen():
             for name, agent in self.agents.items():
                 self._absorb(name, agent.poll(EPOCH, self.cursors[name]))
             assert faults_expected or not self.of_generation(TrainerError | TrainerExit), self.messages[-12:]
             return condition()
 
-        return wait_for(lambda: condition() or listen(), what)
+        return wait_for(lambda: condition() or listen(), what, seconds)
 
     def reach(self, step):
         self.listen_until(lambda: any(record.step >= step for record in self.of_generation(StepRecord)), f"step {step}")
