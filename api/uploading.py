@@ -12,11 +12,11 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from everstep.api.transport import OnProgress, Transport
-from everstep.service.runs.model_inputs import model_files, tokenizer_files
+from everstep.service.runs.model_inputs import adapter_files, model_files, tokenizer_files
 from everstep.service.runs.teachers import teacher_spec
 from everstep.service.spec.changes import checked_settings, with_mixtures
 from everstep.service.spec.data_sources import TRAIN, Entry, read_template, template_file, with_paths
-from everstep.service.spec.loading import load_document, parse_spec
+from everstep.service.spec.loading import load_document, parse_spec, set_field
 from everstep.service.spec.schema import JobSpec, Waits
 from everstep.service.spec.sections import DataSpec
 from everstep.service.spec.updates import split_settings, with_settings
@@ -54,9 +54,9 @@ def spec_for_service(
         if section.get("workdir"):
             section["workdir"] = _workdir_there(service, uploader, field, section["workdir"])
     if not spec.brings_code:
-        for (name, field), files in _local_inputs(spec).items():
+        for field, files in _local_inputs(spec).items():
             if files and not _sees(service, list(files.values())):
-                plain[name][field] = uploader.upload(f"{name}.{field}", files)
+                set_field(plain, field, uploader.upload(field, files))
         plain |= _data_for_service(spec, service, uploader)
     plain["output"] = output_there(str(document.get("output") or f"runs/{spec.name}"), own_output)
     for field in (field for field in ("fork_from", "evaluates") if plain[field]):
@@ -78,6 +78,8 @@ def _with_awaited_outputs(spec: JobSpec, there: Mapping[str, str]) -> JobSpec:
     plain["wait_for"] = [wait | {"output": there[wait["output"]]} for wait in plain["wait_for"]]
     if not spec.brings_code:
         plain["model"] |= {field: moved(plain["model"][field]) for field in ("from", "tokenizer")}
+        if spec.model.adapter:
+            plain["model"]["lora"]["from"] = moved(spec.model.adapter)
         plain["train"]["teacher"] = moved(spec.train.teacher)
         plain |= {"data": moved_data(spec.data), "changes": with_mixtures(spec, lambda data: moved_data(data)["train"])}
     return JobSpec.model_validate(plain)
@@ -128,7 +130,7 @@ def _code_files(workdir: str | None) -> dict[str, Path]:
     return files
 
 
-def _local_inputs(spec: JobSpec) -> dict[tuple[str, str], dict[str, Path]]:
+def _local_inputs(spec: JobSpec) -> dict[str, dict[str, Path]]:
     """The files of each field, by their names in the upload. What is not on this machine is left to the service."""
 
     def within(folder: str | None, files: Sequence[object]) -> dict[str, Path]:
@@ -137,11 +139,13 @@ def _local_inputs(spec: JobSpec) -> dict[tuple[str, str], dict[str, Path]]:
     model, inputs = spec.model, {}
     if _is_here(model.source):
         own_tokenizer = [] if model.tokenizer else tokenizer_files(model)
-        inputs["model", "from"] = within(model.source, [*model_files(model), *own_tokenizer])
+        inputs["model.from"] = within(model.source, [*model_files(model), *own_tokenizer])
     if _is_here(model.tokenizer):
-        inputs["model", "tokenizer"] = within(model.tokenizer, tokenizer_files(model))
+        inputs["model.tokenizer"] = within(model.tokenizer, tokenizer_files(model))
+    if _is_here(model.adapter):
+        inputs["model.lora.from"] = within(model.adapter, adapter_files(model))
     if (teacher := teacher_spec(spec)) and _is_here(teacher.source):
-        inputs["train", "teacher"] = within(teacher.source, [*model_files(teacher), *tokenizer_files(teacher)])
+        inputs["train.teacher"] = within(teacher.source, [*model_files(teacher), *tokenizer_files(teacher)])
     return inputs
 
 

@@ -139,6 +139,7 @@ def export(
     step: ExportedStep = None,
     average: Average = None,
     dtype: Dtype = None,
+    adapter: Annotated[bool, typer.Option("--adapter", help="Only a LoRA's adapter, with the tokenizer.")] = False,
     form: Annotated[
         Format, typer.Option("--format", help="dcp is torch.distributed.checkpoint, with AdamW's state and the step.")
     ] = Format.HUGGING_FACE,
@@ -151,7 +152,7 @@ def export(
     from everstep.service.runs.exporting import chosen_checkpoints
     from everstep.service.runs.model_card import model_card
     from everstep.workers.models.adapter_notes import notes_on_adapter
-    from everstep.workers.models.export import export_model, parse_dtype
+    from everstep.workers.models.export import export_adapter, export_model, parse_dtype
     from everstep.workers.records.run_record import require_record
     from everstep.workers.state.checkpoints import find_checkpoint
     from everstep.workers.state.pins import holding
@@ -167,6 +168,9 @@ def export(
         raise InputError(
             f"{option} is given, but --format dcp writes one step's state in fp32, to go on from. Remove one."
         )
+    if adapter and (average is not None or precision not in (None, Precision.FP32) or form is Format.DCP):
+        option = "--format" if form is Format.DCP else "--dtype" if average is None else "--average"
+        raise InputError(f"{option} is given, but --adapter writes one step's adapter in fp32, for PEFT. Remove one.")
     if names and form is not Format.DCP:
         raise InputError("--names is given, but only a DCP checkpoint has a choice of names. Add --format dcp.")
     if (repository := repository_named(destination)) and form is Format.DCP:
@@ -194,6 +198,8 @@ def export(
                 stack.enter_context(holding(run, held))
             if form is Format.DCP:
                 export_dcp(config, found, folder, names or Names.TRANSFORMERS)
+            elif adapter:
+                export_adapter(config, found, folder)
             else:
                 export_model(config, found, folder, precision, earlier)
             if repository:

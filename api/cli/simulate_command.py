@@ -40,7 +40,8 @@ def simulate(
     as_json: AsJson = False,
 ) -> None:
     """Replay faults on a simulated clock, and give goodput. It needs only config.json."""
-    from everstep.service.runs.demand import pinned
+    from everstep.service.runs.course import expected_steps
+    from everstep.service.runs.demand import checkpoint_every_steps
     from everstep.service.runs.planning import for_a_plan
     from everstep.service.simulation import report as reporting
     from everstep.service.simulation.costs import Costs, read_costs
@@ -59,7 +60,7 @@ def simulate(
         history,
         dataclasses.replace(Costs().worse(worse), **given),
         spec.resources.spares if spares is None else spares,
-        pinned(spec.checkpoint.every_steps),
+        checkpoint_every_steps(spec, expected_steps(spec, None)),
         list(given),
     )
     if plot:

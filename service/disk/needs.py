@@ -117,6 +117,7 @@ def inputs_of(spec: JobSpec) -> list[str]:
         named += [
             spec.model.source,
             spec.model.tokenizer,
+            spec.model.adapter,
             spec.train.teacher,
             *(place for _, place in data_locations(spec)),
         ]

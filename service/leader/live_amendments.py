@@ -65,7 +65,7 @@ class LiveAmendments:
         record = require_record(output)
         if record.operation and record.operation.id == operation.id:  # and its event is on its way
             first_step = record.operation.first_step
-            return Amendment(operation, record, base_of(record), policy_of(job.spec), first_step)
+            return Amendment(operation, record, base_of(record), policy_of(job.spec, record.config), first_step)
         made = step
         if Generations(output).ends_with_users_rollback:  # the controller starts no trainer before it has this one
             made = steps_made(output)
@@ -88,7 +88,7 @@ class LiveAmendments:
             operation,
             RunRecord(resolved.spec.plain(), resolved.config, last),
             base_of(record),
-            policy_of(resolved.spec),
+            policy_of(resolved.spec, resolved.config),
             last.first_step,
             ends_generation=_of_layout(planned.spec) != _of_layout(job.spec) or not is_same_kind,
             notices=resolved.notices,

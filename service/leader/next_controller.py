@@ -11,10 +11,10 @@ from everstep.service.domain.events import Entry
 from everstep.service.domain.job_state import JobState
 from everstep.service.domain.users import User
 from everstep.service.recovery.replays import AUTO_REPLAY_EVERY_STEPS
-from everstep.service.runs.demand import pinned
+from everstep.service.runs.demand import checkpoint_every_steps, pinned
 from everstep.service.spec.schema import JobSpec
 from everstep.service.store.store import Job
-from everstep.workers.contract.config import AnyConfig
+from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.records.run_record import RunRecord, read_any_record
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.store_errors import is_outage
@@ -22,10 +22,12 @@ from everstep.workers.storage.store_errors import is_outage
 _RETRY_SECONDS = 2
 
 
-def policy_of(spec: JobSpec) -> Policy:
+def policy_of(spec: JobSpec, config: AnyConfig) -> Policy:
     verify_every = spec.health.verify_every_steps
     return Policy(
-        checkpoint_every_steps=pinned(spec.checkpoint.every_steps),
+        checkpoint_every_steps=checkpoint_every_steps(
+            spec, config.train.steps if isinstance(config, RunConfig) else None
+        ),
         checkpoints_kept=spec.checkpoint.keep,
         milestone_every_steps=spec.checkpoint.keep_every_steps,
         hang_timeout_seconds=pinned(spec.health.hang_timeout),
@@ -53,7 +55,7 @@ def controller_settings(
         status=dataclasses.replace(job.status, state=state, reason=None, workers=()),
         replaces_lost_controller=replaces_lost,
         environment=job.spec.env,
-        policy=policy_of(job.spec),
+        policy=policy_of(job.spec, config),
         outlives_service=detached,
         secrets=secrets,
         name=job.spec.name,

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from everstep.service.planner.machines import Machine
 from everstep.service.planner.memory import mlp_width
-from everstep.service.planner.sizes import Count
+from everstep.service.planner.sizes import Count, dropout_width_of
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.config import Precision
 
@@ -28,6 +28,7 @@ _ATTENTION_PASSES = 3.5  # the backward pass computes the scores again, so it ha
 # Tiles on the diagonal are half masked, and each has a fixed cost. Figure 7 of the FlashAttention-2 paper fits this.
 _WASTED_KEYS = 275
 _SELECTIVE_PASSES = 0.09
+_MASKING_BYTES = 11  # for each input of an adapter with dropout: its random number and its mask
 _DEQUANTISING_BYTES = 12.5  # for each weight: its code, its index and its level, before it is written
 
 
@@ -68,6 +69,7 @@ def kernel_times(
     a_pass = tokens * (8 * hidden + 2 * mlp_width(shape)) / tp * size / device.memory_rate
     unfused = 0 if work.is_tuned or work.is_compiled else efficiency.unfused_passes
     moving = a_pass * (_FUSED_PASSES * efficiency.passes + unfused if work.has_gate else efficiency.passes)
+    moving += tokens * dropout_width_of(shape, tp) * (_MASKING_BYTES + 4 * size) / device.memory_rate
     selective = _SELECTIVE_PASSES * efficiency.passes * a_pass if work.is_tuned else moving / 3
     full = forward + attention / _ATTENTION_PASSES + moving / 3
     again = {"none": 0, "selective": selective, "full": full}[recompute]

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 from everstep.service.planner.demand import StateBytes
-from everstep.service.planner.sizes import Count, Holding, holding_of, muon_work_of
+from everstep.service.planner.sizes import Count, Holding, dropout_width_of, holding_of, muon_work_of
 from everstep.service.planner.workload import FP32_BYTES, Workload
 from everstep.workers.contract.architecture import OWN_ATTENTION, Architecture
 from everstep.workers.contract.layout import Layout, ceil_div
@@ -34,12 +34,13 @@ def layer_bytes(work: Workload, tp: int, recompute: str) -> float:
         kept += 2 * mask_bytes * hidden
         if recompute == "none" and not work.on_gpus:  # only a GPU has fused attention with dropout
             kept += (2 * size + mask_bytes) * shape.heads * work.seq_len
-    return kept / tp + 2 * size * (hidden / (tp if work.is_tuned else 1) + routed)
+    masked = (size + 1) * dropout_width_of(shape, tp)
+    return kept / tp + masked + 2 * size * (hidden / (tp if work.is_tuned else 1) + routed)
 
 
 def activation_bytes(work: Workload, layout: Layout, held: Holding) -> float:
     tokens, under_way = tokens_at_once(work, layout), micro_batches_under_way(work, layout, held.pp_rank)
-    kept = held.layers * layer_bytes(work, layout.tp, layout.recompute)
+    kept = (held.layers - held.forward_only) * layer_bytes(work, layout.tp, layout.recompute)
     if layout.pp > 1 and layout.schedule == "zero_bubble":  # each matmul's gradient waits with its input
         under_way = min(under_way + held.pp_rank, layout.micro_batches(work.global_batch_size))
         kept = max(kept, held.layers * layer_bytes(work, layout.tp, "none") * held.pp_rank / under_way)

@@ -4,7 +4,7 @@ import functools
 from collections import defaultdict
 from typing import NamedTuple
 
-from everstep.workers.contract.architecture import NF4_BLOCK_BYTES, NF4_BLOCK_VALUES, Architecture, Technique
+from everstep.workers.contract.architecture import NF4_BLOCK_BYTES, NF4_BLOCK_VALUES, Architecture, Technique, can_adapt
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.schedules import stage_layers
 
@@ -44,6 +44,15 @@ class Holding(NamedTuple):
     has_head: bool
     dense: Count
     experts: Count  # before EP shares them out
+    forward_only: int = 0  # of its layers, which come before all that is trained
+
+
+class _Part(NamedTuple):
+    blocks: int
+    is_first: bool
+    is_last: bool
+    forward_only: int
+    trained_shares: tuple[float, float]  # of its dense weights and its experts, as multiples of an average block's
 
 
 @functools.lru_cache(256)
@@ -74,9 +83,16 @@ def muon_work_of(shape: Architecture) -> MuonWork:
     return MuonWork(flops, max(each), max(values))
 
 
+@functools.lru_cache(256)
+def dropout_width_of(shape: Architecture, tp: int) -> float:
+    """The inputs of an average block's adapters that LoRA's dropout masks on one TP rank, for each token."""
+    downs = [one for one in shape.parameters() if one.module.endswith(".lora_A") and shape.lora and shape.lora.dropout]
+    return sum(one.shape[-1] / (1 if one.tp_dim is None else tp) for one in downs) / shape.layers
+
+
 def holding_of(shape: Architecture, layout: Layout, pp_rank: int) -> Holding:
-    part = _part_of(stage_layers(shape, layout.stages), layout, pp_rank)
-    return _holding(sizes_of(shape, layout.tp), shape.tied, pp_rank, *part)
+    part = _part_of(shape, stage_layers(shape, layout.stages), layout, pp_rank)
+    return _holding(sizes_of(shape, layout.tp), shape.tied, pp_rank, part)
 
 
 @functools.lru_cache(4096)
@@ -84,22 +100,44 @@ def distinct_holdings(shape: Architecture, tp: int, pp: int, schedule: str) -> t
     """Returns one holding for each set of like ranks: that of the first, which has the most micro-batches under way."""
     sizes, layout = sizes_of(shape, tp), Layout(pp=pp, schedule=schedule)
     layers = stage_layers(shape, layout.stages)
-    first_ranks = {_part_of(layers, layout, pp_rank): pp_rank for pp_rank in reversed(range(pp))}
-    return tuple(_holding(sizes, shape.tied, pp_rank, *part) for part, pp_rank in first_ranks.items())
+    first_ranks = {_part_of(shape, layers, layout, pp_rank): pp_rank for pp_rank in reversed(range(pp))}
+    return tuple(_holding(sizes, shape.tied, pp_rank, part) for part, pp_rank in first_ranks.items())
 
 
-def _part_of(layers: tuple[range, ...], layout: Layout, pp_rank: int) -> tuple[int, bool, bool]:
+def _part_of(shape: Architecture, layers: tuple[range, ...], layout: Layout, pp_rank: int) -> _Part:
     stages = layout.stages_of(pp_rank)
-    return sum(len(layers[stage]) for stage in stages), 0 in stages, len(layers) - 1 in stages
+    own = [layer for stage in stages for layer in layers[stage]]
+    dense, experts = (
+        sum(shares[layer] for layer in own) / max(1, len(own)) if shares else 1 for shares in _trained_shares(shape)
+    )
+    forward_only = min(shape.leading_frozen_layers, len(layers[0])) * (0 in stages)  # a later stage goes back anyway
+    return _Part(len(own), 0 in stages, len(layers) - 1 in stages, forward_only, (dense, experts))
 
 
-def _holding(sizes: Sizes, is_tied: bool, pp_rank: int, blocks: int, is_first: bool, is_last: bool) -> Holding:
+@functools.lru_cache
+def _trained_shares(shape: Architecture) -> tuple[list[float], ...]:
+    """For each layer's dense weights, and for its experts. They are empty unless some matrices are frozen."""
+    sizes = [0] * shape.layers, [0] * shape.layers
+    if any(can_adapt(found) and not found.is_trained for found in shape.weights):
+        for found in shape.parameters():
+            if found.layer is not None and found.is_trained:
+                sizes[found.is_expert][found.layer] += found.size
+    return tuple([size * len(own) / sum(own) for size in own] if any(own) else [] for own in sizes)
+
+
+def _holding(sizes: Sizes, is_tied: bool, pp_rank: int, part: _Part) -> Holding:
+    blocks, is_first, is_last, forward_only, shares = part
     embeds = is_first or (is_last and is_tied)
+    own_block, own_experts = (
+        count._replace(trained=share * count.trained, muon=share * count.muon)
+        for count, share in zip((sizes.block, sizes.experts), shares, strict=True)
+    )
     dense = (
         blocks * block + embeds * embedding + is_last * head + (is_first or is_last) * rest
-        for block, embedding, head, rest in zip(sizes.block, sizes.embedding, sizes.head, sizes.rest, strict=True)
+        for block, embedding, head, rest in zip(own_block, sizes.embedding, sizes.head, sizes.rest, strict=True)
     )
-    return Holding(pp_rank, blocks, is_first, is_last, Count(*dense), Count(*(blocks * size for size in sizes.experts)))
+    experts = (blocks * size for size in own_experts)
+    return Holding(pp_rank, blocks, is_first, is_last, Count(*dense), Count(*experts), forward_only)
 
 
 @functools.lru_cache

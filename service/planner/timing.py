@@ -68,6 +68,7 @@ def _latency(machine: Machine, hops: int, network_hops: int) -> float:
     return _LAUNCH_SECONDS + hops * hop_seconds + network_hops * _NETWORK_HOP_SECONDS
 
 
+_BACKWARD_SHARE = 0.6  # of the time of a block, of which few weights or none have a gradient
 _UPDATE_BYTES = 40  # for each parameter: the norm, fused AdamW, zeroing the gradient, and the cast
 _OFFLOAD_RATES = {"cpu": 10e9, "disk": 2e9}  # in bytes a second for each device, with the update on the host
 
@@ -100,10 +101,10 @@ def step_time(work: Workload, machine: Machine, layout: Layout) -> StepTime:
         key=lambda held: held.layers * (times.block + times.recomputed) + held.has_head * times.head,
     )
     trained = held.dense.trained + held.experts.trained / layout.ep
-    compute = held.layers * times.block + held.has_head * times.head
+    compute = (held.layers - _BACKWARD_SHARE * held.forward_only) * times.block + held.has_head * times.head
     compute += _forward_passes(work, machine, layout, tokens, held, times)
     compute += _accumulation_bytes(work, layout) * trained / machine.device.memory_rate
-    recompute = held.layers * times.recomputed
+    recompute = (held.layers - held.forward_only) * times.recomputed
     tp, cp, ep = (held.layers * seconds for seconds in _within_a_block(work, machine, layout, tokens, times))
     busy, idle = compute + recompute + tp + cp + ep, bubble_micro_batches(layout, count, work.puts_gradients_off)
     return StepTime(
@@ -257,4 +258,4 @@ def _least_for_a_row(work: Workload, machine: Machine, tp: int, cp: int) -> tupl
     tokens = rows * work.seq_len / cp
     times = kernel_times(work, machine, tp, tokens, "none", work.shape.experts.count if work.shape.experts else 1)
     block = times.block + sum(_within_a_block(work, machine, layout, tokens, times))
-    return work.shape.layers * block / rows, times.head / rows
+    return (work.shape.layers - work.shape.leading_frozen_layers) * block / rows, times.head / rows

@@ -23,6 +23,7 @@ from everstep.service.spec.changes import (
     stages,
 )
 from everstep.service.spec.data_sources import TRAIN
+from everstep.service.spec.fields import in_steps
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import (
     CoolDown,
@@ -168,8 +169,11 @@ def rate_phase(
     if train.min_lr != "auto" and train.min_lr > lr:
         raise InputError(f"train.min_lr is {train.min_lr:g}, above train.lr of {lr:g}. Lower it, or leave it at auto.")
     min_lr = lr / 10 if train.min_lr == "auto" else train.min_lr
-    auto_warmup = min(_MAX_WARMUP_STEPS, steps // 20) if warmup_if_auto is None else warmup_if_auto
-    warmup = auto_warmup if train.warmup_steps == "auto" else train.warmup_steps
+    warmup = (
+        min(_MAX_WARMUP_STEPS, steps // 20) if train.warmup_steps == "auto" else in_steps(train.warmup_steps, steps)
+    )
+    if isinstance(train.warmup_steps, str) and warmup_if_auto is not None:  # a later length does not stretch it
+        warmup = warmup_if_auto
     decay_after = cool_down.after_step if cool_down else 0
     room = max(0, steps - max(start.step + warmup, decay_after))
     auto_decay = min(room, ceil_div(steps, 5)) if train.schedule is Schedule.WSD else room

@@ -76,7 +76,7 @@ def too_long(where: str, tokens: int, seq_len: int, kind: DataKind) -> DataError
 def unknown_token(where: str, token: int, tokenizer: Tokenizer, vocab_size: int) -> DataError:
     return DataError(
         f"{where} has the token {tokenizer.decode([token])}, whose id {token:,} is outside the model's vocab_size of "
-        f"{vocab_size:,}. Remove it from the data, or use the model's own tokenizer."
+        f"{vocab_size:,}. To teach it to the model, list it in model.new_tokens. Or remove it from the data."
     )
 
 

@@ -66,6 +66,11 @@ def open_dcp_parent(spec: JobSpec, shape: Architecture) -> DcpParent | None:
             "model.lora is set, but LoRA takes its frozen weights from model.from, and not from a DCP checkpoint. "
             "Remove one of model.lora and fork_from."
         )
+    if spec.model.freeze or spec.model.train_only:
+        raise InputError(
+            "model.freeze or model.train_only is set, but frozen weights come from model.from, and not from a DCP "
+            "checkpoint. Remove that, or fork_from."
+        )
     try:
         folders = dcp_folders(root)
     except OSError as error:

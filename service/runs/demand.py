@@ -13,7 +13,7 @@ from everstep.service.planner.pins import check_pins, refused_setting
 from everstep.service.recovery.policy import at_kept_size
 from everstep.service.runs.objectives import choose_objective
 from everstep.service.runs.teachers import within_teacher
-from everstep.service.spec.fields import Auto
+from everstep.service.spec.fields import Auto, in_steps
 from everstep.service.spec.schema import DeviceRange, JobSpec
 from everstep.workers.contract.architecture import Architecture
 from everstep.workers.contract.config import Precision
@@ -24,6 +24,14 @@ T = TypeVar("T")
 
 def pinned(value: T | Auto) -> T | None:
     return None if value == "auto" else value
+
+
+def checkpoint_every_steps(spec: JobSpec, steps: int | None) -> int | None:
+    """None for auto. `steps` is the run's length, if that is known."""
+    every = spec.checkpoint.every_steps
+    if isinstance(every, str) and every != "auto" and steps is None:
+        raise InputError(f"checkpoint.every_steps is {every} of a length that only the data can tell. Give a number.")
+    return None if every == "auto" else max(1, in_steps(every, steps or 0))
 
 
 def device_range(spec: JobSpec) -> DeviceRange:

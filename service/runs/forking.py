@@ -16,6 +16,7 @@ from everstep.service.spec.changes import LENGTHS, skips_after, stages, until, w
 from everstep.service.spec.data_sources import TRAIN, entries
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import ForkSpec, JobSpec
+from everstep.workers.contract.architecture import Lora
 from everstep.workers.contract.config import (
     CoolDown,
     Fork,
@@ -66,9 +67,14 @@ class Origin:
 
     def _check_model(self, spec: JobSpec, model: ModelConfig, run: str, is_format_3: bool) -> None:
         old = self.model
-        if model.architecture.lora != old.architecture.lora:
+        if _without_dropout(model.architecture.lora) != _without_dropout(old.architecture.lora):
             lora = self.spec.plain()["model"]["lora"]
             raise InputError(f"model.lora is not that of {run}, which is {shown(lora)}. Use the same.")
+        if _frozen_by(spec, model) != _frozen_by(self.spec, old):
+            raise InputError(
+                f"model.freeze and model.train_only do not freeze the same weights as in {run}, whose checkpoints hold "
+                "only what it trains. Use the same, or export the model and start a new run from that."
+            )
         if model.architecture.uses_muon != old.architecture.uses_muon:
             raise InputError(
                 f"train.optimizer is not that of {run}, which is {self.spec.train.optimizer}, and a fork goes on with "
@@ -170,14 +176,15 @@ class Parent:
         old, run = self.config.model, f"the run in {self.config.output}"
         known = replace(model, base_sha256=old.base_sha256, base_versions=old.base_versions)
         is_same = functools.cache(lambda: _base(fingerprinted(known), spec) == _base(old, self.spec))
-        if self.config.train.objective.is_preference and not (is_same() and model.settings == old.settings):
+        is_alike = (model.settings, _adapter_of(model)) == (old.settings, _adapter_of(old))
+        if self.config.train.objective.is_preference and not (is_same() and is_alike):
             raise InputError(
                 f"model.from does not give the reference of {run}, which a fork inherits. Use the same model.from, "
-                "model.revision, model.init and model.overrides."
+                "model.revision, model.init, model.overrides and model.lora.from."
             )
-        if old.architecture.lora and not is_same():
+        if (old.architecture.lora or _frozen_by(self.spec, old)) and not is_same():
             raise InputError(
-                f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what LoRA trains. "
+                f"model.from does not give the frozen weights of {run}, whose checkpoints hold only what it trains. "
                 "Use the same model.from, model.revision, model.init and, with random weights, train.seed and "
                 "model.scaled_init."
             )
@@ -187,7 +194,16 @@ class Parent:
         step = self.checkpoint.step
         phase, wanted = self.config.train.rate_phase(step), stages(until(spec, step))[-1].train.warmup_steps
         is_over = step >= self.config.train.steps and phase.rate(step) < phase.lr
-        if wanted in (0, "auto") or step < max(1, phase.warmup_end) or (wanted == phase.warmup_steps and not is_over):
+        if isinstance(wanted, str) and wanted not in ("auto", stages(until(self.spec, step))[-1].train.warmup_steps):
+            raise InputError(
+                f"train.warmup_steps is {wanted}, but a fork's own warm-up needs a number of steps. Give one."
+            )
+        if (
+            not wanted
+            or isinstance(wanted, str)
+            or step < max(1, phase.warmup_end)
+            or (wanted == phase.warmup_steps and not is_over)
+        ):
             return phase.warmup_start
         return WarmupStart(step, phase.rate(step))
 
@@ -286,6 +302,19 @@ def _replaced(field: str, step: int) -> InputError:
 def _first_mixture(spec: JobSpec, data: DataConfig) -> list[tuple[str, float | None]]:
     pairs = zip(entries(spec.data, TRAIN), data.sources, strict=False)
     return [(data.contents_of(source), entry.source.weight) for entry, source in pairs]
+
+
+def _without_dropout(lora: Lora | None) -> Lora | None:
+    return lora and replace(lora, dropout=0)
+
+
+def _adapter_of(model: ModelConfig) -> str | None:
+    return model.adapter.place.revision or model.adapter.sha256 if model.adapter else None
+
+
+def _frozen_by(spec: JobSpec, model: ModelConfig) -> set[str]:
+    weights = model.architecture.weights if spec.model.freeze or spec.model.train_only else ()
+    return {found.name for found in weights if not found.is_trained}
 
 
 def _base(model: ModelConfig, spec: JobSpec) -> tuple[object, ...]:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.model_inputs import (
+    adapter_files,
     check_seq_len,
     check_vocabulary,
     model_files,
@@ -58,8 +59,9 @@ def data_locations(spec: JobSpec) -> list[tuple[str, str]]:
 
 
 def model_locations(spec: JobSpec) -> list[tuple[str, str]]:
-    """The same for its model, its tokenizer and its teacher."""
+    """The same for its model, its tokenizer, its adapter and its teacher."""
     named = {"model.from": spec.model.source, "model.tokenizer": spec.model.tokenizer, TEACHER: spec.train.teacher}
+    named["model.lora.from"] = spec.model.adapter
     return [(field, location) for field, location in named.items() if location and is_folder(location)]
 
 
@@ -71,4 +73,4 @@ def read_locations(spec: JobSpec) -> list[str]:
     template = filter(None, [template_file(spec.data)])
     models = filter(None, [spec.model, teacher_spec(spec)])
     of_models = [file for model in models for file in (*model_files(model), *tokenizer_files(model))]
-    return list(map(str, [*files, *template, *of_models]))
+    return list(map(str, [*files, *template, *of_models, *adapter_files(spec.model)]))

@@ -1,6 +1,7 @@
 """Fits `model.lora` to a model, and refuses what it could not learn."""
 
 import dataclasses
+import re
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -18,6 +19,8 @@ from everstep.workers.state.reader import Values, read_piece
 _TWIN_COSINE = 0.9995
 _LEAST_SHARE_OF_USUAL_NORM = 0.02
 _ROWS_AT_ONCE = 8192
+_USUAL_RANK = 16
+_OF_EXPERTS = re.compile(r"\.(local_|mlp_)?experts\.")
 
 
 def with_lora(shape: Architecture, spec: LoraSpec) -> Architecture:
@@ -26,16 +29,22 @@ def with_lora(shape: Architecture, spec: LoraSpec) -> Architecture:
     # PEFT refuses an adapter on the output of a Mamba layer, which is known by its parameter D.
     of_mamba = {f"{found.module}.out_proj" for found in shape.weights if found.name.endswith(".D")}
     dense = [module for module in dense if module not in of_mamba]
-    targets = _last_names(dense) if spec.targets == "all-linear" else spec.targets
+    targets = _last_names(dense) if isinstance(spec.targets, str) else spec.targets
     adaptable = [*dense, *(found.module for found in linears if found.is_expert)]
     _check_names("targets", targets, adaptable, "linear layer that takes an adapter")
     modules = [found.module for found in shape.weights if found.is_trained]
     _check_names("train_modules", spec.train_modules, [*modules, shape.head.rpartition(".")[0]], "module with weights")
-    alpha = 2 * spec.rank if spec.alpha == "auto" else spec.alpha
-    lora = Lora(spec.rank, alpha, tuple(targets), tuple(spec.train_modules), quantises=spec.quantize == "nf4")
+    rank = _USUAL_RANK if spec.rank == "auto" else spec.rank
+    alpha = 2 * rank if spec.alpha == "auto" else spec.alpha
+    lora = Lora(rank, alpha, tuple(targets), tuple(spec.train_modules), spec.quantize == "nf4", spec.dropout)
     shape = dataclasses.replace(shape, lora=lora)
     if lora.quantises:
         _check_can_be_quantised(shape)
+    if lora.dropout and any(one.is_adapter and _OF_EXPERTS.search(one.name) for one in shape.parameters()):
+        raise InputError(
+            "model.lora.dropout is set, but the adapters of routed experts cannot have dropout, as in PEFT. "
+            "Set it to 0, or leave the experts' layers out of model.lora.targets."
+        )
     return shape
 
 

@@ -52,7 +52,7 @@ def _facts(spec: JobSpec, record: RunRecord, steps: Sequence[int]) -> dict[str, 
         "Precision": train.precision.value,
         "Seed": str(train.seed),
     }
-    facts |= {"LoRA": f"rank {spec.model.lora.rank}"} if spec.model.lora else {}
+    facts |= {"LoRA": f"rank {shape.lora.rank}"} if shape.lora else {}
     facts |= {"Forked": f"after step {record.config.fork.step} of another run"} if record.config.fork else {}
     changed = ", ".join(str(change.at_step) for change in spec.changes)
     return facts | ({"Changed": f"at step {changed}; the values above are the last"} if changed else {})

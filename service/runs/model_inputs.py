@@ -3,22 +3,28 @@
 import os
 from collections.abc import Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
+from everstep.service.runs.adapters import Adapter, open_adapter
+from everstep.service.runs.freezing import with_frozen
 from everstep.service.runs.lora import check_tokens_can_be_learnt, with_lora
+from everstep.service.runs.new_tokens import check_rows_are_trained, grown, with_new_rows
 from everstep.service.runs.recipe import with_optimizer, with_scaled_init
+from everstep.service.spec.fields import shown
 from everstep.service.spec.limits import check_layers
 from everstep.service.spec.schema import JobSpec, ModelSpec
-from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique
+from everstep.workers.contract.architecture import BALANCE_SETTINGS, UNTRIED, Architecture, Technique, is_named
 from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import BYTES, Tokenizer
 from everstep.workers.data.tokenizer_files import DEFINITION, SETTINGS, find_files
+from everstep.workers.models.adapter_notes import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from everstep.workers.models.asking import Description, describe, with_saved_names, with_stored_weights
 from everstep.workers.models.context_length import stated_length, text_settings
 from everstep.workers.models.quantised import without_quantisation
-from everstep.workers.models.weight_files import ADAPTER_CONFIG, listed_files, open_files
+from everstep.workers.models.weight_files import listed_files, open_files
 from everstep.workers.storage import hub
 from everstep.workers.storage.locations import is_url
 from everstep.workers.storage.path import StoragePath
@@ -40,6 +46,11 @@ def model_files(model: ModelSpec) -> list[StoragePath]:
     return files + (listed_files(source) if model.init == "pretrained" else [])
 
 
+def adapter_files(model: ModelSpec) -> list[StoragePath]:
+    names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if model.adapter and hub.is_folder(model.adapter) else ()
+    return [file for name in names if (file := hub.find_file(ModelSource(str(model.adapter)), name))]
+
+
 def tokenizer_files(model: ModelSpec) -> list[StoragePath]:
     source = ModelSource(model.tokenizer or model.source)
     if not (hub.is_folder(source.location) and (files := list(find_files(source).values()))):
@@ -52,8 +63,8 @@ def model_source(spec: ModelSpec) -> ModelSource:
     source = hub.pin(spec.source, spec.revision, hub.CONFIG)
     if spec.init == "pretrained" and hub.find_file(source or _unpinned(spec.source, spec.revision), ADAPTER_CONFIG):
         raise InputError(
-            f"model.from: {spec.source} holds a PEFT adapter ({ADAPTER_CONFIG}), and going on from one is not "
-            "supported yet. Merge it with PEFT's merge_and_unload and save the model, or give its base model alone."
+            f"model.from: {spec.source} holds a PEFT adapter ({ADAPTER_CONFIG}). To go on from it, name it in "
+            "model.lora.from, and its base model in model.from."
         )
     if source is None:
         raise _not_found("model.from", spec.source, spec.revision, hub.CONFIG, "")
@@ -77,9 +88,57 @@ def open_model(spec: ModelSpec) -> ModelConfig:
             model, _ = with_stored_weights(untied, description, files)
     else:
         model = with_saved_names(model)
+    if spec.new_tokens:
+        model = _with_new_tokens(model, spec, stored)
     if spec.scaled_init:
         model = replace(model, architecture=with_scaled_init(model))
-    return replace(model, architecture=with_lora(model.architecture, spec.lora)) if spec.lora else model
+    adapter = _open_adapter(spec)
+    if adapter and not model.pretrained:
+        raise InputError("model.lora.from is set, but model.init is random, and an adapter needs its base. Remove one.")
+    shape = _as_trained(model.architecture, spec, adapter)
+    if adapter:
+        adapter.check_fits(shape)
+    return replace(model, architecture=shape, adapter=adapter.source if adapter else None)
+
+
+def _open_adapter(spec: ModelSpec) -> Adapter | None:
+    if spec.adapter and (spec.freeze or spec.train_only):
+        raise InputError("model.lora.from is set, and all of an adapter trains. Remove model.freeze and train_only.")
+    return open_adapter(spec.adapter) if spec.adapter else None
+
+
+def _with_new_tokens(model: ModelConfig, spec: ModelSpec, stored: Mapping[str, Any]) -> ModelConfig:
+    source, rows = tokenizer_source(spec, model.source), model.architecture.vocab_size
+    before, after = (
+        open_tokenizer(one, source, model.settings) for one in (spec.model_copy(update={"new_tokens": []}), spec)
+    )
+    if spec.new_tokens == "from_tokenizer" and after.vocab_size <= rows:
+        raise InputError(
+            f"model.new_tokens is from_tokenizer, but the model has rows for all {after.vocab_size:,} tokens of its "
+            "tokenizer. Remove it, or list the tokens to learn."
+        )
+    ids, settings = sorted(set(after.vocabulary.values()) - set(before.vocabulary.values())), model.settings
+    if after.vocab_size > rows:
+        untied = {_TIED: False} if stored.get(_TIED) != settings.get(_TIED) and not model.architecture.tied else {}
+        settings = _describe(
+            spec, model.source, stored, spec.overrides | untied | {"vocab_size": after.vocab_size}
+        ).settings
+    return with_new_rows(model, ids, settings, max(rows, after.vocab_size))
+
+
+def _as_trained(shape: Architecture, spec: ModelSpec, adapter: Adapter | None) -> Architecture:
+    if lora := spec.lora:
+        lora = adapter.completed(lora, shape) if adapter else lora
+        tables = [found.module for found in shape.weights if spec.new_tokens and shape.has_a_row_for_each_token(found)]
+        modules = [
+            *lora.train_modules,
+            *(one for one in dict.fromkeys(tables) if not is_named(one, lora.train_modules)),
+        ]
+        shape = with_lora(shape, lora.model_copy(update={"train_modules": modules}))
+    shape = with_frozen(shape, spec)
+    if spec.new_tokens:
+        check_rows_are_trained(shape)
+    return shape
 
 
 def open_trained_model(spec: JobSpec) -> ModelConfig:
@@ -94,7 +153,8 @@ def shape_of(job: JobSpec) -> Architecture:
     shape = _describe(
         spec, source, hub.read_json_object(hub.require_file(source, hub.CONFIG)), spec.overrides
     ).architecture
-    return with_optimizer(with_lora(shape, spec.lora) if spec.lora else shape, job.train)
+    shape = grown(shape, shape.vocab_size + len(spec.new_tokens)) if isinstance(spec.new_tokens, list) else shape
+    return with_optimizer(_as_trained(shape, spec, _open_adapter(spec)), job.train)
 
 
 def _describe(
@@ -128,6 +188,10 @@ def model_notices(model: ModelConfig, seq_len: int) -> list[str]:
     shape, notices = model.architecture, _seq_len_notices(model, seq_len)
     if (reason := shape.support.refusal_of(Technique.TP) or "").startswith(UNTRIED):
         notices.append(f"The model gets only data parallelism and transformers' own kernels, since {reason}.")
+    if model.adapter and Path(model.adapter.base).name not in ("", Path(model.source.location).name):
+        notices.append(
+            f"model.lora.from was trained on {shown(model.adapter.base)}. Check that model.from is that model."
+        )
     for name in BALANCE_SETTINGS:
         if shape.experts and shape.experts.balance_weight == 0 and (weight := text_settings(model.settings).get(name)):
             notices.append(
@@ -174,7 +238,10 @@ def tokenizer_source(spec: ModelSpec, model: ModelSource) -> ModelSource | None:
 
 
 def open_tokenizer(spec: ModelSpec, source: ModelSource | None, settings: Mapping[str, Any]) -> Tokenizer:
-    return Tokenizer.load(source, settings, spec.trust_remote_code) if source else Tokenizer.of_bytes(settings)
+    added = spec.new_tokens if isinstance(spec.new_tokens, list) else []
+    if source is None:
+        return Tokenizer.of_bytes(settings, added)
+    return Tokenizer.load(source, settings, spec.trust_remote_code, added)
 
 
 def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
@@ -182,7 +249,7 @@ def check_vocabulary(tokenizer: Tokenizer, vocab_size: int) -> None:
     if max(tokenizer.plain_vocab_size, tokenizer.end_id + 1) > vocab_size:
         raise InputError(
             f"model.tokenizer has {tokenizer.vocab_size:,} tokens, but the model's vocab_size is "
-            f"{vocab_size:,}. Use the model's own tokenizer, or raise model.overrides.vocab_size."
+            f"{vocab_size:,}. Use the model's own tokenizer, or set model.new_tokens to from_tokenizer."
         )
 
 

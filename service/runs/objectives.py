@@ -69,6 +69,10 @@ def check_objective(spec: JobSpec) -> None:
     for name in ("z_loss", "router_z_loss"):
         if any(getattr(train, name) for train in trains):
             raise InputError(f"train.{name} is a mean over tokens, and does not go with {objective}. Remove it.")
+    if spec.model.lora and spec.model.lora.dropout:
+        raise InputError(
+            f"model.lora.dropout is set, but {objective} trains without dropout, which its reference lacks. Remove it."
+        )
     sizes = [*(train.global_batch_size for train in trains), *([ramp.start] if (ramp := spec.train.batch_ramp) else [])]
     if objective is Objective.KTO and min(sizes) < 2:
         raise InputError(

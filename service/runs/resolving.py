@@ -37,6 +37,7 @@ from everstep.service.runs.run_inputs import ChangedError, find_again, same_inpu
 from everstep.service.runs.teachers import lasting_teacher
 from everstep.service.spec.changes import all_entries, may_stop_early, merged, skips_after, stages, with_skips
 from everstep.service.spec.data_sources import Entry, entries
+from everstep.service.spec.fields import in_steps
 from everstep.service.spec.schema import JobSpec, TrainSpec
 from everstep.workers.contract.config import Fork, Precision, RunConfig, TrainConfig
 from everstep.workers.contract.data_config import DataConfig
@@ -210,7 +211,7 @@ def eval_every_steps(train: TrainSpec, steps: int, held_out_rows: int) -> int | 
     if not held_out_rows:
         return None
     if train.eval_every_steps != "auto":
-        return train.eval_every_steps
+        return max(1, in_steps(train.eval_every_steps, steps))
     wanted = min(ceil_div(steps, _EVALUATIONS_A_RUN), _MOST_STEPS_BETWEEN_EVALUATIONS)
     affordable = ceil_div(_ROWS_TRAINED_A_ROW_EVALUATED * held_out_rows, train.global_batch_size)
     return max(1, min(steps, max(wanted, affordable)))

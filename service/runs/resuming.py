@@ -154,6 +154,7 @@ def _has_only_moved(field: str, before: Any, spec: JobSpec, record: RunRecord) -
     paths = {
         "model.from": spec.model.source,
         "model.tokenizer": spec.model.tokenizer,
+        "model.lora.from": spec.model.adapter,
         "train.teacher": spec.train.teacher,
     }
     now_path = spec.fork_from.output if spec.fork_from and field == "fork_from.output" else paths.get(field)

@@ -135,6 +135,9 @@ def _moved(file: DataFile, others: list[str]) -> DataFile:
 
 def _same_model(spec: JobSpec, config: RunConfig, made: int) -> ModelConfig:
     model = replace(config.model, source=replace(config.model.source, location=spec.model.source))
+    if model.adapter:
+        place = replace(model.adapter.place, location=str(spec.model.adapter))
+        model = replace(model, adapter=replace(model.adapter, place=place))
     is_needed = needs_base_weights(model) or model.unused_tensors or not (made or config.fork)
     is_needed = is_needed or config.train.objective.is_preference  # it is the reference of any new answer
     return same_base(model) if is_needed or current_versions(model) else model

@@ -106,7 +106,7 @@ def validate(
     if record or inputs.sample.knows_objective:
         check_objective(spec)
     notes += _notes_on_warmup(spec, fork, tokenizer, architecture.vocab_size)
-    notes += [NOT_FOR_VLLM] if spec.model.lora and spec.model.lora.train_modules else []
+    notes += [NOT_FOR_VLLM] if architecture.lora and architecture.lora.train_modules else []
     demand = demand_of(spec, architecture, precision, teacher.architecture if teacher else None)
     check_demand(demand, Path(spec.model.source).name, nodes)
     return Validated(demand, files, record is not None, (*of_length, *notes))
@@ -116,7 +116,10 @@ def _notes_on_warmup(
     spec: JobSpec, fork: Fork | None, tokenizer: Callable[[], Tokenizer], vocab_size: int
 ) -> list[str]:
     """A warm-up at `auto` fits its run, so only a given one is worth an estimate of the data."""
-    steps, is_given = expected_steps(spec, fork), any(one.train.warmup_steps not in (0, "auto") for one in stages(spec))
+    steps, is_given = (
+        expected_steps(spec, fork),
+        any(isinstance(length := one.train.warmup_steps, int) and length for one in stages(spec)),
+    )
     if is_estimate := steps is None and is_given and not (fork or spec.fork_from):
         steps = expected_steps(spec, fork, estimate_sources(spec, tokenizer(), vocab_size))
     return notices_on_warmup(rates_of(spec, itertools.repeat(steps), fork)[-1], is_estimate) if steps else []

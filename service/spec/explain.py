@@ -142,6 +142,8 @@ def _describe_one(schema: Schema) -> str:
         return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
     if "properties" in schema:
         return f"a mapping with {', '.join(schema['properties'])}"
+    if schema.get("format") == "percentage":
+        return "a percentage such as 10%"
     if schema.get("minLength"):
         return "text that is not empty"
     if "prefixItems" in schema:

@@ -1,6 +1,7 @@
 """The kinds of value that a spec's fields take, and how a message shows one."""
 
 import json
+import math
 import re
 from decimal import Decimal
 from typing import Annotated, Literal
@@ -32,7 +33,15 @@ CountOrZero = Annotated[int, Field(ge=0, lt=2**63), Number]
 Positive = Annotated[float, Field(gt=0), Number]
 PositiveOrZero = Annotated[float, Field(ge=0), Number]
 Fraction = Annotated[float, Field(ge=0, lt=1), Number]
+# Of the run's steps, above 0 and up to 100.
+_PERCENTAGE = r"^(100(\.0{1,12})?|[1-9][0-9]?(\.[0-9]{1,12})?|0\.0{0,11}[1-9][0-9]{0,11})%$"
+Percentage = Annotated[str, Field(pattern=_PERCENTAGE, json_schema_extra={"format": "percentage"})]
 Text = Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+def in_steps(given: int | str, steps: int) -> int:
+    """A number of steps as it is, or a percentage of `steps`, rounded up."""
+    return given if isinstance(given, int) else math.ceil(Decimal(given.removesuffix("%")) * steps / 100)
 
 
 class Section(BaseModel):

@@ -143,6 +143,8 @@ def _with_absolute_paths(spec: JobSpec, folder: Path) -> JobSpec:
     model["from"] = folder_or_hub_id("model.from", model["from"])
     if model["tokenizer"] not in (None, "bytes"):
         model["tokenizer"] = folder_or_hub_id("model.tokenizer", model["tokenizer"])
+    if adapter := spec.model.adapter:
+        model["lora"]["from"] = folder_or_hub_id("model.lora.from", adapter)
     if teacher := spec.train.teacher:
         plain["train"]["teacher"] = folder_or_hub_id("train.teacher", teacher)
     plain["data"] = absolute_data(spec.data, folder)
@@ -175,6 +177,10 @@ def check_kind(spec: JobSpec) -> None:
         return
     if spec.command and spec.ray_train:
         raise InputError("command and ray_train are both set, and each says what to run. Remove one.")
+    if str(spec.checkpoint.every_steps).endswith("%"):
+        raise InputError(
+            "checkpoint.every_steps is a share, but the steps of your own code are not known. Give a number."
+        )
     given, kind = spec.model_dump(exclude_defaults=True), "command" if spec.command else "ray_train"
     for field in (*_ONLY_FOR_MODELS, *(_NOT_FOR_RAY_TRAIN if spec.ray_train else ())):
         section, _, name = field.partition(".")

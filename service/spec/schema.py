@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NamedTuple
 
-from pydantic import BeforeValidator, Field
+from pydantic import BeforeValidator, Field, model_validator
 
 from everstep.service.spec.fields import (
     Auto,
@@ -10,6 +10,7 @@ from everstep.service.spec.fields import (
     CountOrZero,
     Fraction,
     Number,
+    Percentage,
     Positive,
     PositiveOrZero,
     Section,
@@ -23,17 +24,27 @@ Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
 
 
 class LoraSpec(Section):
-    rank: Annotated[int, Field(ge=1, le=4096), Number] = 16
-    """The rank of each LoRA adapter."""
+    source: Text | None = Field(None, alias="from")
+    """A PEFT adapter to go on from: a hub id or a folder. rank, alpha and targets then default to its own."""
+    rank: Annotated[int, Field(ge=1, le=4096), Number] | Auto = 16
+    """The rank of each LoRA adapter. auto is that of model.lora.from, or else 16."""
     alpha: Positive | Auto = "auto"
     """LoRA's alpha: each adapter's output is scaled by alpha / rank. With auto, alpha is twice the rank."""
-    targets: Annotated[list[Text], Field(min_length=1)] | Literal["all-linear"] = "all-linear"
+    dropout: Fraction = 0.0
+    """The share of each adapter's inputs that is dropped in training. The masks do not depend on the layout."""
+    targets: Annotated[list[Text], Field(min_length=1)] | Literal["all-linear", "auto"] = "all-linear"
     """The linear layers to adapt, by the ends of their paths, such as q_proj; `experts` adapts MoE experts.
-    all-linear adapts every linear layer but the head, the experts and the routers."""
+    all-linear adapts every linear layer but the head, the experts and the routers.
+    auto is the layers of model.lora.from, or else all-linear."""
     train_modules: list[Text] = []
     """The modules to train in full beside LoRA, such as embed_tokens, lm_head or norm. Tied modules train together."""
     quantize: Literal["none", "nf4"] = "none"
     """How the frozen matrices of the blocks are held. nf4 is QLoRA's 4-bit NormalFloat, at 0.5625 bytes a weight."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _follow_the_adapter(cls, given: Any) -> Any:
+        return {"rank": "auto", "targets": "auto"} | given if isinstance(given, dict) and given.get("from") else given
 
 
 class ModelSpec(Section):
@@ -52,10 +63,21 @@ class ModelSpec(Section):
     """The tokenizer: a hub id, a folder with tokenizer.json, or `bytes`. Defaults to the model's own."""
     tokenizer_revision: Text = "main"
     """The revision of a tokenizer that has a hub repository of its own. It is pinned to a commit at the first start."""
+    new_tokens: Annotated[list[Text], Field(max_length=10_000)] | Literal["from_tokenizer"] = []
+    """Tokens to add to the tokenizer. Their rows of the embedding and the head start from the mean, and train under
+    LoRA too. from_tokenizer takes the tokens of model.tokenizer that the model has no rows for."""
     lora: LoraSpec | None = None
     """Settings for LoRA, which trains low-rank adapters and freezes the other weights. {} takes the defaults."""
+    freeze: Annotated[list[Text], Field(max_length=1000)] = []
+    """The weights to freeze, by patterns for parts of their paths, such as embed_tokens, layers.0-15 or mlp.*_proj."""
+    train_only: Annotated[list[Text], Field(max_length=1000)] = []
+    """The only weights to train, by the same patterns. All others are frozen."""
     trust_remote_code: bool = False
     """Whether the Python files that come with the model may run."""
+
+    @property
+    def adapter(self) -> str | None:
+        return self.lora.source if self.lora else None
 
 
 class BatchRamp(Section):
@@ -102,9 +124,9 @@ class TrainSpec(Section):
     For DPO and KTO it is 1e-6, and 1e-5 with LoRA."""
     schedule: Schedule = Schedule.COSINE
     """The learning rate schedule; wsd is warmup-stable-decay. Every schedule begins with a linear warm-up."""
-    warmup_steps: CountOrZero | Auto = "auto"
-    """The length of the learning rate's warm-up. auto is 5% of the steps, up to 2,000.
-    In a change or a fork, a number can start another warm-up."""
+    warmup_steps: CountOrZero | Percentage | Auto = "auto"
+    """The length of the learning rate's warm-up, in steps or as a share of the run's. auto is 5% of the steps, up to
+    2,000. In a change or a fork, a number can start another warm-up."""
     decay_steps: CountOrZero | Auto = "auto"
     """The length of the learning rate's decay. cosine and linear decay right after the warm-up, and auto is all
     remaining steps. wsd decays at the end of the run, and auto is a fifth of the steps."""
@@ -128,9 +150,9 @@ class TrainSpec(Section):
     """The weight of the MoE routers' z-loss, which is the same mean for the routers' logits, averaged over layers."""
     clip_grad_norm: PositiveOrZero | None = 1.0
     """The global norm to which gradients are clipped. 0 or null turns clipping off."""
-    eval_every_steps: Count | Auto = "auto"
-    """The number of steps between evaluations on data.eval. auto is a tenth of the run and at most 1,000 steps, but
-    enough steps to train on three times the held-out rows."""
+    eval_every_steps: Count | Percentage | Auto = "auto"
+    """The number of steps between evaluations on data.eval, or a share of the run's steps. auto is a tenth of the run
+    and at most 1,000 steps, but enough steps to train on three times the held-out rows."""
     early_stopping: EarlyStoppingSpec | None = None
     """Settings for early stopping, which ends the run once its eval loss no longer falls. {} takes the defaults."""
     deterministic: bool = False
@@ -182,9 +204,9 @@ class ResourcesSpec(Section):
 
 
 class CheckpointSpec(Section):
-    every_steps: Count | Auto = "auto"
-    """The number of steps between checkpoints. auto follows the cost of a save and the rate of faults.
-    The last step is always saved."""
+    every_steps: Count | Percentage | Auto = "auto"
+    """The number of steps between checkpoints, or a share of the run's steps. auto follows the cost of a save and
+    the rate of faults. The last step is always saved."""
     keep: Count = 3
     """How many of the latest checkpoints are kept. A few older ones are kept as well."""
     keep_every_steps: Count | None = None

@@ -29,6 +29,9 @@
   fields: [model.lora.rank, model.lora.alpha]
   names: {TRL: [lora_r, lora_alpha], Axolotl: [lora_r, lora_alpha]}
   also: [r, lora_rank]
+- topic: LoRA dropout
+  fields: [model.lora.dropout]
+  names: {TRL: [lora_dropout], Axolotl: [lora_dropout]}
 - topic: LoRA targets
   fields: [model.lora.targets]
   names: {TRL: [lora_target_modules], Axolotl: [lora_target_modules, lora_target_linear]}
@@ -37,11 +40,23 @@
   fields: [model.lora.train_modules]
   names: {TRL: [lora_modules_to_save], Axolotl: [lora_modules_to_save]}
   also: [modules_to_save]
+- topic: Going on from an adapter
+  fields: [model.lora.from]
+  names: {Axolotl: [lora_model_dir]}
+  also: [adapter_name_or_path]
+- topic: New tokens
+  fields: [model.new_tokens]
+  names: {Axolotl: [special_tokens]}
+  also: [add_tokens, add_special_tokens, additional_special_tokens, resize_vocab]
 - topic: QLoRA
   fields: [model.lora.quantize]
   note: Set it to nf4, and give the model's unquantised weights.
   names: {TRL: [load_in_4bit], Axolotl: [load_in_4bit]}
   also: [qlora, quantization_config]
+- topic: Frozen layers
+  fields: [model.freeze, model.train_only]
+  names: {Axolotl: [unfrozen_parameters, peft_layers_to_transform]}
+  also: [layers_to_transform, freeze_layers]
 - topic: Training data
   fields: [data.train]
   names: {TRL: [dataset_name, train_dataset], Axolotl: [datasets, pretraining_dataset], Megatron: [--data-path]}
@@ -260,9 +275,6 @@
 - topic: Other quantisation
   note: Everstep quantises frozen weights only to NF4, with model.lora.quantize.
   names: {TRL: [load_in_8bit], Axolotl: [load_in_8bit, gptq]}
-- topic: LoRA dropout
-  note: Everstep's LoRA has no dropout, so the adapters may overfit sooner.
-  names: {TRL: [lora_dropout], Axolotl: [lora_dropout]}
 - topic: DoRA, rsLoRA
   note: Everstep has plain LoRA only, on the named linear layers of every block.
   names: {TRL: [use_dora, use_rslora], Axolotl: [peft_use_dora, peft_use_rslora]}

@@ -6,12 +6,14 @@ import shutil
 
 import pytest
 
+from everstep.service.leader.next_controller import policy_of
 from everstep.service.planner.hardware import cpu_node
 from everstep.service.runs.course import rate_phase
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.service.spec.loading import load_spec
 from everstep.service.spec.schema import DataSpec, ModelSpec, TrainSpec
+from everstep.workers.contract.config import NewRows
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.storage.json_lines import append_lines
@@ -20,6 +22,9 @@ from tests.support.specs import start_run, write_spec
 # A field, a value other than the fixture's, and where in the configuration that value must arrive.
 ARRIVALS = [
     ("model.overrides", "{num_hidden_layers: 2}", "model.architecture.layers", 2),
+    ("model.freeze", "[embed_tokens, layers.0-1]", "model.architecture.leading_frozen_layers", 2),
+    ("model.train_only", "[layers.4]", "model.architecture.leading_frozen_layers", 4),
+    ("model.new_tokens", "[<new>]", "model.new_rows", NewRows(331, (256,))),
     ("data.train", "other.txt", "data.token_count", 6),
     ("data.seq_len", "7", "data.seq_len", 7),
     ("data.eval", "0.25", "data.held_out_rows", 25),
@@ -231,3 +236,15 @@ def test_damaged_output_is_refused_by_file(project, name, content, words):
     (project / "out" / name).write_text(content) if content else (project / "out" / name).unlink()
     with pytest.raises(InputError, match=words):
         validate(spec_in(project), ())
+
+
+def test_percentages_are_shares_of_the_runs_steps_and_a_longer_run_keeps_its_warm_up(project):
+    shares = "train.warmup_steps=20%", "train.eval_every_steps=33.3%", "checkpoint.every_steps=50%", "data.eval=0.25"
+    config = resolve(spec := spec_in(project, *shares), ()).config
+    assert (config.train.steps, config.train.warmup_steps, config.train.eval_every_steps) == (10, 2, 4)
+    assert policy_of(spec, config).checkpoint_every_steps == 5
+    longer = spec_in(project, *shares, "changes=[{at_step: 2, set: {train.steps: 100}}]")
+    assert resolve(longer, ()).config.train.rates[-1].warmup_steps == 2
+    for wrong in ("0%", "101%", "0.1"):
+        with pytest.raises(InputError, match="a percentage such as 10%"):
+            spec_in(project, f"train.warmup_steps={wrong}")

@@ -76,7 +76,7 @@ def with_peft(model, config):
             name = ".".join(filter(None, [path.removesuffix(".base_layer"), getattr(module, "parameter_name", "")]))
             fill(module.lora_A.default.weight, adapters[f"{name}.lora_A.weight"], config)
     for path, module in model.named_modules():
-        if path.rpartition(".")[2] in lora.train_modules:
+        if {path, path.rpartition(".")[2]} & set(lora.train_modules):
             module.requires_grad_()
     return model
 
@@ -182,9 +182,11 @@ class PlainMuon:
             self._muon.step()
 
 
-def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: None):
-    """Gives a record of each step, the model, and its optimizer."""
+def plain_loop(config, steps=None, skipped=(), after_step=lambda step, model: None, frozen=""):
+    """Gives a record of each step, the model, and its optimizer. `frozen` is a regular expression for names."""
     train, model = config.train, first_model(config)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(parameter.requires_grad and not (frozen and re.search(frozen, name)))
     model = with_peft(model, config) if config.model.architecture.lora else model
     unskipped = dataclasses.replace(config, data=dataclasses.replace(config.data, skip=()))
     batches, numbers = (

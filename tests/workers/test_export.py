@@ -86,6 +86,20 @@ def test_average_is_the_mean_of_the_weights_in_the_dtype_asked_for(tmp_path, lor
         assert AutoModelForCausalLM.from_pretrained(folder).dtype is dtype
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_merged_lora_has_its_bases_dtype_unless_another_is_asked_for(tmp_path, dtype):
+    model = save_model(tmp_path, TINY) | {"lora": {"rank": 2, "train_modules": ["norm"]}}
+    AutoModelForCausalLM.from_pretrained(model["from"]).to(dtype).save_pretrained(tmp_path / "base")
+    precision = "bf16" if dtype is torch.float32 else "fp32"
+    config = start_run(tiny_spec(tmp_path, model=model | {"from": "base"}, train={"precision": precision}))
+    checkpoint, _ = random_checkpoint(config, 1)
+    export_model(config, checkpoint, tmp_path / "usual")
+    export_model(config, checkpoint, tmp_path / "exact", Precision.FP32)
+    rounded = {name: tensor.to(dtype) for name, tensor in load_file(tmp_path / "exact/model.safetensors").items()}
+    torch.testing.assert_close(load_file(tmp_path / "usual/model.safetensors"), rounded, rtol=0, atol=0)
+    assert AutoModelForCausalLM.from_pretrained(tmp_path / "usual").dtype is dtype
+
+
 def test_memory_of_an_average_grows_neither_with_its_checkpoints_nor_with_a_tensor(tmp_path, monkeypatch):
     config = start_run(tiny_spec(tmp_path, model={"overrides": {"vocab_size": 1 << 16, "num_hidden_layers": 1}}))
     *earlier, last = (random_checkpoint(config, step)[0] for step in range(1, 6))

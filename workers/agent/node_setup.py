@@ -4,7 +4,7 @@ from everstep.workers.contract.config import AnyConfig, CodeConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.batches import prepare_data
 from everstep.workers.models.pretrained import Pretrained, needs_base_weights
-from everstep.workers.models.weight_files import check_same_base
+from everstep.workers.models.weight_files import check_same_base, open_adapter_file
 from everstep.workers.own_code.workdir import local_workdir
 from everstep.workers.records.run_record import read_any_record
 from everstep.workers.state.checkpoints import list_checkpoints
@@ -33,6 +33,8 @@ def prepare_node(config: AnyConfig) -> None:
     if needs_base_weights(config.model) or (config.model.pretrained and not list_checkpoints(output)):
         Pretrained.open(config.model)
         check_same_base(config.model)
+    if (adapter := config.model.adapter) and not list_checkpoints(output):
+        open_adapter_file(adapter.place, adapter.sha256)
     if config.teacher:
         Pretrained.open(config.teacher)
         check_same_base(config.teacher)

@@ -2,9 +2,10 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, fields, replace
 from enum import StrEnum
 
@@ -84,6 +85,7 @@ class Lora:
     targets: tuple[str, ...]
     train_modules: tuple[str, ...] = ()
     quantises: bool = False  # the frozen matrices of the blocks
+    dropout: float = 0
 
 
 class Technique(StrEnum):
@@ -122,8 +124,8 @@ class Support:
         return next((refusal.reason for refusal in self.refusals if refusal.technique == technique), None)
 
 
-def is_named(module: str, names: Iterable[str]) -> bool:
-    return any(module == name or module.endswith(f".{name}") for name in names)
+def is_named(module: str, names: Collection[str]) -> bool:
+    return module in names or ("." in module and is_named(module.partition(".")[2], names))
 
 
 @dataclass(frozen=True, eq=False)
@@ -174,6 +176,13 @@ class Architecture:
     def uses_muon(self) -> bool:
         return any(parameter.uses_muon for parameter in self.weights)
 
+    @functools.cached_property
+    def leading_frozen_layers(self) -> int:
+        """The blocks that come before all that is trained, and so have no backward pass."""
+        before = itertools.takewhile(lambda parameter: not parameter.is_trained, self.parameters())
+        first = next((parameter.layer for parameter in self.parameters() if parameter.is_trained), None)
+        return len({parameter.layer for parameter in before} - {None, first}) if self.trained_count() else 0
+
     def allows(self, technique: Technique) -> bool:
         return self.support.refusal_of(technique) is None
 
@@ -190,8 +199,15 @@ class Architecture:
 
     def lies_in(self, parameter: Parameter, modules: Iterable[str]) -> bool:
         """Whether it is a weight of one of those modules, or of one within them. A tied weight has both its paths."""
-        names = [parameter.name, *[self.head] * (self.tied and parameter.name == self.embedding)]
-        return any(f".{module}." in f".{name}" for module in modules for name in names)
+        return any(f".{module}." in f".{name}" for module in modules for name in self.names_of(parameter))
+
+    def names_of(self, parameter: Parameter) -> list[str]:
+        return [parameter.name, *[self.head] * (self.tied and parameter.name == self.embedding)]
+
+    def has_a_row_for_each_token(self, parameter: Parameter) -> bool:
+        """The embedding, the head, and the head's bias."""
+        is_bias = parameter.layer is None and parameter.shape == (self.vocab_size,) and parameter.name.endswith("bias")
+        return is_bias or parameter.name in (self.embedding, self.head)
 
     def is_router(self, linear: Parameter) -> bool:
         """Or the gate of a shared expert. A projection may happen to have an output for each expert too."""
@@ -218,10 +234,9 @@ class Architecture:
         """Forward and backward, counted as in the PaLM paper: no lookup, and attention without its causal saving."""
         multiplied = _counts(self).in_blocks - self.idle_parameters + self.vocab_size * self.hidden_size
         attended = self.layers * seq_len - len(self.windowed_layers) * max(0, seq_len - (self.window or seq_len))
-        return (
-            4 * multiplied
-            + 2 * (self.trained_count() if self.lora else multiplied)
-            + (12 * self.heads * self.head_size * attended)
+        trained = self.trained_count() if self.lora else multiplied - _counts(self).frozen_multiplied
+        return 2 * (2 * multiplied - self.leading_frozen_layers * self.active_block_parameter_count + trained) + (
+            12 * self.heads * self.head_size * attended
         )
 
     def _is_held(self, parameter: Parameter, layers: range) -> bool:
@@ -239,7 +254,12 @@ class Architecture:
         is_trained = parameter.is_trained and any(is_named(module, lora.train_modules) for module in modules)
         stays_whole = is_trained or not can_adapt(parameter) or parameter.keeps_fp32 or self.is_router(parameter)
         yield replace(parameter, is_trained=is_trained, is_quantised=lora.quantises and not stays_whole)
-        if not is_trained and can_adapt(parameter) and is_named(parameter.module, lora.targets):
+        if (
+            parameter.is_trained
+            and not is_trained
+            and can_adapt(parameter)
+            and is_named(parameter.module, lora.targets)
+        ):
             yield from _adapters(parameter, lora.rank)
 
 
@@ -273,12 +293,17 @@ class _Counts:
     base: int
     trained: int
     in_blocks: int
+    frozen_multiplied: int  # of the matrices that one token is multiplied with
 
 
 @functools.lru_cache
 def _counts(shape: Architecture) -> _Counts:
     """A search asks thousands of times."""
+    share = shape.experts.per_token / shape.experts.count if shape.experts else 1
+    head = shape.embedding if shape.tied else shape.head
+    frozen = (one for one in shape.weights if not one.is_trained and (can_adapt(one) or one.name == head))
     return _Counts(
+        frozen_multiplied=int(sum(one.size * (share if one.is_expert else 1) for one in frozen)),
         base=sum(parameter.size for parameter in shape.weights),
         trained=sum(parameter.size for parameter in shape.parameters() if parameter.is_trained),
         in_blocks=sum(parameter.size for parameter in shape.weights if parameter.layer is not None),

@@ -82,6 +82,23 @@ class StoredPart:
 
 
 @dataclass(frozen=True)
+class AdapterSource:
+    """The PEFT adapter with which LoRA begins."""
+
+    place: ModelSource
+    sha256: str  # of a folder's weights
+    base: str  # the model that it says it was trained on
+
+
+@dataclass(frozen=True)
+class NewRows:
+    """The rows of the embedding and the head that begin as the mean of those in the model's files."""
+
+    stored: int  # how many the files have. All later ones are new
+    reused: tuple[int, ...]  # spare rows among those, which new tokens take
+
+
+@dataclass(frozen=True)
 class ModelConfig:
     source: ModelSource
     pretrained: bool
@@ -91,6 +108,8 @@ class ModelConfig:
     base_versions: tuple[str, ...] = ()  # their sizes and times when they were hashed
     stored_parts: tuple[StoredPart, ...] = ()  # of the parameters that the files do not hold whole under their names
     unused_tensors: tuple[str, ...] = ()  # such as a vision tower's, which go from the files to the export as they are
+    adapter: AdapterSource | None = None
+    new_rows: NewRows | None = None
 
     @property
     def code_source(self) -> ModelSource | None:

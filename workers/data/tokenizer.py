@@ -69,15 +69,19 @@ class Tokenizer:
         ).hexdigest()
 
     @classmethod
-    def of_bytes(cls, model_settings: Mapping[str, Any] | None = None) -> "Tokenizer":
+    def of_bytes(cls, model_settings: Mapping[str, Any] | None = None, new_tokens: Sequence[str] = ()) -> "Tokenizer":
         if model_settings:  # some families bring rules of their own
-            return cls(*describe(_byte_files(), ModelSource(BYTES), model_settings), BYTES)
+            return cls(*describe(_byte_files(), ModelSource(BYTES), model_settings, False, new_tokens), BYTES)
         special_tokens = dict.fromkeys(("eos_token", "pad_token"), _END_OF_TEXT)
         return cls(_byte_files(), TokenizerFacts(0, None, 0, special_tokens), BYTES)
 
     @classmethod
     def load(
-        cls, source: ModelSource, model_settings: Mapping[str, Any] | None = None, trusts_code: bool = False
+        cls,
+        source: ModelSource,
+        model_settings: Mapping[str, Any] | None = None,
+        trusts_code: bool = False,
+        new_tokens: Sequence[str] = (),
     ) -> "Tokenizer":
         """As AutoTokenizer does. It is refused if an export with those settings would read it otherwise."""
         paths = find_files(source)
@@ -89,7 +93,7 @@ class Tokenizer:
         if config := hub.find_file(source, hub.CONFIG):
             paths[hub.CONFIG] = config
         files = {name: hub.read_file(path) for name, path in paths.items()}
-        return cls(*describe(files, source, model_settings, trusts_code), source.location)
+        return cls(*describe(files, source, model_settings, trusts_code, new_tokens), source.location)
 
     @classmethod
     def of_run(cls, config: RunConfig) -> "Tokenizer":

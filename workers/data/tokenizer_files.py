@@ -1,7 +1,7 @@
 """Gathers a tokenizer's files, and has transformers read them."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,7 +46,11 @@ def find_files(source: ModelSource) -> dict[str, StoragePath]:
 
 
 def describe(
-    files: Mapping[str, bytes], source: ModelSource, model_settings: Mapping[str, Any] | None, trusts_code: bool = False
+    files: Mapping[str, bytes],
+    source: ModelSource,
+    model_settings: Mapping[str, Any] | None,
+    trusts_code: bool = False,
+    new_tokens: Sequence[str] = (),
 ) -> tuple[dict[str, bytes], TokenizerFacts]:
     """The files as transformers saves them. `files` may hold the config.json that lies beside them."""
     runs_own_code = trusts_code and b'"auto_map"' in files.get(SETTINGS, b"")
@@ -55,14 +59,14 @@ def describe(
         function, environment = "everstep.workers.models.describe_tokenizer:describe", hub_access.environment()
         options = {"with_torch": True, "environment": environment} if runs_own_code else {}
         try:
-            arguments = dict(files), source, runs_own_code, model_settings
+            arguments = dict(files), source, runs_own_code, model_settings, new_tokens
             return call(function, *arguments, timeout_seconds=_PATIENCE_SECONDS, **options)  # type: ignore[arg-type]
         except CallError as error:
             raise InputError(
                 f"model.tokenizer: {source.location} cannot be read ({error}). Restore its files."
             ) from error
 
-    question = [sorted(files.items()), source.revision and source.location, json.dumps(model_settings)]
+    question = [sorted(files.items()), source.revision and source.location, json.dumps(model_settings), *new_tokens]
     answer = ask() if runs_own_code else cached_answer("transformers", question, ask)
     saved = {name: content.encode("latin-1") for name, content in answer["files"].items()}
     return saved, from_plain(TokenizerFacts, answer["facts"])

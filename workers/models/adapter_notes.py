@@ -5,13 +5,14 @@ import json
 from everstep.workers.storage.path import StoragePath
 
 ADAPTER = "adapter"
-SETTINGS = f"{ADAPTER}/adapter_config.json"
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
 NOT_FOR_VLLM = (
-    "vLLM refuses an adapter that has modules_to_save, as model.lora.train_modules makes this one. "
-    f"Serve the merged model instead. PEFT loads {ADAPTER}/ as it is."
+    "vLLM refuses an adapter that has modules_to_save, as this one does for the modules that it trains in full. "
+    "Serve the merged model instead. PEFT loads the adapter as it is."
 )
 
 
 def notes_on_adapter(export: StoragePath) -> list[str]:
-    has_whole_modules = (export / SETTINGS).status() and json.loads((export / SETTINGS).read_bytes())["modules_to_save"]
-    return [NOT_FOR_VLLM] if has_whole_modules else []
+    found = (file for file in (export / ADAPTER / ADAPTER_CONFIG, export / ADAPTER_CONFIG) if file.status())
+    return [NOT_FOR_VLLM for file in found if json.loads(file.read_bytes())["modules_to_save"]]

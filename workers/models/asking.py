@@ -15,7 +15,7 @@ from everstep.workers.contract.codec import from_plain
 from everstep.workers.contract.config import ModelConfig, ModelSource, StoredPart
 from everstep.workers.contract.errors import InputError
 from everstep.workers.models.context_length import covering_as_written, stated_length
-from everstep.workers.models.pretrained import Pretrained, misfit, narrowed, parameter_box, read_part, whole_part
+from everstep.workers.models.pretrained import Pretrained, narrowed, parameter_box, read_part, whole_part, wrong_shape
 from everstep.workers.models.quantised import Tensors
 from everstep.workers.processes.calls import CallError, call
 from everstep.workers.state.tensor_files import WeightFile
@@ -143,7 +143,7 @@ def _traced(model: ModelConfig, shapes: Shapes | None) -> Parts:
     answer = _ask("models.conversions:trace_loading", model.code_source, model.settings, model.code_source, shapes)
     for name in (found.name for found in model.architecture.weights if found.name in answer["misfits"]):
         found, wanted = answer["misfits"][name]
-        raise misfit(model.source.location, f"have {name} as {tuple(found)}, but its config needs {tuple(wanted)}")
+        raise wrong_shape(model, name, tuple(found), tuple(wanted))
     return {name: parts and [from_plain(StoredPart, part) for part in parts] for name, parts in answer["parts"].items()}
 
 

@@ -2,7 +2,7 @@
 
 import json
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +15,11 @@ _SAMPLE = "It's 42 or 12345.60,  said they:\n\n\tCafé 東京 👩‍🎨 (x_1)?
 
 
 def describe(
-    files: Mapping[str, bytes], source: ModelSource, runs_own_code: bool, model_settings: Mapping[str, Any] | None
+    files: Mapping[str, bytes],
+    source: ModelSource,
+    runs_own_code: bool,
+    model_settings: Mapping[str, Any] | None,
+    new_tokens: Sequence[str],
 ) -> dict[str, Any]:
     """The files that it saves, as it is read beside the model's config.json, which is how an export is read."""
     with tempfile.TemporaryDirectory() as own, tempfile.TemporaryDirectory() as saved:
@@ -33,6 +37,8 @@ def describe(
                 f"model.tokenizer: {type(original).__name__} of {source.location} is written in Python, which is not "
                 "supported yet. Use a copy of the tokenizer that has a tokenizer.json."
             )
+        added = original.get_added_vocab()  # which would lose their own settings
+        original.add_tokens([transformers.AddedToken(one, normalized=False) for one in new_tokens if one not in added])
         original.save_pretrained(saved)
         names = [path.relative_to(saved) for path in Path(saved).rglob("*") if path.is_file()]
         contents = {str(name): Path(saved, name).read_bytes().decode("latin-1") for name in sorted(names)}
@@ -44,6 +50,11 @@ def describe(
             "which gives other tokens, so the export would not tokenise as the training did. "
             "Use the model's own tokenizer."
         )
+    for token in new_tokens:
+        if exported.backend_tokenizer.token_to_id(token) not in exported.encode(token, add_special_tokens=False):
+            raise InputError(
+                f"model.new_tokens has {token!r}, which this tokenizer cannot keep as one token. Remove it."
+            )
     contents["tokenizer.json"] = exported.backend_tokenizer.to_str().encode().decode("latin-1")
     templates = exported.chat_template or {}
     facts = {

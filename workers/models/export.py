@@ -4,7 +4,7 @@ import functools
 import json
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +13,12 @@ from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.adapter import adapter_settings, adapter_tensors
-from everstep.workers.models.adapter_notes import ADAPTER, SETTINGS
+from everstep.workers.models.adapter_notes import ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from everstep.workers.models.asking import settings_covering
 from everstep.workers.models.exported_tensors import ExportedTensor, model_tensors
 from everstep.workers.models.pretrained import Pretrained
 from everstep.workers.models.trained_weights import TrainedWeights
-from everstep.workers.models.weight_files import INDEX, SINGLE_FILE
+from everstep.workers.models.weight_files import INDEX, SINGLE_FILE, check_same_base
 from everstep.workers.state.catalogue import forget_catalogue
 from everstep.workers.state.tensor_files import header_of
 from everstep.workers.storage import hub
@@ -62,7 +62,15 @@ def export_model(
 ) -> None:
     """Replaces `destination`. A folder appears only once it is whole; in a store, config.json comes last."""
     forget_catalogue()
-    files = model_files(config, checkpoint, dtype, averaged_with)
+    _write(model_files(config, checkpoint, dtype, averaged_with), destination)
+
+
+def export_adapter(config: RunConfig, checkpoint: CheckpointId, destination: Path | StoragePath) -> None:
+    forget_catalogue()
+    _write(adapter_files(config, checkpoint), destination)
+
+
+def _write(files: Sequence[ModelFile], destination: Path | StoragePath) -> None:
     with storage_path(destination).replacing_folder() as folder:
         for file in files:
             (folder / file.name).parent.make_folder()
@@ -77,16 +85,15 @@ def model_files(
     dtype: Precision | None = None,
     averaged_with: Sequence[CheckpointId] = (),
 ) -> list[ModelFile]:
-    """No weight is read until its file is. `dtype` is by default the precision of the training."""
-    checkpoints, (stored_as, torch_name) = [*averaged_with, checkpoint], _STORED_AS[dtype or config.train.precision]
-    output, shape = Output(config.output), config.model.architecture
+    """No weight is read until its file is. `dtype` is by default the training's, and for a merged LoRA its base's."""
+    checkpoints, output, shape = [*averaged_with, checkpoint], Output(config.output), config.model.architecture
     tokenizer = Tokenizer.of_run(config)
     open_base = functools.cache(lambda: Pretrained.open(config.model))
     open_weights = functools.partial(TrainedWeights, config, checkpoints, open_base)
+    stored_as, torch_name = _STORED_AS[dtype or _usual_dtype(config, open_base)]
     files = _weight_files(model_tensors(config.model, stored_as, open_base, dtype is not None), open_weights)
     if shape.lora and not averaged_with:  # no adapter of that rank gives the mean
-        files.append(_tensor_file(f"{ADAPTER}/adapter_model.safetensors", adapter_tensors(shape), open_weights))
-        files.append(_json_file(SETTINGS, adapter_settings(config.model, shape.lora)))
+        files += [replace(file, name=f"{ADAPTER}/{file.name}") for file in adapter_files(config, checkpoint)]
     for name in shape.code_files:
         if code := hub.find_file(config.model.source, name):  # unless the config names another repository's
             files.append(_small_file(name, code.read_bytes()))
@@ -97,6 +104,28 @@ def model_files(
     identity |= {"average": [found.step for found in checkpoints]} if averaged_with else {}
     by_name = {file.name: file for file in files}  # a model and its tokenizer may bring the same code
     return [*by_name.values(), generation, _json_file(IDENTITY, identity), _json_file(hub.CONFIG, settings)]
+
+
+def adapter_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
+    """What PEFT loads, with the tokenizer. They need none of the base model's files."""
+    shape = config.model.architecture
+    if not shape.lora:
+        raise InputError("--adapter is given, but the run does not use model.lora, so it has none. Remove it.")
+    weights = functools.partial(TrainedWeights, config, [checkpoint], lambda: Pretrained.open(config.model))
+    tensors = [ExportedTensor(one.entry, (), one.parameter, one.arrange) for one in adapter_tensors(shape)]
+    return [
+        _tensor_file(ADAPTER_WEIGHTS, tensors, weights),
+        *(_small_file(name, content) for name, content in Tokenizer.of_run(config).files.items()),
+        _json_file(ADAPTER_CONFIG, adapter_settings(config.model, shape.lora)),
+    ]
+
+
+def _usual_dtype(config: RunConfig, open_base: Callable[[], Pretrained]) -> Precision:
+    if not (config.model.architecture.lora and config.model.pretrained):
+        return config.train.precision
+    check_same_base(config.model)
+    own = open_base().usual_dtype()
+    return next((one for one, (stored_as, _) in _STORED_AS.items() if stored_as == own), Precision.FP32)
 
 
 def _small_file(name: str, content: bytes) -> ModelFile:

@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 
 from everstep.workers.contract.config import ModelConfig, RunConfig
+from everstep.workers.models.adapter import read_adapter
 from everstep.workers.models.pretrained import Pretrained, from_stored, narrowed, parameter_box, parts_of, tensor_box
 from everstep.workers.models.weight_files import check_same_base
 from everstep.workers.state.pieces import Piece
@@ -24,6 +25,11 @@ def initial_weights(config: RunConfig, wanted: Sequence[Piece], draw: Draw) -> I
     """`draw` gives the random weights that have no plain distribution, which takes torch."""
     model, seed = config.model, config.train.seed
     parameters = {parameter.name: parameter for parameter in model.architecture.parameters()}
+    adapted = set()
+    for piece, values in read_adapter(model, wanted):
+        adapted.add(piece.name)
+        yield piece, values
+    wanted = [piece for piece in wanted if piece.name not in adapted]
     for piece in (piece for piece in wanted if parameters[piece.name].is_adapter):
         yield piece, _drawn(piece, seed, *parameters[piece.name].initial)
     base = [piece for piece in wanted if not parameters[piece.name].is_adapter]

@@ -1,5 +1,6 @@
 """Reads a model's parameters from its files, under whatever names and in whatever form they are stored. No torch."""
 
+import collections
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,6 +16,8 @@ from everstep.workers.state.pieces import Piece
 from everstep.workers.state.reader import Values
 from everstep.workers.state.tensor_files import STORED_AS, TensorEntry, WeightFile
 
+_ROWS_AT_ONCE = 4096
+
 
 class Pretrained:
     """A shard that has every parameter of the base model. Raises InputError unless the files fit the config."""
@@ -22,11 +25,15 @@ class Pretrained:
     def __init__(self, model: ModelConfig, files: Sequence[WeightFile]) -> None:
         self._model = model
         self._tensors = Tensors(files)
-        self._parts = {
-            Piece(parameter.name, parameter.shape, part.offset, part.shape): part
-            for parameter, parts in parts_of(model).items()
-            for part in map(self._checked, parts)
-        }
+        self._parts, self._means = dict[Piece, StoredPart](), dict[Piece, Values]()
+        self._grown: set[str] = set()
+        for parameter, parts in parts_of(model).items():
+            for part in parts:
+                piece = Piece(parameter.name, parameter.shape, part.offset, part.shape)
+                if model.new_rows and model.architecture.has_a_row_for_each_token(parameter):
+                    self._grown.add(parameter.name)
+                    part = with_rows(part, model.new_rows.stored)
+                self._parts[piece] = self._checked(part)
         self.pieces = list(self._parts)
 
     @classmethod
@@ -35,7 +42,24 @@ class Pretrained:
         return cls(model, open_files(model.source))
 
     def read(self, stored: Piece, part: Piece) -> Values:
-        return read_part(self._tensors, narrowed(self._parts[stored], part))
+        own, new = self._parts[stored], self._model.new_rows
+        if not (new and stored.name in self._grown):
+            return read_part(self._tensors, narrowed(own, part))
+        values, rows = np.empty(part.shape, np.float32), part.offset[0] + np.arange(part.shape[0])
+        if old := part.overlap(parameter_box(own)):
+            values[old.within(part)] = read_part(self._tensors, narrowed(own, old))
+        if (is_new := (rows >= new.stored) | np.isin(rows, new.reused)).any():
+            values[is_new] = self._mean_row(stored)[part.within(stored)[1:]]
+        return values
+
+    def _mean_row(self, stored: Piece) -> Values:
+        if stored not in self._means:
+            own = self._parts[stored]
+            spans = (range(own.shape[0])[first:][:_ROWS_AT_ONCE] for first in range(0, own.shape[0], _ROWS_AT_ONCE))
+            tables = (read_part(self._tensors, narrowed(own, parameter_box(own).narrow(0, span))) for span in spans)
+            total = sum(table.sum(axis=0, dtype=np.float64) for table in tables)
+            self._means[stored] = np.asarray(total / own.shape[0], np.float32)
+        return self._means[stored]
 
     def entry(self, tensor: str) -> TensorEntry:
         """A base model's files leave out the prefix that its parameters have in a causal model."""
@@ -44,7 +68,14 @@ class Pretrained:
             return found
         shape = self._model.architecture
         hint = " (is tie_word_embeddings right?)" * (tensor in (shape.embedding, shape.head))
-        raise self._misfit(f"lack {tensor}, which its config needs{hint}")
+        raise _misfit(self._model, f"lack {tensor}, which its config needs{hint}")
+
+    def usual_dtype(self) -> str:
+        """That in which most of its values are stored."""
+        counts = collections.Counter[str]()
+        for piece, part in self._parts.items():
+            counts[self._tensors.entries[part.tensor].dtype] += piece.size
+        return counts.most_common(1)[0][0]
 
     def read_bytes(self, tensor: str) -> Iterator[memoryview]:
         return self._tensors.read_bytes(self.entry(tensor).name)
@@ -52,7 +83,7 @@ class Pretrained:
     def _checked(self, part: StoredPart) -> StoredPart:
         entry = self.entry(part.tensor)
         if (entry.shape or (1,)) != (part.tensor_shape or (1,)):
-            raise self._misfit(f"have {part.tensor} as {entry.shape}, but its config needs {part.tensor_shape}")
+            raise wrong_shape(self._model, part.tensor, entry.shape, part.tensor_shape)
         if entry.dtype not in STORED_AS:
             raise InputError(
                 f"model.from: {self._model.source.location} has {part.tensor} as {entry.dtype}. "
@@ -60,14 +91,25 @@ class Pretrained:
             )
         return replace(part, tensor=entry.name)
 
-    def _misfit(self, problem: str) -> InputError:
-        return misfit(self._model.source.location, problem)
+
+def wrong_shape(model: ModelConfig, tensor: str, stored: tuple[int, ...], wanted: tuple[int, ...]) -> InputError:
+    problem = f"have {tensor} as {stored}, but its config needs {wanted}"
+    if wanted[:1] == (model.architecture.vocab_size,) and stored[1:] == wanted[1:] and stored < wanted:
+        fix = "To add tokens, list them in model.new_tokens, and leave vocab_size as the weights have it."
+        return _misfit(model, problem, fix)
+    return _misfit(model, problem)
 
 
-def misfit(location: str, problem: str) -> InputError:
-    return InputError(
-        f"model.from: the weights of {location} {problem}. Correct model.overrides, or set model.init to random."
-    )
+def _misfit(
+    model: ModelConfig, problem: str, fix: str = "Correct model.overrides, or set model.init to random."
+) -> InputError:
+    return InputError(f"model.from: the weights of {model.source.location} {problem}. {fix}")
+
+
+def with_rows(part: StoredPart, rows: int) -> StoredPart:
+    """Of a table that is stored whole, had it that many rows."""
+    shape = tuple(rows if dim == part.tensor_dims[0] else size for dim, size in enumerate(part.tensor_shape))
+    return replace(part, shape=(rows, *part.shape[1:]), tensor_shape=shape)
 
 
 def parts_of(model: ModelConfig) -> dict[Parameter, list[StoredPart]]:

@@ -13,6 +13,7 @@ from everstep.workers.contract.config import ModelConfig, ModelSource
 from everstep.workers.contract.data_config import DataFile
 from everstep.workers.contract.errors import DamagedStateError, InputError
 from everstep.workers.data.fingerprints import fingerprints, version_of
+from everstep.workers.models.adapter_notes import ADAPTER_WEIGHTS
 from everstep.workers.processes.calls import CallError, call
 from everstep.workers.state.tensor_files import WeightFile
 from everstep.workers.storage import hub
@@ -24,7 +25,6 @@ from everstep.workers.storage.paths import storage_path
 
 SINGLE_FILE = "model.safetensors"
 INDEX = f"{SINGLE_FILE}.index.json"
-ADAPTER_CONFIG = "adapter_config.json"
 _PICKLED_FILE = "pytorch_model.bin"
 _CONVERSION_SECONDS = 3600
 _REQUESTS_AT_ONCE = 16
@@ -55,6 +55,20 @@ def open_files(source: ModelSource, downloads: bool = True) -> list[WeightFile]:
         raise InputError(f"model.from: the weights of {source.location} cannot be read ({error.strerror}).") from None
     except DamagedStateError as error:
         raise InputError(f"model.from: {error}. Fetch the file again.") from None
+
+
+def open_adapter_file(source: ModelSource, sha256: str = "") -> WeightFile:
+    """With `sha256`, it is refused unless it still has that."""
+    if not (path := hub.find_file(source, ADAPTER_WEIGHTS)):
+        raise InputError(f"model.lora.from: {source.location} has no {ADAPTER_WEIGHTS}. Save the adapter as that.")
+    try:
+        if sha256 and fingerprints([str(path)])[0].sha256 != sha256:
+            raise InputError(f"model.lora.from: {path} has changed since the run began. Restore it.")
+        return WeightFile(path)
+    except OSError as error:
+        raise InputError(f"model.lora.from: {path} cannot be read ({error.strerror}).") from None
+    except DamagedStateError as error:
+        raise InputError(f"model.lora.from: {error}. Fetch the file again.") from None
 
 
 def fingerprinted(model: ModelConfig) -> ModelConfig:

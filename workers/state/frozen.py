@@ -48,7 +48,8 @@ class FrozenStore:
 
 
 def _has_frozen(config: RunConfig) -> bool:
-    return bool(config.teacher or config.model.architecture.lora)
+    shape = config.model.architecture
+    return bool(config.teacher or shape.lora) or shape.trained_count() < shape.parameter_count()
 
 
 def _contents_of(config: RunConfig, layout: Layout, rank: int) -> _Contents:

@@ -25,6 +25,7 @@ from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.parallel.tensor import apply_tensor_parallel
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.trainer.load_balancing import LoadBalancing
+from everstep.workers.trainer.lora_dropout import LoraDropout
 from everstep.workers.trainer.micro_batches import MicroBatch
 from everstep.workers.trainer.sequences import SequenceKeeper
 
@@ -96,8 +97,12 @@ class Assembly:
             experts.forward = GroupedExperts(experts, found.shape[0], mesh, self.matmuls)
         if balance:
             balance.watch(model, layers)
+        rate = shape.lora.dropout if shape.lora else 0
+        self.dropout = dropout = LoraDropout(rate, mesh, self.sequences) if rate else None
         if shape.lora:
-            add_adapters(model, shape.lora, {name: part.weight for name, part in shards.parts.items()})
+            downs = (found for found in parameters if found.module.endswith(".lora_A"))
+            dropouts = {found.name: dropout.of_adapter(found) for found in downs} if dropout else {}
+            add_adapters(model, shape.lora, {name: part.weight for name, part in shards.parts.items()}, dropouts)
         self._choose_matmuls(config, shards, mesh)
         blocks = [model.get_submodule(path) for path in shape.blocks]
         if layout.tp > 1:

@@ -47,8 +47,10 @@ class Share:
 class MicroBatch:
     def __init__(self, rows: Batch, first_row: int, is_last: bool, mesh: Mesh, alignment: int, packs: bool) -> None:
         self.first_row, self.is_last, self._device = first_row, is_last, mesh.device
-        rows, numbers = _unpacked(rows) if rows.has_restarts and not packs else (rows, np.arange(len(rows)))
-        self.row_numbers = self.on_device(first_row + numbers)  # in the global batch
+        width = rows.input_ids.shape[1]
+        rows, starts = _unpacked(rows) if rows.has_restarts and not packs else (rows, width * np.arange(len(rows)))
+        self.origins = [divmod(first_row * width + start, width) for start in starts.tolist()]  # rows and columns
+        self.row_numbers = self.on_device(first_row + starts // width)  # in the global batch
         self.whole = rows = _widened(rows, math.lcm(mesh.tp.size, alignment) * _chunks(mesh))
         own = chunks_of(rows.input_ids.shape[1], mesh.cp.size, mesh.cp.index)
         self.columns = np.concatenate([np.arange(chunk.start, chunk.stop) for chunk in own])
@@ -121,7 +123,7 @@ def _widened(rows: Batch, multiple: int) -> Batch:
 
 
 def _unpacked(rows: Batch) -> tuple[Batch, NDArray[np.int64]]:
-    """Each sequence that trains anything in a row of its own, and the row that it was in."""
+    """Each sequence that trains anything in a row of its own, and where it began among all tokens."""
     ids, labels = rows.input_ids.reshape(-1), rows.labels.reshape(-1)
     spans = np.split(np.arange(len(ids)), np.flatnonzero(rows.position_ids.reshape(-1) == 0)[1:])
     spans = [span for span in spans if (labels[span] != UNTRAINED).any()] or spans[:1]
@@ -129,4 +131,4 @@ def _unpacked(rows: Batch) -> tuple[Batch, NDArray[np.int64]]:
     for row, span in enumerate(spans):
         batch.input_ids[row, : len(span)], batch.labels[row, : len(span)] = ids[span], labels[span]
         batch.position_ids[row, len(span) :] = 1
-    return batch, np.array([span[0] // rows.input_ids.shape[1] for span in spans])
+    return batch, np.array([span[0] for span in spans])

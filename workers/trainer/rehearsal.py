@@ -53,11 +53,14 @@ def rehearse(config: RunConfig, layout: Layout, tp_rank: int, device: torch.devi
 
 
 def _first_of_each_kind(config: RunConfig) -> list[int]:
-    """With frozen embeddings, the first block's input needs no gradient, which makes it a kind of its own."""
+    """A kind also says which weights are trained, and whether the input needs a gradient."""
     shape, model, firsts = config.model.architecture, build(config.model), dict[Hashable, int]()
+    embeds = any(found.is_trained for found in shape.parameters() if found.name == shape.embedding)
     for layer, path in enumerate(shape.blocks):
         settings = tuple(map(_settings_of, model.get_submodule(path).modules()))
-        firsts.setdefault((settings, layer in shape.windowed_layers, bool(shape.lora) and layer == 0), layer)
+        trained = tuple(found.is_trained for found in shape.parameters(range(layer, layer + 1)) if found.layer == layer)
+        takes_gradient = embeds or layer > shape.leading_frozen_layers
+        firsts.setdefault((settings, layer in shape.windowed_layers, trained, takes_gradient), layer)
     return list(firsts.values())[:_MOST_KINDS]
 
 

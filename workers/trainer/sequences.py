@@ -71,6 +71,7 @@ class SequenceKeeper:
         self._rows: MicroBatch
         self._sequences: Sequences
         self._is_plain = False
+        self.places: Tensor | None = None  # of the tokens that a recurrent layer is given, while it runs on only some
         if shape.support.attention == OWN_ATTENTION:
             take_attention(model, self._attend)
         for module in model.modules():
@@ -113,10 +114,11 @@ class SequenceKeeper:
             return value.flatten(0, 1)[places] if isinstance(value, Tensor) and value.shape[:2] == shape else value
 
         for places in groups:
+            self.places = places
             self._sequences = Sequences(Batch.blank(*places.shape).position_ids, self._mesh.alone)
             outputs = forward(*picked(arguments, places), **{key: picked(named[key], places) for key in named})
             parts.append(hidden_in(outputs).flatten(0, 1))
-        self._sequences = self._rows.sequences
+        self._sequences, self.places = self._rows.sequences, None
         return with_hidden(outputs, torch.cat(parts).index_select(0, back).unflatten(0, shape))
 
     def _rotary_tables(

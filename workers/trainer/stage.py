@@ -146,6 +146,8 @@ class Stage:
         assembly.on_block, assembly.on_embedding, assembly.on_head = self._run_block, self._embed, self._reach_head
         assembly.matmuls.deferred = [] if splits_backward(self._mesh.layout) else None
         assembly.sequences.turn_to(current.rows)
+        if assembly.dropout:
+            assembly.dropout.turn_to(current.rows, self.config, self._losses.is_training)
         if self._balance:
             self._balance.turn_to(current.rows if is_forward else None)
 
