@@ -1,4 +1,4 @@
-"""Axolotl's YAML: the model, the layout, the trackers and the training. Its data has a file of its own."""
+"""Axolotl's YAML: the layout, the trackers and the training. Its data, model and objective have files of their own."""
 
 import math
 import re
@@ -7,6 +7,8 @@ from typing import Any
 
 from everstep.service.importers.accelerate import STAGES, import_fsdp, put_replicas, put_strategy
 from everstep.service.importers.axolotl_data import import_data
+from everstep.service.importers.axolotl_model import import_model
+from everstep.service.importers.axolotl_objective import import_objective
 from everstep.service.importers.deepspeed import import_deepspeed
 from everstep.service.importers.fragment import ACCUMULATION, Fragment
 from everstep.service.importers.source import Setting, Source
@@ -38,7 +40,8 @@ def import_axolotl(source: Source, fragment: Fragment) -> None:
     for section in ("overrides_of_model_config", "model_config"):
         for setting in source.under(section):
             fragment.put(f"model.overrides{setting.name.removeprefix(section)}", setting.value, setting)
-    _lora(source, fragment)
+    import_objective(source, fragment)
+    import_model(source, fragment)
     import_data(source, fragment)
     import_training(source, fragment)
     _layout(source, fragment)
@@ -46,41 +49,6 @@ def import_axolotl(source: Source, fragment: Fragment) -> None:
     for tracker in _TRACKERS:
         _tracker(source, fragment, tracker)
     fragment.note("Axolotl's relative paths start where it is run, and a spec's at its own folder.")
-
-
-def _lora(source: Source, fragment: Fragment) -> None:
-    adapter = source.get("adapter")
-    if not adapter:
-        for setting in source.settings:
-            if setting.name.startswith("lora_") and setting.value is not None:
-                setting.leave("Axolotl ignores it too, as adapter is not set.")
-        return
-    if adapter.word() not in ("lora", "qlora"):
-        adapter.refuse("LoRA is Everstep's only adapter.")
-        return
-    if adapter.word() == "qlora":
-        adapter.approximate("It becomes LoRA on weights that are not quantised, which needs more memory.")
-    names, linear = source.get("lora_target_modules"), source.get("lora_target_linear")
-    targets = [name.text() for name in names.items()] if names else []
-    if linear and linear.flag():
-        fragment.put("model.lora.targets", "all-linear", linear)
-        if names:
-            names.leave("lora_target_linear covers the linear layers.")
-    elif targets and all(re.fullmatch(r"[\w.]+|all-linear", target) for target in targets):
-        fragment.put("model.lora.targets", "all-linear" if targets == ["all-linear"] else targets, names, linear)
-    else:
-        if names:
-            names.refuse("model.lora.targets takes names, not a pattern.")
-        fragment.put("model.lora.targets", ["q_proj", "v_proj"])
-        fragment.note("model.lora.targets is assumed: q_proj and v_proj are PEFT's default for Llama-like models.")
-    if names and {"embed_tokens", "lm_head"} & set(targets):
-        names.refuse("No embedding or head gets an adapter. Train them whole, with lora_modules_to_save.")
-    adapter.is_carried = True
-    fragment.carry("model.lora.rank", source.get("lora_r"), Setting.count)
-    fragment.carry("model.lora.alpha", source.get("lora_alpha"), Setting.number)
-    fragment.default("PEFT", {"model.lora.rank": 8, "model.lora.alpha": 8})
-    if modules := source.get("lora_modules_to_save"):
-        fragment.put("model.lora.train_modules", [module.text() for module in modules.items()], modules)
 
 
 def _layout(source: Source, fragment: Fragment) -> None:
@@ -152,13 +120,29 @@ def import_training(source: Source, fragment: Fragment) -> None:
     _optimizer(source, fragment)
     _schedule(source, fragment)
     _precision(source, fragment)
-    for name, field in (("eval_steps", "train.eval_every_steps"), ("save_steps", "checkpoint.every_steps")):
-        if (every := source.get(name)) and every.number() >= 1:
-            fragment.put(field, every.count(), every)
-        elif every and every.number() and (steps := fragment.get("train.steps")):
-            fragment.put(field, math.ceil(every.number() * steps), every)
-        elif every:
-            every.leave(f"It is a share of the steps, whose number depends on the data. Set {field}.")
+    _interval(source, fragment, "train.eval_every_steps", "eval_steps", "evals_per_epoch")
+    _interval(source, fragment, "checkpoint.every_steps", "save_steps", "saves_per_epoch")
+
+
+def _interval(source: Source, fragment: Fragment, field: str, in_steps: str, per_epoch: str) -> None:
+    if (every := source.get(in_steps)) and every.number() >= 1:
+        fragment.put(field, every.count(), every)
+    elif every and every.number():
+        fragment.put(field, _share_of_steps(every.number(), fragment), every)
+    if not (times := source.get(per_epoch)) or times.is_off:
+        return
+    if field.startswith("train.eval") and not fragment.get("data.eval"):
+        times.leave("Nothing is held out to evaluate.")
+    else:  # Axolotl counts num_epochs even beside max_steps
+        epochs = found.number() if (found := source.get("num_epochs")) else 1
+        fragment.put(field, _share_of_steps(1 / max(1, times.number() * epochs), fragment), times)
+
+
+def _share_of_steps(share: float, fragment: Fragment) -> int | str:
+    """A percentage is rounded down, so that a third of 300 steps is not 101."""
+    if steps := fragment.get("train.steps"):
+        return math.ceil(share * int(steps))
+    return f"{max(1, math.floor(round(share * 1e8, 3))) / 1e6:f}".rstrip("0").rstrip(".") + "%"
 
 
 def fill_in_training(source: Source, fragment: Fragment) -> None:
@@ -199,8 +183,10 @@ def _optimizer(source: Source, fragment: Fragment) -> None:
         kind.approximate(
             "Everstep trains with plain AdamW, whose state may need more memory. See parallel.zero and offload."
         )
+    elif kind and kind.word() == "muon":
+        fragment.put("train.optimizer", "muon", kind)
     elif kind:
-        kind.refuse("Everstep trains with AdamW, which needs a rate of its own.")
+        kind.refuse("Everstep trains with AdamW or Muon, which need a rate of their own.")
     for name, field in _NUMBERS.items():
         fragment.carry(field, source.get(name), Setting.number)
     betas = [source.get(name) for name in _BETAS]
@@ -246,9 +232,7 @@ def _warmup(source: Source, fragment: Fragment) -> None:
         share = given.number() * steps  # Axolotl rounds a ratio down, and transformers a share in warmup_steps up
         fragment.put("train.warmup_steps", math.ceil(share) if count else _never_one(int(share)), given)
     else:
-        given.approximate(
-            f"The number of steps depends on the data. Set train.warmup_steps to {given.number():g} of them."
-        )
+        fragment.put("train.warmup_steps", _share_of_steps(given.number(), fragment), given)
 
 
 def _never_one(warmup_steps: int) -> int:

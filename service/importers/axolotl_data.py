@@ -3,12 +3,24 @@
 import itertools
 import re
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 from everstep.service.importers.fragment import Fragment
 from everstep.service.importers.source import Setting, Source
 from everstep.workers.storage.hub import is_hub_id
 
 _FORMATS = {"alpaca": "chat", "chat_template": "chat", "sharegpt": "chat", "completion": "text", "pretrain": "text"}
+_FORMATS["axolotl.integrations.kd.chat_template"] = "chat"
+# Of preferences. Those that begin with a template's name have that template built in.
+_OF_PREFERENCES = re.compile(
+    r"chat_template\.(default|argilla_chat)|(chatml|llama3)\.(argilla(_chat)?|icr|intel|prompt_pairs|ultra)"
+)
+_QUESTIONS = {"intel": "question", "icr": "input"}
+_COLUMNS = {
+    f"field_{part}": part for part in ("prompt", "completion", "system", "input", "chosen", "rejected", "label")
+}
+_COLUMNS |= {"field_instruction": "prompt", "field_output": "completion"}
+_PROMPT_FORMATS = re.compile(r"((no_input|system|prompt|chosen|rejected|completion)_)?format")
 _TOO_LONG = {"drop": "drop", "truncate": "cut", "raise": "fail"}
 _CHOICES = ("data_files", "split", "name", "revision")
 _READ_ELSEWHERE = (
@@ -116,14 +128,14 @@ def _entries(source: Source, name: str) -> Iterator[str]:
 
 
 def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> None:
-    sources: list[str | dict[str, str]] = []
+    sources: list[str | dict[str, Any]] = []
     origins: list[Setting] = []
     formats: set[str | None] = set()
     for entry in _entries(source, name):
         if not (path := source.get(f"{entry}.path")):
             first = source.given(entry) or source.under(entry)[0]
             raise first.error(f"part of a mapping with a path, which {entry} lacks")
-        column = _text_column(source, entry, is_streamed=name == "pretraining_dataset")
+        column = _text_column(source, entry, is_streamed=name == "pretraining_dataset") | _columns(source, entry)
         for one in _sources(source, entry, path, is_held_out=field == "data.eval"):
             sources.append((one if isinstance(one, dict) else {"path": one}) | column if column else one)
         origins.append(path)
@@ -137,7 +149,7 @@ def _data_sets(source: Source, fragment: Fragment, name: str, field: str) -> Non
         fragment.put("data.format", known.pop(), *origins)
 
 
-def _text_column(source: Source, entry: str, is_streamed: bool) -> dict[str, str]:
+def _text_column(source: Source, entry: str, is_streamed: bool) -> dict[str, Any]:
     """Axolotl names it `field` for completions, and `text_column` for pre-training."""
     kind = found.word() if (found := source.get(f"{entry}.type")) else "pretrain" * is_streamed
     key = {"completion": "field", "pretrain": "text_column"}.get(kind)
@@ -145,6 +157,26 @@ def _text_column(source: Source, entry: str, is_streamed: bool) -> dict[str, str
         return {}
     column.is_carried = True
     return {"text_column": column.text()}
+
+
+def _columns(source: Source, entry: str) -> dict[str, Any]:
+    """A `type` that is a mapping names the columns, and has formats that join them."""
+    kind, columns = found.word() if (found := source.get(f"{entry}.type")) else "", dict[str, str]()
+    if _OF_PREFERENCES.fullmatch(kind) and (question := _QUESTIONS.get(kind.partition(".")[2])):
+        columns["prompt"] = question
+    for setting in source.under(f"{entry}.type"):
+        if _PROMPT_FORMATS.fullmatch(setting.name.rpartition(".")[2]) and not setting.is_off:
+            setting.approximate("The columns go through the model's chat template, and not this format.")
+    names = {f"{entry}.type.{key}": part for key, part in _COLUMNS.items()}
+    if kind.startswith("chat_template") or not found:
+        names |= {f"{entry}.field_{part}": part for part in ("chosen", "rejected")}
+        names[f"{entry}.field_messages" if source.get(f"{entry}.field_messages") else "field_messages"] = "messages"
+    for name, part in names.items():
+        if column := source.get(name):
+            column.is_carried = True
+            is_usual = column.text() in (_USUAL["field_messages"] if part == "messages" else [part])
+            columns |= {} if is_usual else {part: column.text()}
+    return {"columns": columns} if columns else {}
 
 
 def _check_is_usual(key: str, setting: Setting) -> None:
@@ -186,8 +218,11 @@ def _format(kind: Setting | None, fragment: Fragment) -> str | None:
     if not kind:
         return None
     kind.is_carried = True
-    if kind.word() not in _FORMATS:
-        kind.refuse("Everstep reads text, messages, ShareGPT, Alpaca and prompt/completion. Convert any other data.")
+    if _OF_PREFERENCES.fullmatch(kind.word()) and fragment.get("train.objective") in ("dpo", "kto"):
+        if (template := kind.word().partition(".")[0]) != "chat_template":
+            kind.approximate(f"The examples go through the model's chat template, and not Axolotl's {template}.")
+    elif kind.word() not in _FORMATS:
+        kind.refuse("Everstep reads text, chats and, with rl, preferences. Name other columns in a mapping here.")
     elif kind.word() == "alpaca":
         fragment.note(
             "Check the prompt: Alpaca examples go through the model's chat template, and not Axolotl's Alpaca prompt."

@@ -29,19 +29,20 @@ _NOT_NEEDED = {
     ),
     r"logging_steps|steps_per_print|wall_clock_breakdown|debug": "Everstep records every step and its time",
     r"auto_resume_from_checkpoints": "a job resumes the run in its output",
-    r"strict|eval_sample_packing": "it does not change the training",
+    r"strict|eval_sample_packing|remove_unused_columns": "it does not change the training",
+    r"precompute_ref_log_probs": "the reference's log-probabilities are always computed first",
     r"dataset_prepared_path|preprocess_shards": "tokens are cached by content",
     r"model_type|tokenizer_type|is_\w+_derived_model|ds_type": "it is read from the files themselves",
     r"pad_token|pad_to_sequence_len": "rows are padded to data.seq_len, and padding is never trained on",
 }
 _APPROXIMATED = {
     r"load_in_[48]bit|gptq|bnb_\w+(\..*)?": note_on("load_in_8bit"),
-    r"lora_dropout": note_on("lora_dropout"),
     r"group_by_length": "Everstep's batches mix rows of all lengths.",
 }
 _NOT_CARRIED = {
-    r"evals_per_epoch": "The steps of an epoch depend on the data. Set train.eval_every_steps.",
-    r"saves_per_epoch": "The steps of an epoch depend on the data. Set checkpoint.every_steps, or leave it at auto.",
+    r"generate_samples|num_generation_samples|generation_\w+|eval_table_size|eval_max_new_tokens": (
+        "Axolotl takes its prompts from the data. Give your own in train.samples."
+    ),
     r"hub_\w+": note_on("hub_model_id"),
     r"wandb_\w+": "Everstep sends only metrics, to a run that it names after its own.",
     r"activation_checkpointing\.\w+": "It only tunes what the script turns on. Set parallel.recompute if it does.",
@@ -75,22 +76,19 @@ def _look_up(setting: Setting, reasons: dict[str, str]) -> str | None:
 # Each pattern is for the start of a setting's name, up to a dot or an index.
 _REFUSED = {
     r"rl|reward_model|process_reward_model|num_labels|diffusion\w*|kd_\w+|use_(dynamic_finetuning|eaft)"
-    r"|label_smoothing\w*|z_loss\w*": note_on("rl"),
+    r"|label_smoothing\w*|z_loss\w*|rpo_alpha|dpo_(label_smoothing|use_weighting|norm_loss|loss_type)": note_on("rl"),
     r"processor_type|image_\w+|is_multimodal": "Everstep trains on text only.",
-    r"special_tokens\.(?!pad_token)\w+|tokens|added_tokens_overrides|fix_untrained_tokens|eot_tokens": (
-        "The tokenizer is used as it is. If it lacks these tokens, save a changed one, and name it in model.tokenizer."
+    r"special_tokens\.(?!pad_token)\w+|added_tokens_overrides|fix_untrained_tokens|eot_tokens": (
+        "A spec only adds tokens, as `tokens` does. Save a changed tokenizer, and name it in model.tokenizer."
     ),
     r"default_system_message": "Put the message in the data, or in data.chat_template.",
     r"dataset_shard_\w+|dataset_exact_deduplication|min_sample_len": (
         "Everstep trains on all of the data. Save the part that you want as files."
     ),
     r"curriculum_sampling|curriculum_learning|data_efficiency": "Everstep shuffles the data, and has no curriculum.",
-    r"lora_model_dir": "An adapter cannot be loaded. Merge it into the model, and name that in model.from.",
     r"resume_from_checkpoint": "Another tool's checkpoint cannot be resumed. Name its weights in base_model.",
     r"base_model_config|reinit_weights": "Name the model in model.from, and set model.init and model.overrides.",
-    r"unfrozen_parameters|lisa_\w+|spectrum_\w+|freeze_\w+": (
-        "Everstep trains all weights, or LoRA's adapters and model.lora.train_modules."
-    ),
+    r"lisa_\w+|spectrum_\w+|freeze_\w+": "Name the weights to train in unfrozen_parameters. They never change.",
     r"peft|peft_(use_dora|use_rslora|layers_\w+|layer_replication|init_lora_weights|trainable_token_indices)"
     r"|lora_(target_parameters|exclude_modules|rank_pattern|alpha_pattern)|relora\w*": note_on("use_dora"),
     r"loraplus_\w+|embedding_lr\w*|lr_groups": "All weights share one learning rate.",
@@ -101,7 +99,7 @@ _REFUSED = {
     r"neftune_noise_alpha|progressive_layer_drop": note_on("neftune_noise_alpha"),
     r"qat|quantize_training|compression_training": "Everstep does not train for quantisation or pruning.",
     r"use_pose|s2_attention|sparse_attention": "Everstep uses the model's own attention and positions.",
-    r"early_stopping_patience|load_best_model_at_end": "A run trains to its end, and exports its last step.",
+    r"metric_for_best_model|greater_is_better": "The best step is the one with the lowest eval loss.",
     r"trainer_cls": "Give your own trainer to Everstep as a `command`.",
 }
 _REFUSED_WHEN_OFF = {

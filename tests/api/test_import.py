@@ -134,6 +134,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         wandb_name: "1e5"
     """)
     lora = {"rank": 8, "alpha": 32, "targets": ["q_proj", "k_proj"], "train_modules": ["lm_head"]}
+    lora["quantize"] = "nf4"
     rows = {"format": "chat", "eval": 0.02, "seq_len": 512, "pack": False, "too_long": "drop"}
     adam = {"lr": 2e-4, "min_lr": 2e-5, "betas": [0.9, 0.98], "weight_decay": 0, "clip_grad_norm": 0.5}
     steps = {"steps": 200, "warmup_steps": 20, "micro_batch_size": 1, "global_batch_size": 1}
@@ -147,7 +148,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         "tracking": {"wandb": {"project": "tuning", "name": "1e5"}},
     }
     overridden = ["learning_rate", "num_epochs", "max_grad_norm"]
-    assert list(left) == ["adapter", *overridden, "ds.json: bf16.enabled"]
+    assert list(left) == [*overridden, "ds.json: bf16.enabled"]
     assert left["learning_rate"] == "Line 12 is overridden by line 13."
 
 
@@ -156,7 +157,54 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
     [
         ("lr_scheduler: constant\nwarmup_steps: 9", "train.warmup_steps", 0, ["warmup_steps"]),
         ("lr_scheduler: constant_with_warmup\nwarmup_steps: 9", "train.warmup_steps", 9, []),
-        ("warmup_ratio: 0.1", "train.warmup_steps", None, ["warmup_ratio"]),
+        ("warmup_ratio: 0.1", "train.warmup_steps", "10%", []),
+        ("num_epochs: 3\nevals_per_epoch: 2\nval_set_size: 0.1", "train.eval_every_steps", "16.666666%", []),
+        ("evals_per_epoch: 2", "train.eval_every_steps", None, ["evals_per_epoch"]),
+        ("saves_per_epoch: 1", "checkpoint.every_steps", "100%", []),
+        ("max_steps: 50\nsaves_per_epoch: 4", "checkpoint.every_steps", 13, []),
+        ("save_steps: 0.29", "checkpoint.every_steps", "29%", []),
+        ("optimizer: muon", "train.optimizer", "muon", []),
+        ("adapter: lora\nload_in_4bit: true", "model.lora.quantize", "nf4", []),
+        ("adapter: lora\nlora_dropout: 0.05", "model.lora.dropout", 0.05, []),
+        ("adapter: lora\nlora_dropout: 0.05\nrl: dpo", "model.lora.dropout", None, ["lora_dropout"]),
+        ("adapter: lora\nlora_model_dir: old\nlora_r: 4", "model.lora", {"from": "old"}, ["lora_r"]),
+        ("adapter: lora\npeft_layers_to_transform: [0, 3]", "model.train_only", ["layers.0", "layers.3"], []),
+        ("tokens: [a]\nspecial_tokens: {additional_special_tokens: [b]}", "model.new_tokens", ["b", "a"], []),
+        (
+            "unfrozen_parameters: [^lm_head.weight$, 'model.layers.[0-9]+.mlp.(up|down)_proj', model.layers.2.*, h.1]",
+            "model.train_only",
+            ["lm_head.weight", "model.layers.*.mlp.up_proj", "model.layers.*.mlp.down_proj", "model.layers.2", "h.1*"],
+            [],
+        ),
+        ("rl: dpo\nrl_beta: 0.3", "train.beta", 0.3, []),
+        ("rl: kto\nkto_desirable_weight: 1.0", "train.objective", "kto", []),
+        (
+            "rl: dpo\ndatasets: [{path: a, type: chatml.intel}]",
+            "data.train.columns",
+            {"prompt": "question"},
+            ["datasets[0].type"],
+        ),
+        (
+            "rl: dpo\ndatasets: [{path: a, type: chat_template.default, field_messages: talk, field_chosen: good}]",
+            "data.train.columns",
+            {"messages": "talk", "chosen": "good"},
+            [],
+        ),
+        (
+            "datasets: [{path: a, type: {field_instruction: question, field_output: answer, format: '{instruction}'}}]",
+            "data.train.columns",
+            {"prompt": "question", "completion": "answer"},
+            ["datasets[0].type.format"],
+        ),
+        ("field_messages: talk\ndatasets: [{path: a}]", "data.train.columns", {"messages": "talk"}, []),
+        (
+            "kd_trainer: true\nkd_temperature: 1\nplugins: [axolotl.integrations.kd.KDPlugin]",
+            "train.objective",
+            "distill",
+            ["kd_trainer", "plugins"],
+        ),
+        ("early_stopping_patience: 2", "train.early_stopping", {"patience": 2}, []),
+        ("load_best_model_at_end: true", "checkpoint.keep_best", True, ["load_best_model_at_end"]),
         ("roles_to_train: [assistant]\ntrain_on_eos: turn", "priority", None, []),
         ("chat_template: tokenizer_default", "data.chat_template", None, []),
         ("chat_template: chatml\ndatasets: [{path: a, type: completion}]", "data.format", "text", ["chat_template"]),
@@ -219,7 +267,11 @@ def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, l
 @pytest.mark.parametrize(
     ("settings", "name"),
     [
-        ("rl: dpo", "rl"),
+        ("rl: orpo", "rl"),
+        ("rl: dpo\ndpo_label_smoothing: 0.1", "dpo_label_smoothing"),
+        ("rl: kto\nkto_desirable_weight: 2", "kto_desirable_weight"),
+        ("kd_trainer: true\nkd_ce_alpha: 0.1", "kd_ce_alpha"),
+        ("metric_for_best_model: bleu", "metric_for_best_model"),
         ("reward_model: true", "reward_model"),
         ("train_on_inputs: true", "train_on_inputs"),
         ("chat_template: chatml", "chat_template"),
@@ -233,7 +285,7 @@ def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, l
         ("field_messages: talk", "field_messages"),
         ("split_thinking: true", "split_thinking"),
         ("datasets: [{path: a, type: chatml.intel}]", "datasets[0].type"),
-        ("datasets: [{path: a, type: {field_output: answer}}]", "datasets[0].type.field_output"),
+        ("datasets: [{path: a, type: {system_prompt: Be kind}}]", "datasets[0].type.system_prompt"),
         ("datasets: [{path: a, type: alpaca, field: body}]", "datasets[0].field"),
         ("datasets: [{path: a, roles_to_train: [assistant, user]}]", "datasets[0].roles_to_train"),
         ("datasets: [{path: a, train_on_eos: last}]", "datasets[0].train_on_eos"),
@@ -242,10 +294,9 @@ def test_axolotl_setting_is_carried_or_listed(imported, settings, name, value, l
         ("datasets: [{path: Org/Talks, data_files: a.jsonl, ds_type: json}]", "datasets[0].data_files"),
         ("chat_template_jinja: a\ndatasets: [{path: a, chat_template_jinja: b}]", "datasets[0].chat_template_jinja"),
         ("special_tokens: {pad_token: a, eos_token: b}", "special_tokens.eos_token"),
-        ("tokens: [a]", "tokens"),
-        ("unfrozen_parameters: [lm_head]", "unfrozen_parameters"),
+        ("unfrozen_parameters: ['^lm_head.weight$[:32000]']", "unfrozen_parameters"),
+        ("unfrozen_parameters: ['(?!lm_head)']", "unfrozen_parameters"),
         ("adapter: llama-adapter", "adapter"),
-        ("adapter: lora\nlora_model_dir: old", "lora_model_dir"),
         ("adapter: lora\npeft_use_dora: true", "peft_use_dora"),
         ("adapter: lora\nlora_target_modules: 'layers.[0-3].*'", "lora_target_modules"),
         ("adapter: lora\nlora_target_linear: true\nlora_target_modules: [lm_head]", "lora_target_modules"),
@@ -272,10 +323,10 @@ def test_setting_that_changes_what_is_learnt_is_refused_by_name(imported, settin
 
 
 def test_refusal_exits_2_names_every_setting_and_prints_no_spec(everstep, tmp_path):
-    (file := tmp_path / "dpo.yml").write_text(AXOLOTL + "rl: dpo\ndatasets: [{path: a, type: chatml.intel}]")
+    (file := tmp_path / "dpo.yml").write_text(AXOLOTL + "rl: ipo\ndatasets: [{path: a, type: chatml.intel}]")
     done = everstep("import", file)
     assert (done.status, done.out) == (2, "")
-    assert ('line 2: rl is "dpo"' in done.err, "line 3: datasets[0].type" in done.err) == (True, True)
+    assert ('line 2: rl is "ipo"' in done.err, "line 3: datasets[0].type" in done.err) == (True, True)
 
 
 def test_section_that_is_disabled_changes_nothing(imported):
@@ -284,8 +335,8 @@ def test_section_that_is_disabled_changes_nothing(imported):
 
 
 def test_what_only_approximates_the_other_tool_comes_first_among_the_notes(imported):
-    _, _, notes = imported(AXOLOTL + "logging_steps: 1\nadapter: lora\nlora_dropout: 0.1\nnew_trick: 1")
-    assert re.match(r"Check lora_dropout: Everstep's LoRA has no dropout[^.]*\. Check new_trick: The importer", notes)
+    _, _, notes = imported(AXOLOTL + "logging_steps: 1\nadapter: lora\nload_in_8bit: true\nnew_trick: 1")
+    assert re.match(r"Check load_in_8bit: Everstep quantises .* only to NF4.* Check new_trick: The importer", notes)
 
 
 @pytest.mark.parametrize(("params", "decay"), [({}, 0), ({"torch_adam": True}, 0.01)])
@@ -340,7 +391,10 @@ def test_command_prints_yaml_or_json_and_exits_2_on_bad_input(tmp_path):
 
 REAL = {
     "axolotl-fft-8b.yaml": {"data.train": "tatsu-lab/alpaca", "train.global_batch_size": 8, "train.lr": 2e-5},
-    "axolotl-instruct-lora-8b.yml": {"model.lora": {"rank": 32, "alpha": 16, "targets": "all-linear"}},
+    "axolotl-instruct-lora-8b.yml": {
+        "model.lora": {"rank": 32, "alpha": 16, "targets": "all-linear", "dropout": 0.05},
+        "train.warmup_steps": "10%",
+    },
     "axolotl-zero1.json": {"parallel": {"zero": 1}, "train": None},
     "axolotl-zero2.json": {"parallel": {"zero": 2, "offload": "cpu"}},
     "axolotl-zero3_bf16.json": {"parallel": {"zero": 3}, "train": {"precision": "bf16"}},

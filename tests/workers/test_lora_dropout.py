@@ -78,7 +78,13 @@ def test_one_device_matches_peft_with_the_same_masks_and_evaluates_without(tmp_p
 @pytest.mark.slow
 @pytest.mark.parametrize(("family", "packs"), [("llama", False), ("qwen3_5_text", True)], ids=["unpacked", "recurrent"])
 def test_masks_follow_tokens_that_are_rearranged(tmp_path, warm_parent, family, packs):
-    config = pretrained_run(tmp_path, MODERN[family], model=LORA, train=FAST | {"steps": 4}, data=short_chats(tmp_path))
+    config = pretrained_run(
+        tmp_path,
+        MODERN[family] | {"pad_token_id": None},
+        model=LORA,
+        train=FAST | {"steps": 4},
+        data=short_chats(tmp_path),
+    )
     whole, shape = train(config, warm_parent, Layout(micro_batch_size=5)), config.model.architecture
     shape = dataclasses.replace(shape, support=dataclasses.replace(shape.support, packs=packs))
     other = dataclasses.replace(config, model=dataclasses.replace(config.model, architecture=shape))
@@ -90,7 +96,9 @@ def test_masks_follow_tokens_that_are_rearranged(tmp_path, warm_parent, family, 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "deepseek_v3"])
 def test_run_is_the_same_across_layouts_and_resizes(tmp_path, warm_parent, family):
-    config = pretrained_run(tmp_path, MODERN[family], model=LORA, train=FAST, data=short_chats(tmp_path))
+    config = pretrained_run(
+        tmp_path, MODERN[family] | {"pad_token_id": None}, model=LORA, train=FAST, data=short_chats(tmp_path)
+    )
     records = train(config, warm_parent, Layout(micro_batch_size=5))
     layouts = [
         Layout(dp=2, ep=1 + (family != "llama")),
