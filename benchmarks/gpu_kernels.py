@@ -14,8 +14,10 @@ from everstep.workers.kernels.attention import Scoring, attend, attend_backward
 from everstep.workers.kernels.elementwise import fuse_elementwise
 from everstep.workers.kernels.experts import Groups, grouped_linear
 from everstep.workers.kernels.linear import Matmuls, Tape, add_matmul
+from everstep.workers.kernels.nf4 import dequantise, quantise
 from everstep.workers.parallel.context import Sequences, attend_sequences
 from everstep.workers.parallel.vocabulary import Head, LogitTransform, VocabParallel
+from everstep.workers.trainer.optim.muon import orthogonalised
 
 TOLERANCE = 2**-6  # of bf16 against fp32, relative to the whole result
 ROWS = ((700, 3, 321), (1024,), (130, 894))
@@ -130,6 +132,26 @@ def chunked_loss(_folder: Path, device: str) -> dict:
     return {"error": worst_error(compute, [(300, 128), (1000, 128)], storage_path(device))}
 
 
+def nf4(_folder: Path, device: str) -> dict:
+    """The blocks and their values are the same bits."""
+    weight, results = torch.randn(5000, 64, generator=torch.Generator().manual_seed(0)), []
+    for path in (storage_path(device), "cpu"):
+        blocks, values = quantise(weight.to(path)), torch.empty(weight.numel(), dtype=torch.bfloat16, device=path)
+        dequantise(blocks, values)
+        results.append((blocks.cpu(), values.cpu()))
+    assert all(map(torch.equal, *results))
+    return {}
+
+
+def muon(_folder: Path, device: str) -> dict:
+    """Each step of the iteration magnifies the rounding of the one before."""
+    stack = torch.randn(3, 320, 128, generator=torch.Generator().manual_seed(0)).bfloat16()
+    found, wanted = (orthogonalised(stack.to(path)).float().cpu() for path in (storage_path(device), "cpu"))
+    error = ((found - wanted).norm() / wanted.norm()).item()
+    assert error <= 2 * TOLERANCE, error
+    return {"error": error}
+
+
 PARTS = {
     "attention": packed_attention,
     "ring": ring_blocks,
@@ -137,4 +159,6 @@ PARTS = {
     "summing-matmul": summing_matmul,
     "elementwise": elementwise,
     "loss": chunked_loss,
+    "nf4": nf4,
+    "muon": muon,
 }

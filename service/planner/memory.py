@@ -184,8 +184,7 @@ def _state_of_rank(work: Workload, layout: Layout, held: Holding) -> tuple[float
     for count, owners, shards in ((held.dense, 1, layout.shards), (held.experts, layout.ep, layout.expert_shards)):
         if count.whole:
             state = zero_bytes(count.trained / owners, layout.zero, shards, each)
-            frozen_bytes = count.weight_bytes(work.value_bytes) - work.value_bytes * count.trained
-            frozen = holds_frozen * frozen_bytes / owners / (shards if layout.zero == 3 else 1)
+            frozen = holds_frozen * count.frozen_bytes(work.value_bytes) / owners / (shards if layout.zero == 3 else 1)
             weights += state.weights + frozen
             gradients += state.gradients
             optimizer += state.optimizer

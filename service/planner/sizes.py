@@ -22,6 +22,9 @@ class Count(NamedTuple):
         """The trained weights and their optimizer's state, in fp32. Muon has one moment, and AdamW two."""
         return 12 * self.trained - 4 * self.muon
 
+    def frozen_bytes(self, value_bytes: int) -> float:
+        return self.weight_bytes(value_bytes) - value_bytes * self.trained
+
     def weight_bytes(self, value_bytes: int) -> float:
         """As they are held, and as they travel."""
         return value_bytes * (self.whole - self.quantised) + NF4_BLOCK_BYTES / NF4_BLOCK_VALUES * self.quantised

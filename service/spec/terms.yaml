@@ -139,7 +139,7 @@
   names: {TRL: [lr_scheduler_type], Axolotl: [lr_scheduler], DeepSpeed: [scheduler], Megatron: [--lr-decay-style]}
 - topic: Warm-up
   fields: [train.warmup_steps]
-  note: It is a number of steps, never a ratio.
+  note: Write a ratio as a percentage, such as 10%.
   names: {TRL: [warmup_steps], Axolotl: [warmup_ratio], DeepSpeed: [warmup_num_steps], Megatron: [--lr-warmup-iters]}
 - topic: Learning rate decay
   fields: [train.min_lr, train.decay_steps]
@@ -177,6 +177,7 @@
   names: {TRL: [max_grad_norm], Axolotl: [max_grad_norm], DeepSpeed: [gradient_clipping], Megatron: [--clip-grad]}
 - topic: Evaluation interval
   fields: [train.eval_every_steps]
+  note: It is a number of steps, or a share of the run, such as 25%.
   names: {TRL: [eval_steps, eval_strategy], Axolotl: [eval_steps, evals_per_epoch], Megatron: [--eval-interval]}
 - topic: Early stopping
   fields: [train.early_stopping.patience, train.early_stopping.min_delta]
@@ -264,6 +265,7 @@
   names: {TRL: [resume_from_checkpoint], Axolotl: [auto_resume_from_checkpoints], Megatron: [--load]}
 - topic: Checkpoint interval
   fields: [checkpoint.every_steps]
+  note: It is a number of steps, or a share of the run, such as 25%.
   names: {TRL: [save_steps, save_strategy], Axolotl: [save_steps, saves_per_epoch], Megatron: [--save-interval]}
 - topic: Checkpoint retention
   fields: [checkpoint.keep]
@@ -276,7 +278,7 @@
   note: Everstep quantises frozen weights only to NF4, with model.lora.quantize.
   names: {TRL: [load_in_8bit], Axolotl: [load_in_8bit, gptq]}
 - topic: DoRA, rsLoRA
-  note: Everstep has plain LoRA only, on the named linear layers of every block.
+  note: Everstep has plain LoRA only, with one rank for all of its linear layers.
   names: {TRL: [use_dora, use_rslora], Axolotl: [peft_use_dora, peft_use_rslora]}
 - topic: DPO, KTO
   fields: [train.objective, train.beta]

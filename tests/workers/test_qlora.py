@@ -29,6 +29,7 @@ from everstep.workers.state.sharding import Holding, computed_piece
 from everstep.workers.trainer.engine import Engine
 from tests.support.local_training import LocalJob, ending_at, train
 from tests.support.models import pretrained_run
+from tests.support.preferences import preference_changes
 from tests.support.reference import (
     assert_bit_for_bit,
     assert_same_run,
@@ -37,7 +38,8 @@ from tests.support.reference import (
     plain_loop,
     rounded_to_nf4,
 )
-from tests.support.specs import tiny_spec
+from tests.support.specs import TINY, merged, start_run, tiny_spec
+from tests.workers.test_adapter_start import with_adapter
 
 QLORA = {"rank": 3, "quantize": "nf4"}
 CPU = torch.device("cpu")
@@ -89,10 +91,10 @@ def test_one_device_matches_peft_on_rounded_weights_and_merges_into_the_original
         assert_same_run(job.launch(Layout(micro_batch_size=3, recompute=recompute)).finish(), records)
         export_model(config, job.save(), tmp_path / "model")
     exported, original = AutoModelForCausalLM.from_pretrained(tmp_path / "model"), first_model(config).state_dict()
-    merged, rounded = merged_weights(model), 0
+    expected, rounded = merged_weights(model), 0
     for found in (found for found in config.model.architecture.parameters() if not found.is_adapter):
         error = rounded_to_nf4(original[found.name]) - original[found.name] if found.is_quantised else 0
-        torch.testing.assert_close(exported.state_dict()[found.name], merged[found.name] - error, rtol=0, atol=2e-5)
+        torch.testing.assert_close(exported.state_dict()[found.name], expected[found.name] - error, rtol=0, atol=2e-5)
         rounded += found.is_quantised
     assert rounded == {"llama": 5 * 7, "qwen3_moe": 5 * 4 + 3 + 4 * 2}[family]
 
@@ -123,6 +125,28 @@ def test_kill_needs_the_models_files_no_more(tmp_path, warm_parent, layout):
     (tmp_path / "away").rename(tmp_path / "pretrained")
     steps = sorted(job.steps(), key=lambda step: step["step"])
     assert_bit_for_bit(steps, train(ending_at(config, len(steps)), warm_parent, layout))
+
+
+@pytest.mark.long
+@pytest.mark.slow
+def test_compiled_blocks_give_the_same_run(tmp_path, warm_parent):
+    config = ending_at(pretrained_run(tmp_path, "llama", model={"lora": QLORA}), 3)
+    layout = Layout(micro_batch_size=4, compile=True, recompute="selective")
+    assert_same_run(train(config, warm_parent, layout), plain_loop(config)[0])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
+def test_dpo_from_an_adapter_with_muon_has_the_quantised_and_adapted_model_as_its_reference(
+    tmp_path, warm_parent, precision
+):
+    model = merged(with_adapter(tmp_path, TINY), {"lora": {"quantize": "nf4"}})
+    changes = preference_changes(
+        tmp_path, "dpo", model=model, train={"optimizer": "muon", "precision": precision, "steps": 4}
+    )
+    made = train(start_run(tiny_spec(tmp_path, **changes)), warm_parent, Layout(micro_batch_size=8, offload="cpu"))
+    assert made[0]["reward_margin"] == pytest.approx(0, abs=1e-5)
+    assert abs(made[-1]["reward_margin"]) > 1e-4
 
 
 def quantised_70b(layers, rows, seq_len):
@@ -158,6 +182,7 @@ def test_plan_fits_70b_on_one_80_gb_gpu_only_in_nf4_and_says_so(tmp_path):
     plain = report({})
     assert not plain.layouts
     assert "Set model.lora.quantize to nf4, which changes the run." in plain.changes
+    assert any("offload to cpu, which needs 144 GB" in change for change in plain.changes)
     assert report({"quantize": "nf4"}).layouts[0].memory_parts["weights"] == pytest.approx(43.1e9, rel=0.01)
 
 
