@@ -77,7 +77,7 @@ def test_no_job_is_lost_or_run_twice(tmp_path, postgres, receiver, warm_parent):
         late.wait_for_state("succeeded")
         assert (len(first.client.jobs()), column(late.lines(), "step")) == (2, [1, 2, 3])
         assert list(first.client.feed(run.id, "steps").read()) == run.steps()
-        stored = [event for event in first.client.feed(run.id, "events").read() if event["kind"] != "drill"]
+        stored = [event for event in first.client.events(run.id) if event["kind"] not in ("drill", "starting")]
         assert stored == list(read_lines(run.output.events))
 
         def announced():

@@ -1,4 +1,4 @@
-import contextlib
+import io
 import resource
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -139,5 +139,10 @@ def test_steps_beyond_a_claim_with_no_answer_do_not_count(output, monkeypatch, a
 def test_line_that_is_finished_while_its_log_is_read_is_not_taken_for_two(tmp_path, monkeypatch):
     pieces = [b'{"step": 1}\n', b'{"ste', b'p": 2}\n']  # as a reader gets them that meets the end in between
     (tmp_path / "log").touch()
-    monkeypatch.setattr(json_lines, "open", lambda *_: contextlib.nullcontext(pieces), raising=False)
+
+    class Growing(io.BytesIO):
+        def __iter__(self):
+            return iter(pieces)
+
+    monkeypatch.setattr(json_lines, "open", lambda *_: Growing(), raising=False)
     assert list(json_lines.read_lines(tmp_path / "log")) == [{"step": 1}]

@@ -100,7 +100,7 @@ def test_job_whose_secret_is_gone_when_its_controller_is_lost_is_saved_before_it
 @pytest.mark.parametrize("keeps_the_folder", [False, True])
 @pytest.mark.parametrize("next_comes", ["a step", "its end", "a suspend"])
 def test_job_whose_output_is_deleted_fails_and_calls_nothing_saved(service, saved_job, keeps_the_folder, next_comes):
-    before = sum(event["kind"] != "resumed" for event in service.records(saved_job))
+    before = sum(event["kind"] not in ("resumed", "starting") for event in service.records(saved_job))
     service.wait_until(lambda: len(list(read_lines(service.output.events))) == before, "the journal to be written")
     for path in service.output.root.iterdir() if keeps_the_folder else [service.output.root]:
         shutil.rmtree(path) if path.is_dir() else path.unlink()
