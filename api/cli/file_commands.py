@@ -187,7 +187,7 @@ def export(
     try:
         with contextlib.ExitStack() as stack:
             if repository:
-                card = model_card(record, [one.step for one in (*earlier, found)], repository)
+                card = model_card(record, [one.step for one in (*earlier, found)], repository, adapter)
                 message = f"Upload step {found.step}" if average is None else f"Upload the mean of steps {average}"
                 folder = storage_path(stack.enter_context(uploading(repository, is_public, message)))
             else:

@@ -14,13 +14,14 @@ from everstep.workers.storage.hub import is_hub_id
 from everstep.workers.storage.output import Output
 
 
-def model_card(record: RunRecord, steps: Sequence[int], repository: str) -> str:
+def model_card(record: RunRecord, steps: Sequence[int], repository: str, is_adapter: bool) -> str:
     """`steps` are those of the checkpoints in the export, of which the last is the latest."""
     spec, model = until(JobSpec.model_validate(record.spec), steps[-1]), record.config.model
     base = model.source.location if model.pretrained and is_hub_id(model.source.location) else None
     sources = dict.fromkeys(entry for stage in stages(spec) for entry in entries(stage.data, TRAIN))
     data_sets = list(dict.fromkeys(entry.source.path for entry in sources if entry.is_on_hub))
-    metadata: dict[str, Any] = {"library_name": "transformers", "pipeline_tag": "text-generation"}
+    library = "peft" if is_adapter else "transformers"
+    metadata: dict[str, Any] = {"library_name": library, "pipeline_tag": "text-generation"}
     metadata |= {"base_model": base} if base else {}
     metadata |= {"datasets": data_sets} if data_sets else {}
     metadata |= {"tags": ["everstep", *["lora"] * bool(spec.model.lora)]}
@@ -46,7 +47,8 @@ def _facts(spec: JobSpec, record: RunRecord, steps: Sequence[int]) -> dict[str, 
     facts = {
         "Weights": f"{'the mean of steps' if steps[1:] else 'step'} {weights} of {train.steps}",
         "Parameters": f"{shape.parameter_count():,}",
-        "Batch": f"{now.global_batch_size:,} sequences of up to {spec.data.seq_len:,} tokens",
+        "Objective": train.objective.value,
+        "Batch size": f"{now.global_batch_size:,}, in sequences of up to {spec.data.seq_len:,} tokens",
         "Optimizer": f"{now.optimizer}, with weight decay {now.weight_decay:g}",
         "Learning rate": f"{rate.lr:g}, {rate.schedule}, after {rate.warmup_steps:,} steps of warm-up",
         "Precision": train.precision.value,

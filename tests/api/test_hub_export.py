@@ -12,8 +12,9 @@ from safetensors.numpy import load
 from everstep.workers.storage.json_lines import append_lines
 from everstep.workers.storage.output import Output
 from tests.support.hub import HubHandler, local_hub
+from tests.support.models import save_model
 from tests.support.random_checkpoints import random_checkpoint
-from tests.support.specs import start_run, tiny_spec
+from tests.support.specs import TINY, start_run, tiny_spec
 
 
 class Repository(HubHandler):
@@ -109,6 +110,14 @@ def test_upload_replaces_earlier_weights_and_keeps_other_files(everstep, hub, co
     assert [name for name, content in hub.files.items() if content == b"old"] == ["LICENSE"]
     assert "the mean of steps 10, 20" in hub.files["README.md"].decode()
     assert hub.asked[0].get("visibility") != "private"
+
+
+def test_card_of_an_adapter_names_peft(everstep, hub, tmp_path):
+    config = start_run(tiny_spec(tmp_path, model=save_model(tmp_path, TINY) | {"lora": {"rank": 2}}))
+    random_checkpoint(config, 10)
+    assert everstep("export", config.output, "hf://Org/Name", "--adapter").status == 0
+    assert ModelCard(hub.files["README.md"].decode()).data.library_name == "peft"
+    assert {"adapter_config.json", "adapter_model.safetensors"} <= hub.files.keys()
 
 
 @pytest.mark.parametrize(
