@@ -75,6 +75,7 @@ bench: install tools
 	$(BIN)/python -u -m benchmarks.techniques
 	$(BIN)/python -u -m benchmarks.throughput
 	$(BIN)/python -u -m benchmarks.fine_tuning
+	$(BIN)/python -u -m benchmarks.dpo
 	$(BIN)/python -u -m benchmarks.long_rows
 	$(BIN)/python -u -m benchmarks.release
 	$(BIN)/python -u -m benchmarks.dry_run

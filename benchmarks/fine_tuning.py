@@ -6,20 +6,14 @@ step: the other is stopped meanwhile. Everstep has its planner's layout, snapsho
 The share of a step's tokens that is trained varies widely, so each side's tokens count by its share over a whole epoch.
 """
 
-import contextlib
 import json
-import os
-import signal
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
-import psutil
-
 from benchmarks.systems import TORCHRUN
+from benchmarks.turns import Side, note_step
 
 MODEL, SEQ_LEN, DEVICES, ROWS = "HuggingFaceTB/SmolLM2-135M-Instruct", 512, 2, 4
 CHATS = Path(__file__).parents[2] / "shared/data/corpora/alpaca_en_demo.json"
@@ -39,11 +33,6 @@ def chats() -> list[dict]:
         }
         for one in json.loads(CHATS.read_text())
     ]
-
-
-def note_step(folder: Path, tokens: int) -> None:
-    with open(folder / "tokens", "a") as log:
-        print(tokens, file=log)
 
 
 def train_with_trl(folder: Path, name: str) -> None:
@@ -104,45 +93,9 @@ def train_with_everstep(folder: Path) -> None:
             note_step(folder, round(usual))
 
 
-class Side:
-    def __init__(self, folder: Path, name: str) -> None:
-        folder.mkdir()
-        program = [sys.executable, "-m", *TORCHRUN] if name in SETTINGS else [sys.executable]
-        self._folder = folder
-        with open(folder / "log", "w") as log:
-            command = [*program, "-m", "benchmarks.fine_tuning", str(folder), name]
-            environment = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "OMP_NUM_THREADS": "1"}
-            self._process = psutil.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
-        self.send(signal.SIGSTOP)
-
-    def __enter__(self) -> "Side":
-        return self
-
-    def __exit__(self, *_) -> None:
-        self.send(signal.SIGKILL)
-
-    def step(self) -> tuple[int, float]:
-        done, began = len(self._tokens()), time.monotonic()
-        self.send(signal.SIGCONT)
-        while len(tokens := self._tokens()) == done:
-            assert self._process.poll() is None, (self._folder / "log").read_text()[-3000:]
-            time.sleep(0.02)
-        self.send(signal.SIGSTOP)
-        return tokens[-1], time.monotonic() - began
-
-    def send(self, number: signal.Signals) -> None:
-        with contextlib.suppress(psutil.NoSuchProcess):
-            for process in (*self._process.children(recursive=True), self._process):
-                process.send_signal(number)
-
-    def _tokens(self) -> list[int]:
-        return (
-            list(map(int, (self._folder / "tokens").read_text().split())) if (self._folder / "tokens").exists() else []
-        )
-
-
 def compare(folder: Path, name: str) -> None:
-    with Side(folder / "theirs", name) as theirs, Side(folder / "ours", "Everstep") as ours:
+    module = "benchmarks.fine_tuning"
+    with Side(folder / "theirs", module, name, TORCHRUN) as theirs, Side(folder / "ours", module, "Everstep") as ours:
         turns = []
         for side, steps in ((theirs, 2), (ours, WARM_STEPS)):
             for _ in range(steps):  # the first use of memory pays for its pages

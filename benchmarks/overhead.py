@@ -64,6 +64,7 @@ class Contender:
 def job_with(rows: int) -> dict:
     job = job_of(rows=rows) | {"health": {"hang_timeout": 600}}  # the other's turn must not pass for a hang
     job["train"]["micro_batch_size"] = MICRO_BATCH_ROWS
+    job["parallel"] = {"zero": 3, "tp": 1, "pp": 1, "cp": 1, "recompute": "none"}  # which the bare trainer has
     return job
 
 
