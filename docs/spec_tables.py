@@ -43,6 +43,7 @@ _LINKS = {
     "data.eval_tokens": "data.md#eval-sets",
     "data.pack": "data.md#rows",
     "data.train.columns": "data.md#other-column-names",
+    "train.samples": "models.md#samples",
     "train.objective": "objectives.md",
     "train.teacher": "objectives.md#distillation",
     "train.batch_ramp": "data.md#steps",

@@ -39,6 +39,7 @@ from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import read_last_line
 
 _STEP_LOG_SECONDS = 10
+_SHOWN_PROMPT_CHARACTERS = 200
 _MOST_STANDBY_EVENTS = 5
 _LARGEST_LOSS = 700  # whose exponential a float holds
 _TRACKED = (
@@ -186,6 +187,8 @@ class StatusRecorder:
             if self._trackers:
                 figures |= {f"{name}/loss": loss for name, loss in (result.sets or {}).items()}
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
+            if result.samples:
+                self._samples(result)
 
     def best(self, history: EvalHistory, is_saved: bool) -> None:
         if history.best_step:
@@ -195,6 +198,14 @@ class StatusRecorder:
     def track_with(self, tracking: TrackingSpec | None) -> None:
         if self._trackers and tracking:
             self._trackers.follow(tracking, self._status.step)
+
+    def _samples(self, result: Evaluation) -> None:
+        """An event of their own, since others see an evaluation, and not what the model has learnt to say."""
+        answers = (f"> {one.prompt[-_SHOWN_PROMPT_CHARACTERS:]}\n{one.text}" for one in result.samples)
+        message = "\n".join([f"After step {result.step}, the model writes:", *answers])
+        self._journal.event("samples", result.step, message, samples=list(map(vars, result.samples)))
+        if self._trackers:
+            self._trackers.log_samples(result.step, self._clock.time(), result.samples)
 
     def reference(self, news: ReferenceProgress) -> None:
         """A long pass gets an event for each tenth."""

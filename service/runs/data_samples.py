@@ -67,6 +67,10 @@ class Sample:
         return list(itertools.chain(*self._locations_of.values()))
 
     @property
+    def has_chats(self) -> bool:
+        return bool(self._chats)
+
+    @property
     def notes(self) -> list[str]:
         """Sentences on what the data has that is not trained, or that should not be."""
         notes = notes_on(self._left_out, 0, self._unused_columns)

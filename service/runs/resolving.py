@@ -34,6 +34,7 @@ from everstep.service.runs.recipe import check_recipe, notices_on_new_warmups, n
 from everstep.service.runs.records import pin_earlier_milestones, write_run
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import ChangedError, find_again, same_inputs
+from everstep.service.runs.samples import with_samples
 from everstep.service.runs.teachers import lasting_teacher
 from everstep.service.spec.changes import all_entries, may_stop_early, merged, skips_after, stages, with_skips
 from everstep.service.spec.data_sources import Entry, entries
@@ -107,6 +108,7 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     revisions = parent.config.revisions if parent else ()
     config = RunConfig(run_id, str(spec.output), model, course.data, train, revisions, fork, version)
     config = replace(config, teacher=lasting_teacher(inputs.teacher, parent.config.teacher if parent else None))
+    config = with_samples(config, spec, inputs.tokenizer)
     config = with_revisions(config, spec, inputs.tokenizer_source)
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
     notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
@@ -255,6 +257,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         notices.append(
             f"The run goes on with transformers {version}, after {config.transformers_version}, on the same tokens."
         )
+    config = with_samples(config, spec, tokens.tokenizer())
     config = with_revisions(replace(config, transformers_version=version), spec)
     return Resolved(config, tokens.tokenizer(), batches, pinned(spec, config), resumes=True, notices=tuple(notices))
 

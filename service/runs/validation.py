@@ -23,6 +23,7 @@ from everstep.service.runs.records import check_code, find_evaluated, history_of
 from everstep.service.runs.resolving import check_train, choose_precision
 from everstep.service.runs.resuming import run_to_resume
 from everstep.service.runs.run_inputs import same_inputs
+from everstep.service.runs.samples import samples_of
 from everstep.service.runs.waits import input_within
 from everstep.service.spec.changes import all_entries, stages, until
 from everstep.service.spec.limits import check_limits
@@ -105,6 +106,9 @@ def validate(
     check_recipe(spec, architecture)
     if record or inputs.sample.knows_objective:
         check_objective(spec)
+    if spec.train.samples:
+        has_chats = bool(record.config.data.turn_end_ids) if record else inputs.sample.has_chats
+        samples_of(spec, tokenizer(), architecture.vocab_size, has_chats)
     notes += _notes_on_warmup(spec, fork, tokenizer, architecture.vocab_size)
     notes += [NOT_FOR_VLLM] if architecture.lora and architecture.lora.train_modules else []
     demand = demand_of(spec, architecture, precision, teacher.architecture if teacher else None)

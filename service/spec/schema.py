@@ -21,6 +21,9 @@ from everstep.service.spec.sections import DataSpec, TrackingSpec
 from everstep.workers.contract.config import Decay, Schedule
 
 Argument = Annotated[str, Field(max_length=100_000, pattern=r"^[^\x00]*$")]
+SamplePrompt = (
+    Annotated[str, Field(max_length=20_000)] | Annotated[list[dict[str, str]], Field(min_length=1, max_length=100)]
+)
 
 
 class LoraSpec(Section):
@@ -94,6 +97,17 @@ class EarlyStoppingSpec(Section):
     """An eval loss counts as an improvement only if it is more than this below the last one that did."""
 
 
+class SamplesSpec(Section):
+    prompts: Annotated[list[SamplePrompt], Field(min_length=1, max_length=16)]
+    """The prompts, each as text or as a list of messages. Text is the user's turn if the run trains on chats."""
+    max_tokens: Annotated[int, Field(ge=1, le=1024), Number] = 64
+    """The most tokens that follow each prompt. Each costs a forward pass."""
+
+
+def _as_samples(value: object) -> object:
+    return {"prompts": value} if isinstance(value, list) else value
+
+
 class TrainSpec(Section):
     steps: Count | None = None
     """The length of the run in optimizer steps. Set steps, epochs or tokens; with none, the run lasts one epoch."""
@@ -155,6 +169,10 @@ class TrainSpec(Section):
     and at most 1,000 steps, but enough steps to train on three times the held-out rows."""
     early_stopping: EarlyStoppingSpec | None = None
     """Settings for early stopping, which ends the run once its eval loss no longer falls. {} takes the defaults."""
+    samples: Annotated[
+        SamplesSpec | None, BeforeValidator(_as_samples, json_schema_input_type=SamplesSpec | list[str] | None)
+    ] = None
+    """Prompts that the model answers at each evaluation. A list in place of this section is short for its prompts."""
     deterministic: bool = False
     """Whether GPUs use deterministic kernels. They are slower, and repeat a step bit for bit after a fault."""
 

@@ -14,7 +14,7 @@ EVAL_INTERVAL = "train.eval_every_steps"
 # They may differ in a resume, and apply at once.
 FREE_FIELDS = (
     *("priority", "parallel", "resources", "checkpoint", "health", "env", "secrets", "tracking"),
-    *("train.micro_batch_size", EVAL_INTERVAL, "milestone_job"),
+    *("train.micro_batch_size", EVAL_INTERVAL, "train.samples", "milestone_job"),
 )
 SKIP = "data.skip"
 _SECTIONS = ("train", "data", "parallel", "resources", "checkpoint", "health", "tracking")

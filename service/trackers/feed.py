@@ -6,6 +6,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
+from everstep.workers.contract.reports import Sample
+
 MAX_WAITING_POINTS = 20_000
 _FIRST_RETRY_SECONDS = 1.0
 _LONGEST_RETRY_SECONDS = 60.0
@@ -16,6 +18,7 @@ class Point:
     step: int
     time: float
     values: Mapping[str, float]
+    samples: Sequence[Sample] = ()
 
 
 class RefusedNamesError(Exception):

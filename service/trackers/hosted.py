@@ -73,7 +73,9 @@ class WandbRun:
     def send(self, points: Sequence[Point], rewound_to: int | None) -> None:
         self._run = self._run or self._open()
         for point in points:
-            self._run.log({**point.values, "step": point.step, "_timestamp": point.time})
+            rows = [[sample.prompt, sample.text] for sample in point.samples]
+            table = {"samples": importlib.import_module("wandb").Table(["prompt", "text"], rows)} if rows else {}
+            self._run.log({**point.values, **table, "step": point.step, "_timestamp": point.time})
 
     def finish(self) -> None:
         try:
@@ -157,17 +159,25 @@ class MlflowRun:
 
     def send(self, points: Sequence[Point], rewound_to: int | None) -> None:
         self._id = self._id or self._open()
-        by_name = collections.defaultdict[str, list[Any]](list)
+        by_name, refused_before = collections.defaultdict[str, list[Any]](list), set(self._refused)
         for point in points:
+            if point.samples:
+                self._log_samples(point)
             for name in point.values.keys() - self._refused:
                 figures = point.values[name], round(point.time * 1000), point.step
                 by_name[name].append(self._mlflow.entities.Metric(_name_for_mlflow(name), *figures))
         # One name that MLflow refuses fails a whole request.
-        if self._is_taken([metric for metrics in by_name.values() for metric in metrics]):
-            return
-        if refused := [name for name in sorted(by_name) if not self._is_taken(by_name[name])]:
-            self._refused.update(refused)
+        if not self._is_taken([metric for metrics in by_name.values() for metric in metrics]):
+            self._refused.update(name for name in by_name if not self._is_taken(by_name[name]))
+        if refused := sorted(self._refused - refused_before):
             raise RefusedNamesError(", ".join(refused[:_MOST_NAMED]))
+
+    def _log_samples(self, point: Point) -> None:
+        """An artifact goes to another store than the metrics, whose trouble must not hold those up."""
+        try:
+            self._client.log_dict(self._id, list(map(vars, point.samples)), f"samples/step-{point.step:06}.json")
+        except Exception:
+            self._refused.add("samples")
 
     def _is_taken(self, metrics: Sequence[Any]) -> bool:
         try:

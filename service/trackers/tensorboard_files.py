@@ -10,10 +10,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from everstep.service.trackers.feed import Point
+from everstep.workers.contract.reports import Sample
 from everstep.workers.storage.path import StoragePath
 
 _FILE_NAME = re.compile(r"events\.out\.tfevents\.(\d+)\..*")
 _OBJECT_BYTES = 256 << 10  # a store cannot append, so an object is written again until it is this large
+_OF_STRINGS = b"\x08\x07"
 _SESSION_START = b"\x08\x01"
 
 
@@ -24,7 +26,17 @@ def _records(is_new_file: bool, starts: Sequence[int], points: Sequence[Point]) 
         yield _record(time.time(), step, _field(7, _SESSION_START))
     for point in points:
         scalars = b"".join(_field(1, _scalar(name, value)) for name, value in point.values.items())
-        yield _record(point.time, point.step, _field(5, scalars))
+        texts = b"".join(_field(1, _text(f"samples/{at}", one)) for at, one in enumerate(point.samples, 1))
+        yield _record(point.time, point.step, _field(5, scalars + texts))
+
+
+def _text(name: str, sample: Sample) -> bytes:
+    """TensorBoard renders Markdown, in which indented lines stay as they are."""
+    shown = "\n\nAnswer:\n\n".join(
+        "\n".join(f"    {line}" for line in text.splitlines()) for text in (sample.prompt, sample.text)
+    )
+    tensor = _OF_STRINGS + _field(2, b"") + _field(8, shown.encode())
+    return _field(1, name.encode()) + _field(9, _field(1, _field(1, b"text"))) + _field(8, tensor)
 
 
 def _scalar(name: str, value: float) -> bytes:

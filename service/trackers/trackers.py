@@ -15,6 +15,7 @@ from everstep.service.trackers.hosted import MlflowRun, WandbRun
 from everstep.service.trackers.tensorboard_files import TensorBoardFiles
 from everstep.workers.agent.logins import hiding_tracker_logins
 from everstep.workers.contract.launch import Login
+from everstep.workers.contract.reports import Sample
 from everstep.workers.storage.output import Output
 
 _CLOSE_SECONDS = 15.0
@@ -71,6 +72,10 @@ class Trackers:
         for feed in self._feeds.values():
             named = _flat if isinstance(feed.tracker, MlflowRun) else str
             feed.add(Point(step, time, {named(name): value for name, value in values.items()}))
+
+    def log_samples(self, step: int, time: float, samples: Sequence[Sample]) -> None:
+        for feed in self._feeds.values():
+            feed.add(Point(step, time, {}, samples))
 
     def log_scores(self, scores: Scores, time: float) -> None:
         self.log(scores.step, time, {f"scores/{name}": value for name, value in scores.values.items()})

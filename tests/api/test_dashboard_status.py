@@ -62,3 +62,20 @@ def test_cancelled_job_trains_again_only_if_asked_and_its_abandoned_pin_is_forke
     assert yaml.safe_load(page.get_by_label("Job spec").input_value())["fork_from"]["generation"] == 1
     verdict = dashboard.write_spec(yaml.safe_dump(tiny_document(tmp_path, output="big", resources={"devices": 64})))
     expect(verdict).to_contain_text("its job cannot start. It would wait for a larger cluster")
+
+
+def test_latest_samples_and_rewards_are_shown(served, browse, jobs, move, tmp_path):
+    job_id, dashboard = jobs.store.add_job(steerable_spec(tmp_path), None, "admin").id, browse(served)
+    answers = {2: "An early answer", 4: "<b>54</b>"}
+    events = [
+        event("samples", step, text, samples=[{"prompt": "6 x 9?", "text": text}]) for step, text in answers.items()
+    ]
+    made = steps(1, 4)
+    for entry in made:
+        entry.record["reward_margin"] = entry.record["step"] - 2
+    move(job_id, "running", [*made, *events], step=4)
+    dashboard.log_in("secret", f"/jobs/{job_id}")
+    expect(dashboard.region("Samples").get_by_role("cell")).to_have_text(["6 x 9?", "<b>54</b>"])
+    assert dashboard.curve("Reward margin")[1] == [-1, 0, 1, 2]
+    dashboard.link("After step 4, and earlier").click()
+    expect(dashboard.region("Events").locator("td.prose")).to_have_text(["<b>54</b>", "An early answer"])

@@ -93,7 +93,7 @@ def test_no_accepted_field_is_left_unchecked():
     checked_below |= {"data.eval_tokens"}  # in test_mixtures.py
     checked_below |= {"data.chat_template_kwargs"}  # in test_chat_templates.py
     checked_below |= {"model.scaled_init", "train.wsd_decay", "train.router_z_loss"}  # in test_recipe.py
-    checked_below |= {"train.objective", "train.beta", "train.teacher", "data.train_on"}  # with the objectives
+    checked_below |= {"train.samples", "train.objective", "train.beta", "train.teacher", "data.train_on"}
     checked_below |= {"train.early_stopping"}  # in test_best_step.py
     assert fields - {field for field, *_ in ARRIVALS} == checked_below
 

@@ -1,3 +1,4 @@
+import dataclasses
 import json
 import os
 import pickle
@@ -339,3 +340,26 @@ def test_only_addresses_need_the_right_to_run_code():
     assert needs_code_right(TrackingSpec(wandb={"project": "a"}, mlflow={"experiment": "a"})) == []
     spec = TrackingSpec(wandb={"base_url": "http://127.0.0.1"}, mlflow={"uri": "/store"})
     assert needs_code_right(spec) == ["tracking.wandb.base_url", "tracking.mlflow.uri"]
+
+
+LOG_SAMPLES = """
+import glob
+from everstep.workers.contract.reports import Sample
+trackers = Trackers(settings, withheld, "tiny", "a", Output("out"), environment, problems.append)
+trackers.log_samples(7, 1000.0, [Sample("Why?", "<b>So\\n# it is</b>")])
+trackers.close(120)
+files = glob.glob("store/**/step-000007.json", recursive=True) + glob.glob("out/**/*.table.json", recursive=True)
+found["files"] = [json.load(open(file)) for file in files]
+"""
+
+
+def test_samples_reach_every_tracker_as_text(tmp_path):
+    spec = {"wandb": {"mode": "offline"}, "mlflow": {"uri": str(tmp_path / "store")}}
+    found = in_a_controller(tmp_path, spec, {}, [], LOG_SAMPLES)
+    of_mlflow, of_wandb = found["files"]
+    assert (found["problems"], of_mlflow) == ([], [{"prompt": "Why?", "text": "<b>So\n# it is</b>"}])
+    assert of_wandb["data"] == [["Why?", "<b>So\n# it is</b>"]]
+    events = EventAccumulator(str(tmp_path / "out/tensorboard")).Reload()
+    ((_, step, tensor),) = map(dataclasses.astuple, events.Tensors("samples/1"))
+    assert events.SummaryMetadata("samples/1").plugin_data.plugin_name == "text"
+    assert (step, tensor.string_val[0]) == (7, b"    Why?\n\nAnswer:\n\n    <b>So\n    # it is</b>")

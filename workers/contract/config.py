@@ -276,6 +276,19 @@ class Fork:
 
 
 @dataclass(frozen=True)
+class Prompt:
+    text: str
+    ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Samples:
+    prompts: tuple[Prompt, ...]
+    max_tokens: int
+    stop_ids: tuple[int, ...]
+
+
+@dataclass(frozen=True)
 class RunConfig:
     run_id: str
     output: str
@@ -286,6 +299,7 @@ class RunConfig:
     fork: Fork | None = None
     transformers_version: str = ""  # that read its model and its data
     teacher: ModelConfig | None = None  # all of whose weights are frozen
+    samples: Samples | None = None
 
     @property
     def parent_course(self) -> Fork | None:

@@ -101,6 +101,12 @@ class StepRecord:
 
 
 @dataclass(frozen=True)
+class Sample:
+    prompt: str
+    text: str
+
+
+@dataclass(frozen=True)
 class Evaluation:
     """On the held-out rows, with the weights that `step` left."""
 
@@ -112,6 +118,7 @@ class Evaluation:
     rewards: dict[str, float] | None = None
     best_step: int | None = None  # of the trained steps up to this one
     best_loss: float | None = None
+    samples: tuple[Sample, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -44,6 +44,7 @@ from everstep.workers.trainer.resilience.restore import restore
 from everstep.workers.trainer.resilience.snapshotter import Snapshotter
 from everstep.workers.trainer.resilience.spikes import LEVEL_STEPS, Excess, SpikeWatch, suspect_rows
 from everstep.workers.trainer.resilience.verification import StateGuard
+from everstep.workers.trainer.samples import write_samples
 from everstep.workers.trainer.shares import Shares
 from everstep.workers.trainer.telemetry.device_time import DeviceClock, mark_cuda_stream
 from everstep.workers.trainer.telemetry.figures import StepFigures
@@ -56,7 +57,7 @@ class Trainer:
         mesh.progress.enter(Phase.LOADING)
         self._launch = launch
         self._train, self._protection = launch.run.train, launch.protection
-        self._has_told_of_staging = False
+        self._has_told_of_staging, self._reports = False, mesh.rank in launch.reporting_ranks
         self._mesh = mesh
         self._link = link
         self._batches = Batches.of_run(launch.run)
@@ -290,6 +291,8 @@ class Trainer:
             return None
         self._mesh.progress.enter(Phase.EVALUATING)
         result = evaluate(self._engine, self._shares, self._mesh, self._launch.generation, step)
+        samples = write_samples(self._engine, self._launch.run, self._mesh, self._reports)
+        result = dataclasses.replace(result, samples=samples)
         self._take_compute_seconds()  # which are not the next step's
         if step:
             self._guard.verify()  # or accepting the next change would hide any other
@@ -330,5 +333,5 @@ class Trainer:
             self._link.send(StagedCopies(self._launch.generation, self._mesh.rank, pinning_failures[0]))
 
     def _tell(self, message: TrainerMessage) -> None:
-        if self._mesh.rank in self._launch.reporting_ranks:
+        if self._reports:
             self._link.send(message)

@@ -33,6 +33,7 @@ const LOOKS = new Map([
   ["refused", ["bad", "barred"]],
   ["spike", ["warn", "alert"]],
   ["evaluation", ["plain", "jobs"]],
+  ["samples", ["plain", "edit"]],
   ["reference", ["plain", "jobs"]],
   ["quarantined", ["warn", "barred"]],
   ["waiting", ["plain", "clock"]],
@@ -48,6 +49,7 @@ const FILTERS = {
   Spikes: ["spike", "skipped"],
   Operations: ["updated", "rolled_back", "saved", "pinned", "unpinned", "profiled", "refused"],
   Resizes: ["started", "resized", "moved", "restarted", "leaving", "yielding", "waiting", "suspended", "resumed"],
+  Samples: ["samples"],
   Checkpoints: ["checkpoint", "checkpoint_failed", "checkpoint_damaged", "scores", "no_scores"],
 };
 

@@ -9,13 +9,14 @@ import { card, figure, pageOf } from "../parts/panels.js";
 import { nothing } from "../parts/placeholders.js";
 import { curves } from "./curves.js";
 import { rankMap } from "./rank_map.js";
+import { samples } from "./samples.js";
 import { timeSpent } from "./time_spent.js";
 
 const INCIDENTS_SHOWN = 4;
 
 export function overviewTab(context) {
   const [figures, time, incidents] = [h("dl.figures"), h("div.slot"), h("div.slot")];
-  const [charts, ranks] = [curves(context), rankMap(context)];
+  const [charts, ranks, written] = [curves(context), rankMap(context), samples(context)];
   let pageNumber = 0;
 
   function showIncidents(job, number = pageNumber) {
@@ -30,10 +31,11 @@ export function overviewTab(context) {
     patch(figures, headlines(job));
     patch(time, timeSpent(job));
     showIncidents(job);
-    await Promise.all([charts.refresh(job), ranks.refresh(job)]);
+    await Promise.all([charts.refresh(job), ranks.refresh(job), written.refresh()]);
   }
 
-  return { element: h("div.stack", figures, charts.element, h("div.halves", time, incidents), ranks.element), refresh };
+  const parts = [figures, charts.element, written.element, h("div.halves", time, incidents), ranks.element];
+  return { element: h("div.stack", parts), refresh };
 }
 
 function headlines(job) {
