@@ -13,6 +13,7 @@ from everstep.service.domain.users import Roots
 from everstep.service.runs.resolving import resolve
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.config import Precision
+from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.state.checkpoints import list_checkpoints
@@ -20,7 +21,8 @@ from everstep.workers.storage.output import Output
 from tests.support.commands import without_modules
 from tests.support.problems import detail
 from tests.support.random_checkpoints import random_checkpoint
-from tests.support.specs import start_run, write_spec
+from tests.support.specs import TINY, merged, start_run, write_spec
+from tests.workers.test_adapter_start import with_adapter
 
 NAMES = ["b/10.txt", "b/9.txt", "a [1].jsonl", "b.txt"]
 
@@ -63,6 +65,19 @@ def test_uploaded_job_is_the_same_run_without_the_laptop(jobs, ann, spec, settin
     assert stored.output == f"{settings.roots.users_folder}/ann/runs/tiny"
     assert [file.sha256 for file in remote.config.data.files] == [file.sha256 for file in local.config.data.files]
     assert (remote.config.train, remote.config.model.settings) == (local.config.train, local.config.model.settings)
+
+
+def test_adapter_to_go_on_from_is_uploaded_and_cannot_be_named_outside_the_roots(jobs, ann, spec):
+    model = with_adapter(spec.parent, TINY | {"num_hidden_layers": 1})
+    write_spec(spec.parent, output=None, model=model, data={"train": "data", "seq_len": 4})
+    stored = jobs.get(ann.submit_file(spec)["id"]).spec
+    assert stored.model.adapter != str(spec.parent / "adapter")
+    assert resolve(stored, ()).config.model.adapter.sha256 == resolve(load_spec(spec), ()).config.model.adapter.sha256
+    outside = merged(
+        stored.plain(), {"name": "other", "output": None, "model": {"lora": {"from": f"{spec.parent}/adapter"}}}
+    )
+    with pytest.raises(InputError, match=r"model\.lora\.from .*(outside|roots)"):
+        ann.submit(outside)
 
 
 def test_only_new_content_is_sent_and_the_same_files_get_the_same_place(jobs, ann, spec):
