@@ -67,6 +67,7 @@ bench: install tools
 	$(BIN)/pip install --quiet --constraint constraints.txt deepspeed==0.20.3 || echo "DeepSpeed is left out"
 	$(BIN)/python -u -m benchmarks.recovery
 	$(BIN)/python -u -m benchmarks.overhead
+	$(BIN)/python -u -m benchmarks.protection
 	$(BIN)/python -u -m benchmarks.figures
 	$(BIN)/python -u -m benchmarks.steering
 	$(BIN)/python -u -m benchmarks.service

@@ -2,6 +2,7 @@
 
 import collections
 import math
+import operator
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -67,10 +68,12 @@ class PaceLog:
             (end.seconds - start.seconds) / (end.steps - start.steps) for start, end in spans
         )
         computed = [(end.compute_seconds - start.compute_seconds) / (end.steps - start.steps) for start, end in spans]
+        loads = (max(1, (end.load - start.load) / (end.steps - start.steps)) for start, end in spans)
+        usual = map(operator.mul, self._expected(computed), loads)
         self._windows.append(
             {
                 rank: Lag(seconds, expected, step_seconds)
-                for rank, (seconds, expected) in enumerate(zip(computed, self._expected(computed), strict=True))
+                for rank, (seconds, expected) in enumerate(zip(computed, usual, strict=True))
                 if seconds > self._ratio * expected > 0 and seconds - expected > _LEAST_SHARE_OF_A_STEP * step_seconds
             }
         )

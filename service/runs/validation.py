@@ -81,6 +81,7 @@ def validate(
     if spec.brings_code:
         return Validated(own_code_demand(spec, history_of(spec)), 0, check_code(spec) is not None)
     spec, of_length = as_extension(spec, made)
+    tokenizer: Callable[[], Tokenizer]
     if record := run_to_resume(spec, made):
         architecture, (files, notes) = record.config.model.architecture, _check_resumed(spec, record, made)
         fork, tokenizer = record.config.parent_course, lambda: Tokenizer.of_run(record.config)

@@ -73,3 +73,12 @@ def test_crawl_is_told_once_and_then_the_new_pace_counts():
     assert job.log.take_crawl()
     job.train(10, waiting_seconds=100)
     assert not job.log.take_crawl()
+
+
+@pytest.mark.parametrize(("load", "slow"), [(2.0, []), (1.0, [1]), (0.5, [1])])
+def test_rank_whose_rows_are_longer_may_take_longer(load, slow):
+    log = PaceLog(SHAPE, Layout(dp=3), 3, on_gpu=True)
+    for steps in range(1, 3 * WINDOWS + 1):
+        usual = Pace(steps, 2.0 * steps, 1.0 * steps, 1.0 * steps)
+        log.note([usual, Pace(steps, 2.0 * steps, 2.0 * steps, load * steps), usual])
+    assert list(log.stragglers()) == slow

@@ -15,6 +15,7 @@ from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.link import Signal
 from everstep.workers.contract.reports import REWARD_FIGURES, Evaluation, ReferenceProgress, StepRecord
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data.batches import Batches
 from everstep.workers.state.reference_table import ReferenceFiles, ReferenceTable
 from everstep.workers.storage.output import Output
 from tests.support.data import write_lines
@@ -159,6 +160,16 @@ def test_evaluation_before_the_first_step_has_no_margin(tmp_path, warm_parent):
         job.launch(ONE_DEVICE).finish()
     first = job.heard(Evaluation)[0]
     assert (first.step, first.loss, first.rewards["reward_margin"]) == pytest.approx((0, np.log(2), 0), abs=1e-5)
+
+
+@pytest.mark.slow
+def test_each_rank_tells_how_long_its_rows_were(tmp_path, warm_parent):
+    config = ending_at(preference_run(tmp_path, "dpo"), 2)
+    lengths = Batches.of_run(config).of_step(2).is_real.sum(axis=1).reshape(2, -1).mean(axis=1)
+    with LocalJob(config, warm_parent) as job:
+        job.launch(Layout(dp=2, micro_batch_size=4)).finish()
+        ranks = job.agents["node-0"].poll(EPOCH, job.cursors["node-0"]).progress
+    assert [rank.pace.load for rank in ranks] == pytest.approx(lengths / lengths.mean())
 
 
 def test_table_finds_what_it_was_given_first():

@@ -345,6 +345,7 @@ class Pace:
     steps: int = 0
     seconds: float = 0
     compute_seconds: float = 0  # without waiting for other ranks
+    load: float = 0  # the length of its rows over that of all ranks' rows, where rows vary in length
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,17 @@
 
 import contextlib
 import mmap
+import operator
 import struct
 import time
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from everstep.workers.contract.reports import Group, Pace, Phase
 from everstep.workers.contract.usage import TimeParts, Usage
 
 _POSITION = struct.Struct("qqqd")
-_PACE = struct.Struct("qdd")
+_PACE = struct.Struct("qddd")
 _USAGE = struct.Struct("q5dqdd")
 _USAGE_AT = _POSITION.size + _PACE.size
 _COLLECTIVES = struct.Struct("qd")
@@ -99,10 +100,10 @@ class Progress:
         busy_seconds, self._busy_seconds = self._busy_seconds, 0.0
         return busy_seconds
 
-    def count_step(self, seconds: float, compute_seconds: float) -> None:
-        pace = self._pace
-        self._pace = pace = Pace(pace.steps + 1, pace.seconds + seconds, pace.compute_seconds + compute_seconds)
-        self._memory[_POSITION.size : _USAGE_AT] = _PACE.pack(pace.steps, pace.seconds, pace.compute_seconds)
+    def count_step(self, seconds: float, compute_seconds: float, load: float = 0) -> None:
+        sums = [*map(operator.add, astuple(self._pace), (1, seconds, compute_seconds, load))]
+        self._pace = Pace(*sums)
+        self._memory[_POSITION.size : _USAGE_AT] = _PACE.pack(*sums)
 
     def show_usage(self, peak_memory_bytes: int, peak_flops: float, utilisation: float) -> None:
         """Once a step."""

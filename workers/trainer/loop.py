@@ -306,7 +306,7 @@ class Trainer:
         gauges, scale = self._gauges, self._engine.loss_scale
         self._mesh.progress.show_usage(gauges.peak_memory_bytes(), gauges.peak_flops, gauges.utilisation())
         if step > self._launch.resume_step + 1:  # the first also connects and allocates
-            self._mesh.progress.count_step(seconds, compute_seconds)
+            self._mesh.progress.count_step(seconds, compute_seconds, self._figures.load(agreed))
         held_out, self._step_began = self._evaluate(step), time.monotonic()
         record = StepRecord(
             step=step,

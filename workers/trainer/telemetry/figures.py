@@ -39,6 +39,7 @@ class StepFigures:
         shape = config.model.architecture
         self._layers = list(dict.fromkeys(_layer_of(one, shape) for one in shape.parameters() if one.is_trained))
         self._tokens, self._signal, self._noise, self._last_norm = 0, 0.0, 0.0, 0.0
+        self._row_length = 0.0
 
     def follow(self, config: RunConfig, batches: Batches, norms_every_steps: int) -> None:
         self._config, self._batches, self._norms_every_steps = config, batches, norms_every_steps
@@ -60,6 +61,10 @@ class StepFigures:
         sums |= {name: values * is_counted for name, values in engine.losses.others.items()}
         if engine.balance:
             sums |= {"balance": engine.balance.sums, "routers": engine.balance.squared_log_sum_exp}
+        if share.joins_rows:
+            self._row_length, at = share.rows.is_real.sum() / max(1, len(share.rows)), self._mesh.at
+            own = self._row_length * len(share.rows) * (at.tp == at.cp == at.pp == 0)
+            sums["positions"] = sums["log_sum_exp"].new_full((), own)
         if engine.noise:
             sums["noise"] = engine.noise.sums
         if len(self._batches.source_names) > 1:
@@ -67,6 +72,10 @@ class StepFigures:
         if self._norms_every_steps and (step % self._norms_every_steps == 0 or step == 1):
             sums["norms"] = self._norm_sums()
         return sums
+
+    def load(self, agreed: Agreement) -> float:
+        """How long this rank's rows were in the step, beside the average. 0 if all rows take the same time."""
+        return float(self._row_length * agreed.terms / agreed.sums["positions"][0]) if "positions" in agreed.sums else 0
 
     def count(self, agreed: Agreement) -> None:
         """Once the step is applied."""
