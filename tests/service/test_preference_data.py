@@ -138,6 +138,7 @@ def test_each_prompt_gets_the_answer_before_it_as_far_as_it_fits(tmp_path):
         ([{"question": "q", "chosen": "g", "rejected": "b"}], {}, "Give the source columns: {prompt: question}"),
         ([{"chosen": "g", "rejected": "b"}], {}, "do not begin alike"),
         ([*UNPAIRED["TRL"], chat("q", "a")], {}, "line 3 has no `label` of true or false"),
+        ([chat("q", "a") | {"label": None}, *UNPAIRED["TRL"]], {}, "line 1 has no `label` of true or false"),
         ([chat("q", "") | {"label": True}], {}, "at the end of its `completion`"),
         (UNPAIRED["TRL"], {"objective": "dpo"}, "holds answers with a label, but the objective is dpo"),
         ([chat("q", "a")], {"objective": "kto"}, "holds chats, but the objective is kto"),

@@ -69,12 +69,13 @@ def kind_of(fields: Mapping[str, object]) -> DataKind:
         return DataKind.LABELLED
     if is_pair(fields):
         return DataKind.PAIRS
+    of_chat = DataKind.UNPAIRED if verdict_column(fields) else DataKind.CHAT
     if _has(fields, *LISTS) or (_has(fields, *QUESTIONS) and any(spellings(key, fields) for key in ANSWERS)):
-        return DataKind.UNPAIRED if verdict_column(fields) else DataKind.CHAT
+        return of_chat
     if has_ids and not spellings(TEXT, fields):
         return DataKind.LABELLED if _has(fields, *PACKING) else DataKind.TOKENS  # only those keep sequences apart
     is_broken_chat = any(spellings(key, fields) for key in (*LISTS, *QUESTIONS))  # whose reader says what it lacks
-    return DataKind.CHAT if is_broken_chat and not spellings(TEXT, fields) else DataKind.TEXT
+    return of_chat if is_broken_chat and not spellings(TEXT, fields) else DataKind.TEXT
 
 
 def is_pair(fields: Mapping[str, object]) -> bool:

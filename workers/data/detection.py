@@ -81,12 +81,20 @@ def _first_kind(
         if kind in (Kind.TEXT, Kind.TOKENS):
             return DataKind.TEXT if kind is Kind.TEXT else DataKind.TOKENS
         try:
-            if found := next(parse_records(read_records(file, _columns(options), sample_bytes), of_record), None):
-                return found
+            kinds = parse_records(read_records(file, _columns(options), sample_bytes), of_record)
+            if found := next(kinds, None):
+                return _preference_among(kinds) or found if found is DataKind.CHAT else found
         except SampleEnded:
             names = _unread_columns(file) if kind is Kind.PARQUET else {}
             return next(parse_records([Record(names, Position(file, 1, "row"))], of_record)) if names else None
     return DataKind.TEXT
+
+
+def _preference_among(kinds: Iterable[DataKind]) -> DataKind | None:
+    """A first record that lacks its label must not turn a run of KTO into one of SFT."""
+    with contextlib.suppress(SampleEnded, DataError):
+        return next((kind for kind in itertools.islice(kinds, _SAMPLE_RECORDS) if kind.is_preference), None)
+    return None
 
 
 def column_names(file: StoragePath, sample_bytes: int | None) -> list[str]:
