@@ -475,7 +475,8 @@ class StatusRecorder:
         if not isinstance(config := self._run.config, RunConfig):
             return config.ray_train or shlex.join(config.command)
         shape = config.model.architecture
-        trained = f", of which LoRA trains {shape.trained_count():,}," if shape.lora else ""
+        trained = f", of which {'LoRA' if shape.lora else 'it'} trains {shape.trained_count():,},"
+        trained *= shape.trained_count() != shape.parameter_count()
         return f"{describe_data(config)}, {shape.parameter_count():,} parameters{trained} in {config.train.precision}"
 
 
