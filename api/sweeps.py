@@ -13,6 +13,8 @@ from everstep.workers.contract.errors import InputError
 
 MOST_JOBS = 100
 _MOST_NAME_CHARACTERS, _MOST_LABEL_CHARACTERS = 100, 60
+# A bucket, a home, `.`, `..` and the root. With a suffix, each would be quite another place.
+_NAMELESS = re.compile(r"[\w+]+://[^/]*|~[^/]*|(.*/)?\.\.?|")
 
 
 def settings_of_sweep(path: Path, settings: Sequence[str], sweeps: Sequence[str]) -> list[list[str]]:
@@ -28,11 +30,16 @@ def settings_of_sweep(path: Path, settings: Sequence[str], sweeps: Sequence[str]
         document = load_document(path, [*settings, *own])
         name, label = parse_spec(document, path.absolute().parent).name, _label(list(axes), values)
         names = {"name": f"{name[: _MOST_NAME_CHARACTERS - len(label) - 1]}-{label}"}
-        names |= {"output": f"{str(document['output']).rstrip('/')}-{label}"} if document.get("output") else {}
+        names |= {"output": _output(str(document["output"]), label)} if document.get("output") else {}
         jobs[label] = [*settings, *own, *(f"{field}={json.dumps(text)}" for field, text in names.items())]
     if len(jobs) < count:
         raise InputError("--sweep has a value twice, so two jobs would share an output. Give each once.")
     return list(jobs.values())
+
+
+def _output(given: str, label: str) -> str:
+    stem = given.rstrip("/")
+    return f"{stem}{'/' if _NAMELESS.fullmatch(stem) else '-'}{label}"
 
 
 def _axis(sweep: str) -> tuple[str, list[str]]:

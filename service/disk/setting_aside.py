@@ -8,6 +8,7 @@ from everstep.service.disk.needs import inputs_of
 from everstep.service.runs.inputs import data_locations
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import read_any_record
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 from everstep.workers.storage.output import Output
@@ -18,7 +19,7 @@ def place_aside(spec: JobSpec) -> Path | None:
     """The free name, beside the output, that its run would get. None if it holds no run."""
     output = Output(str(spec.output))
     try:
-        if not output.record.exists():
+        if read_any_record(output) is None:
             return None
     except OSError as error:
         raise InputError(f"output {output.root} cannot be used: {error.strerror}. Choose another output.") from None

@@ -141,7 +141,10 @@ def abandon_in_earlier_jobs(store: Store, job: Job, back_to: int) -> None:
             message = f"Job {job.id}, which has taken over its output, rolled the run back to step {back_to}."
             details = {"job": job.id, "skip": [], "from_step": other.status.step, "abandoned": branch}
             entries = service_event(ROLLED_BACK, back_to, message, **details)
-            store.update(other, dataclasses.replace(other.status, loss=None), entries)
+            status = dataclasses.replace(other.status, loss=None, eval_loss=None)
+            if (status.best_step or 0) > back_to:
+                status = dataclasses.replace(status, best_step=None, best_eval_loss=None)
+            store.update(other, status, entries)
 
 
 def _trained_the_same_run(store: Store, earlier: Job, job: Job) -> bool:

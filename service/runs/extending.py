@@ -34,10 +34,18 @@ def as_extension(spec: JobSpec, made: int | None = None) -> tuple[JobSpec, tuple
 
     The user's file keeps the raised length and never gets the entry, so each later start restores the earlier ones too.
     """
-    if not any(change.set.keys() & LENGTHS for change in spec.changes):
-        with contextlib.suppress(OSError, ValueError, KeyError):  # which `run_to_resume` explains
-            return _extended(spec, made)
+    with contextlib.suppress(OSError, ValueError, KeyError):  # which `run_to_resume` explains
+        return _extended(spec, made)
     return spec, ()
+
+
+def before_own_lengths(stored: JobSpec, spec: JobSpec, made: int) -> JobSpec:
+    """The run up to the spec's first change of length. Its last length is what the spec's `train` stands for."""
+    return until(stored, min([made, *(step - 1 for step in _steps_with_lengths(spec))]))
+
+
+def _steps_with_lengths(spec: JobSpec) -> list[int]:
+    return [change.at_step for change in spec.changes if _lengths_in(change.set)]
 
 
 def _extended(spec: JobSpec, made: int | None) -> tuple[JobSpec, tuple[str, ...]]:
@@ -45,10 +53,9 @@ def _extended(spec: JobSpec, made: int | None) -> tuple[JobSpec, tuple[str, ...]
     if record is None or wanted == Length.of((stored := JobSpec.model_validate(record.spec)).train):
         return spec, ()
     made = steps_made(output) if made is None else made
-    so_far = Length.at_the_end_of(past := until(stored, made))
-    if made <= (record.config.fork.step if record.config.fork else 0) or not (
-        wanted == so_far or wanted.exceeds(so_far)
-    ):
+    so_far = Length.at_the_end_of(past := before_own_lengths(stored, spec, made))
+    is_raised = wanted.exceeds(so_far) and not _steps_with_lengths(spec)
+    if made <= (record.config.fork.step if record.config.fork else 0) or not (wanted == so_far or is_raised):
         return spec, ()
     lengths = {change.at_step: _lengths_in(change.set) for change in past.changes}
     lengths |= {made + 1: {wanted.field: wanted.value}} if wanted != so_far else {}

@@ -1,18 +1,18 @@
 """Decides whether a spec may go on with the run that its output holds."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from everstep.service.runs.data_resolving import sources_of
+from everstep.service.runs.edit_advice import advice_on_changes, with_length_in_force
 from everstep.service.runs.extending import Length
 from everstep.service.runs.pinning import pinned, pinned_record
 from everstep.service.runs.records import Edit, another_run
 from everstep.service.runs.run_inputs import ChangedError, find_again, has_same_template, same_inputs
-from everstep.service.spec.changes import EARLY_STOPPING, STEERABLE, may_stop_early, skips_after, stages, until
+from everstep.service.spec.changes import EARLY_STOPPING, LENGTHS, may_stop_early, skips_after, stages, until
 from everstep.service.spec.data_sources import EVAL, TEMPLATE, TRAIN, entries
-from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.sections import DataSpec, SourceSpec
 from everstep.service.spec.updates import EVAL_INTERVAL, FREE_FIELDS
@@ -81,8 +81,10 @@ def _check_same_run(spec: JobSpec, record: RunRecord, made: int) -> None:
     stored, output = JobSpec.model_validate(record.spec), Output(record.config.output)
     differences = _differences(stored.plain(), spec.plain(), "")
     if edits := [edit for edit in differences if not _has_only_moved(*edit[:2], spec, record)]:
-        message = another_run(output, edits, _advice_on_changes(edits, made))
-        if (wanted := Length.at_the_end_of(spec)).exceeds(Length.at_the_end_of(stored)):
+        edits = with_length_in_force(edits, stored, spec, made)
+        message = another_run(output, edits, advice_on_changes(edits, spec, record, made))
+        is_told = any(field in LENGTHS for field, _, _ in edits)
+        if (wanted := Length.at_the_end_of(spec)).exceeds(Length.at_the_end_of(stored)) and not is_told:
             message += f" Its {wanted.field} differs too, and may simply be raised."
         raise InputError(message)
     if may_stop_early(until(stored, made)) and spec.train.eval_every_steps != stored.train.eval_every_steps:
@@ -103,14 +105,6 @@ def _check_same_run(spec: JobSpec, record: RunRecord, made: int) -> None:
                 f"never change. The nearest at_step that would work is {made + 1}. Or roll back to before step {step}."
             )
     skips_after(spec.data.skip, record.config, made)
-
-
-def _advice_on_changes(edits: Sequence[Edit], made: int) -> str:
-    steerable = [f"{field}: {shown(now)}" for field, _, now in edits if field in STEERABLE]
-    entry = f"{{at_step: {made + 1}, set: {{{', '.join(steerable)}}}}}"
-    fixed = ", ".join(field for field, _, _ in edits if field not in STEERABLE)
-    advice = f" To alter it from its next step, also add `changes: [{entry}]`."
-    return (advice + f" {fixed} cannot change within a run." * bool(fixed)) * bool(steerable)
 
 
 def _past(spec: JobSpec, made: int) -> dict[int, dict[str, Any]]:

@@ -59,6 +59,11 @@ def _sentence(path: str, schema: Schema, error: ErrorDetails) -> str:
     if error["type"] == "string_pattern_mismatch":
         fix = advice if path in ("name", "ray_train") else "Remove its NUL character."
         return f"{path} cannot be {shown(error['input'])}. {fix}"
+    if path == "train.samples.prompts":
+        prompt = "text, or a list of messages whose role and content are text"
+        if (index := next((part for part in error["loc"] if isinstance(part, int)), None)) is None:
+            return f"{path} cannot be {shown(error['input'])}. Make it a list of prompts, each {prompt}."
+        return f"{path}: prompt {index + 1} cannot be {shown(error['input'])}. Make it {prompt}."
     default = ", or leave it out" if error["input"] is None and "default" in schema else ""
     return f"{path} cannot be {shown(error['input'])}. Make it {describe(schema)}{default}."
 

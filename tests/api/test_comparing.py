@@ -6,6 +6,7 @@ import threading
 
 import pytest
 
+from everstep.api.sweeps import settings_of_sweep
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import LineReader, append_lines
 from everstep.workers.storage.output import Output
@@ -137,3 +138,17 @@ def test_sweep_submits_a_job_with_its_own_name_and_output_for_each_combination(e
 def test_sweep_with_one_bad_job_submits_none(everstep, served, jobs, tmp_path, sweep, words):
     done = everstep("submit", write_spec(tmp_path), "--sweep", sweep)
     assert (done.status, words in done.err, jobs.store.active_jobs()) == (2, True, [])
+
+
+@pytest.mark.parametrize(
+    ("output", "first"),
+    [
+        ("s3://bucket", "s3://bucket/"),
+        ("gs://bucket/", "gs://bucket/"),
+        ("s3://bucket/a/", "s3://bucket/a-"),
+        (".", "./"),
+    ],
+)
+def test_sweep_stays_in_the_bucket_or_folder_that_output_names(tmp_path, output, first):
+    jobs = settings_of_sweep(write_spec(tmp_path, output=output), [], ["train.seed=1,2"])
+    assert [job[-1] for job in jobs] == [f'output="{first}seed-{seed}"' for seed in (1, 2)]

@@ -71,6 +71,20 @@ def test_any_checkpoints_model_or_adapter_is_downloaded_as_the_export_has_it(das
         assert contents(tmp_path / "fetched" / name) == contents(tmp_path / "export" / folder)
 
 
+def test_best_step_is_shown_and_downloaded(dashboard, trained, move):
+    job_id, *_ = trained()
+    move(job_id, "succeeded", step=20, generation=1, best_step=10, best_eval_loss=2.75)
+    dashboard.log_in("secret", f"/jobs/{job_id}")
+    shown = dashboard.page.locator(".figure", has_text="Best step").text_content()
+    assert shown.startswith("Best step10eval loss 2.75")
+    dashboard.go(f"/jobs/{job_id}/checkpoints")
+    dashboard.button("Download step 20").click()
+    dashboard.page.locator("dialog select").first.select_option(label="The best: step 10")
+    with dashboard.page.expect_download() as download:
+        dashboard.button("Download it").click()
+    assert (download.value.failure(), download.value.suggested_filename) == (None, "tiny-10.tar")
+
+
 def test_copy_and_fork_of_a_finished_job_are_valid_as_they_stand_and_a_fork_names_its_parent(dashboard, trained):
     job_id, *_ = trained()
     dashboard.log_in("secret")

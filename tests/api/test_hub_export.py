@@ -103,7 +103,9 @@ def test_upload_is_private_has_the_steps_weights_and_a_card_that_names_no_path(e
 
 
 def test_upload_replaces_earlier_weights_and_keeps_other_files(everstep, hub, config):
-    hub.files = dict.fromkeys(["model-00001-of-00002.safetensors", "adapter_config.json", "LICENSE"], b"old")
+    of_tokenizer = ["special_tokens_map.json", "added_tokens.json", "tokenizer.model", "additional_chat_templates/x"]
+    old = ["model-00001-of-00002.safetensors", "adapter_config.json", *of_tokenizer, "LICENSE"]
+    hub.files = dict.fromkeys(old, b"old")
     for step in (10, 20):
         random_checkpoint(config, step)
     assert everstep("export", config.output, "hf://Org/Name/", "--average", "10,20", "--public").status == 0
@@ -112,12 +114,21 @@ def test_upload_replaces_earlier_weights_and_keeps_other_files(everstep, hub, co
     assert hub.asked[0].get("visibility") != "private"
 
 
-def test_card_of_an_adapter_names_peft(everstep, hub, tmp_path):
-    config = start_run(tiny_spec(tmp_path, model=save_model(tmp_path, TINY) | {"lora": {"rank": 2}}))
+def test_adapter_replaces_a_merged_model_and_no_file_of_either_names_a_path(everstep, hub, tmp_path):
+    model = save_model(tmp_path, TINY)
+    settings = tmp_path / model["from"] / "config.json"
+    settings.write_text(json.dumps(json.loads(settings.read_text()) | {"_name_or_path": str(tmp_path / "earlier")}))
+    config = start_run(tiny_spec(tmp_path, model=model | {"lora": {"rank": 2}}))
     random_checkpoint(config, 10)
-    assert everstep("export", config.output, "hf://Org/Name", "--adapter").status == 0
+    for options in ([], ["--adapter"]):
+        assert everstep("export", config.output, "hf://Org/Name", *options).status == 0
+        assert [name for name, content in hub.files.items() if str(tmp_path).encode() in content] == []
     assert ModelCard(hub.files["README.md"].decode()).data.library_name == "peft"
-    assert {"adapter_config.json", "adapter_model.safetensors"} <= hub.files.keys()
+    everstep("export", config.output, tmp_path / "local", "--adapter")
+    assert hub.files.keys() == {"README.md", *(path.name for path in (tmp_path / "local").iterdir())}
+    local = json.loads((tmp_path / "local/adapter_config.json").read_text())
+    assert local.pop("base_model_name_or_path") == str(settings.parent)
+    assert json.loads(hub.files["adapter_config.json"]) == local
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,17 @@ def test_job_that_has_not_started_has_nothing_of_the_job_before_it(leader, first
     assert get(first, "model/config.json").text == first
 
 
+@pytest.mark.parametrize(("best", "left"), [(4, (4, 2.0)), (8, (None, None))])
+def test_rollback_by_a_later_job_takes_abandoned_evaluations_from_the_earlier_one(leader, first, http, best, left):
+    job = leader.jobs.get(first)
+    leader.jobs.store.update(job, dataclasses.replace(job.status, eval_loss=3.0, best_step=best, best_eval_loss=2.0))
+    second = leader.train(leader.submit(20), 20)
+    http.post(f"/v1/jobs/{second}/rollback", json={"to_step": 4}).raise_for_status()
+    leader.train(second, 12)
+    status = leader.jobs.get(first).status
+    assert (status.eval_loss, status.best_step, status.best_eval_loss) == (None, *left)
+
+
 def test_rollback_by_a_later_job_takes_the_abandoned_steps_from_the_earlier_ones_curves(leader, first, get, http):
     second = leader.train(leader.submit(20), 20)
     http.post(f"/v1/jobs/{second}/rollback", json={"to_step": 4}).raise_for_status()

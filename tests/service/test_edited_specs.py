@@ -1,10 +1,13 @@
 """What an edit of its spec does to a run that has begun."""
 
 import contextlib
+import re
 
 import pytest
 
+from everstep.service.disk.setting_aside import place_aside
 from everstep.service.runs.validation import validate
+from everstep.service.spec.documents import parse_document
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.output import Output
@@ -71,3 +74,45 @@ def test_job_with_a_raised_length_has_the_entry_in_its_own_spec(tmp_path, monkey
         stored = service.jobs.get(job)
         assert (stored.total_steps, stored.spec.train.steps, stored.spec.changes[0].at_step) == (30, 20, 6)
         assert "rises from 20 to 30" in service.records(job)[0]["message"]
+
+
+def advised(folder, **fields):
+    with pytest.raises(InputError) as refusal:
+        validate(steerable_spec(folder, **fields), ())
+    return parse_document(re.search("`(changes: .*?)`", str(refusal.value))[1], "advice")["changes"], str(refusal.value)
+
+
+@pytest.mark.parametrize(
+    ("lengths", "made", "edit", "steps"),
+    [
+        ([20], 20, {"lr": 1e-5}, 40),
+        ([20], 5, {"lr": 1e-5, "steps": 3}, 20),
+        ([20, 30], 25, {"lr": 1e-5, "steps": 28}, 28),
+        ([20, 30], 30, {"lr": 1e-5, "steps": 30}, 60),
+    ],
+)
+def test_advised_entry_works_as_it_is_pasted_and_goes_on_working(tmp_path, lengths, made, edit, steps):
+    for length in lengths:
+        run_with(tmp_path, min(made, length), train={"steps": length})
+    changes, message = advised(tmp_path, train=edit)
+    assert edit.get("steps", length) == length or f"its train.steps is {length}," in message
+    for further in (made + 2, None):
+        train = run_with(tmp_path, further, train={"steps": length}, changes=changes).config.train
+        assert (train.steps, train.rate_phase(made).lr, train.rate_phase(made + 1).lr) == (steps, 1e-3, 1e-5)
+
+
+def test_advised_entry_has_the_whole_of_a_long_value(tmp_path):
+    run_with(tmp_path, made=5)
+    names = [f"customer support, chats {{2026}} part {number}.txt" for number in range(5)]
+    for name in names:
+        (tmp_path / name).write_text(f"new {name}")
+    changes, _ = advised(tmp_path, data={"train": names})
+    run_with(tmp_path, changes=changes)
+    assert all(name in str(stored_changes(tmp_path)[6]["data.train"]) for name in names)
+
+
+def test_restart_does_not_move_a_folder_with_another_programs_run_json(tmp_path):
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/run.json").write_text('{"notes": 1}')
+    with pytest.raises(InputError, match="not the record of an Everstep run"):
+        place_aside(steerable_spec(tmp_path))

@@ -69,6 +69,8 @@ def test_prompts_are_written_as_the_runs_data_is_and_may_change_at_a_resume(tmp_
         ("a", None, "train.samples is set, but there is no data.eval"),
         ("a" * 40, 0.02, "train.samples.prompts: prompt 1 has 45 tokens, and data.seq_len is 37"),
         ([{"role": "nobody", "content": "a"}], 0.02, "train.samples.prompts: prompt 1 has"),
+        ([{"role": "user", "content": None}], 0.02, "prompt 1 cannot be .* whose role and content are text"),
+        ([{"role": "user", "content": [{"text": "a"}]}], 0.02, "prompt 1 cannot be .* Make it text, or a list of mes"),
     ],
 )
 def test_prompt_that_cannot_be_answered_is_refused(tmp_path, prompt, share, message):

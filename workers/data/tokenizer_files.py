@@ -23,6 +23,7 @@ _OTHER_VOCABULARIES = (
     *("vocab.json", "merges.txt", "vocab.txt", "tekken.json", "tiktoken.model"),
     *("tokenizer.model", "spiece.model", "sentencepiece.model", "sentencepiece.bpe.model"),
 )
+FILE_PATTERNS = (DEFINITION, *_BESIDE_THE_VOCABULARY, *_OTHER_VOCABULARIES, "chat_template.*", f"{MORE_TEMPLATES}/*")
 _PATIENCE_SECONDS = 180
 
 

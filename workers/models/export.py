@@ -11,6 +11,7 @@ from typing import Any
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.data import tokenizer_files
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.adapter import adapter_settings, adapter_tensors
 from everstep.workers.models.adapter_notes import ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS
@@ -28,6 +29,11 @@ from everstep.workers.storage.paths import storage_path
 
 MAX_FILE_VALUES = 1 << 30
 IDENTITY = "everstep.json"
+# What an export replaces. transformers would load any of these in place of the new files, or on top of them.
+REPLACED = (
+    *("model*.safetensors*", "pytorch_model*.bin*", "adapter_*", f"{ADAPTER}/*"),
+    *(hub.CONFIG, hub.GENERATION_SETTINGS, IDENTITY, *tokenizer_files.FILE_PATTERNS),
+)
 _STORED_AS = {
     Precision.FP32: ("F32", "float32"),
     Precision.BF16: ("BF16", "bfloat16"),

@@ -1,9 +1,11 @@
 """Uploads a folder to a model's repository on the Hugging Face hub, as the user who is logged in."""
 
 import contextlib
+import json
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 from everstep.workers.contract.errors import EverstepError, InputError
 from everstep.workers.storage.files import cache_folder
@@ -11,8 +13,6 @@ from everstep.workers.storage.hub import is_hub_id
 from everstep.workers.storage.hub_requests import status_code
 
 _SCHEME = "hf://"
-# Of an earlier upload. transformers would load any of these in place of the new weights, or on top of them.
-_REPLACED = ["model*.safetensors*", "pytorch_model*.bin*", "adapter_*", "adapter/*", "chat_template.*", "config.json"]
 
 
 def repository_named(destination: str) -> str | None:
@@ -25,8 +25,11 @@ def repository_named(destination: str) -> str | None:
 
 
 @contextlib.contextmanager
-def uploading(repository: str, is_public: bool, message: str) -> Iterator[Path]:
-    """Gives a folder to fill. The repository is made first, so that a refusal costs no export."""
+def uploading(repository: str, is_public: bool, message: str, replaced: Sequence[str]) -> Iterator[Path]:
+    """Gives a folder to fill. The repository is made first, so that a refusal costs no export.
+
+    The commit deletes the repository's other files that match a pattern in `replaced`.
+    """
     from huggingface_hub import HfApi, get_token  # slow to import
 
     if not get_token():
@@ -37,8 +40,21 @@ def uploading(repository: str, is_public: bool, message: str) -> Iterator[Path]:
     cache_folder().mkdir(parents=True, exist_ok=True)  # /tmp is often too small for a model
     with tempfile.TemporaryDirectory(prefix="upload-", dir=cache_folder()) as scratch:
         yield (folder := Path(scratch, "model"))
+        for settings in folder.rglob("*config.json"):
+            settings.write_text(json.dumps(json.loads(settings.read_bytes(), object_hook=_without_paths), indent=2))
         with _explained(repository):
-            hub.upload_folder(repo_id=repository, folder_path=folder, commit_message=message, delete_patterns=_REPLACED)
+            hub.upload_folder(
+                repo_id=repository, folder_path=folder, commit_message=message, delete_patterns=[*replaced]
+            )
+
+
+def _without_paths(settings: dict[str, Any]) -> dict[str, Any]:
+    """PEFT and transformers note where a model came from. A place that is not on the hub is private."""
+    return {
+        key: value
+        for key, value in settings.items()
+        if not (key.endswith("name_or_path") and isinstance(value, str) and not is_hub_id(value))
+    }
 
 
 @contextlib.contextmanager

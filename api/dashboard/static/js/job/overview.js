@@ -49,6 +49,8 @@ function headlines(job) {
   return [
     figure("Step", [format.whole(job.step), total], [progressBar(job), left], "wide"),
     figure("Loss", format.precise(job.loss), job.loss !== null && `at step ${format.whole(job.step)}`),
+    Boolean(job.best_step) &&
+      figure("Best step", format.whole(job.best_step), `eval loss ${format.precise(job.best_eval_loss)}`),
     figure("Tokens/s", format.compact(job.tokens_per_second), pace),
     figure("Goodput", format.percent(job.goodput), faults ? `with ${format.count(faults, "fault")}` : "no faults"),
     figure("Devices", format.whole(devices), devices > 0 && use),

@@ -12,7 +12,9 @@ export async function askToDownload(job, offered) {
   const [checkpoints, spec] = await Promise.all([getAll(`${path}/checkpoints`), get(`${path}/spec`)]);
   if (!checkpoints.length && job.state !== "succeeded") throw new Error(`Job ${job.name} has no checkpoint yet.`);
   const steps = checkpoints.toReversed().map(({ step }) => option(step, `Step ${whole(step)}`, step === offered));
-  const step = h("select", steps.length ? steps : option("", "The last step"));
+  const isBestSaved = checkpoints.some(({ step }) => step === job.best_step);
+  const best = isBestSaved && option(job.best_step, `The best: step ${whole(job.best_step)}`);
+  const step = h("select", steps.length ? [...steps, best] : option("", "The last step"));
   const dtype = h("select", option("", "As trained"), ["bf16", "fp16", "fp32"].map((name) => option(name, name)));
   const part = h("select", option("false", "The merged model"), option("true", "The adapter alone"));
   const contents = spec.model.lora && h("label", "Contents", part);
