@@ -87,13 +87,14 @@ class Amender:
 
     def _offer(self, amendment: Amendment, generation: Generation) -> None:
         self._offered, policy = (amendment, generation), amendment.policy
+        protection = generation.protection_under(policy)
         change = RunChange(
             generation.number,
             amendment.first_step,
             amendment.record.config,
-            policy.applied_to(generation.protection),
+            protection or generation.protection,
             policy.norms_every_steps,
-            amendment.ends_generation,
+            amendment.ends_generation or protection is None,
         )
         self._fleet.call("offer", {node_id: [change] for node_id in self._fleet.reports})
 
@@ -109,7 +110,7 @@ class Amender:
         assert amendment.record.operation
         self._recorder.amended(amendment.operation, amendment.record.operation.at_step, amendment.notices)
         if generation and not generation.is_halted:  # or the signal could reach the trainers of the next
-            generation.protection = amendment.policy.applied_to(generation.protection)
+            generation.protection = generation.protection_under(amendment.policy) or generation.protection
             self._fleet.signal(generation.node_ids, Signal.CHANGE_STORED)
 
     def _miss(self, amendment: Amendment) -> None:

@@ -14,7 +14,7 @@ from everstep.workers.contract.reports import CheckpointFailure, CheckpointPart
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints, remove_files, surplus_files
-from everstep.workers.state.evaluations import EvalHistory, history_at
+from everstep.workers.state.evaluations import EvalHistory, history_at, logged_eval_losses
 from everstep.workers.state.pins import not_kept, pruning
 from everstep.workers.state.shard_files import CheckpointShard
 from everstep.workers.storage.generations import Generations, SupersededError
@@ -31,7 +31,8 @@ class CheckpointCommitter:
         self._output, self._export_model = runtime.output, runtime.export_model
         self.retention = retention
         self._committed_at = functools.cache(lambda found: CheckpointFiles(self._output, found).committed_at())
-        self._history_at = functools.cache(functools.partial(history_at, self._output))
+        logged = functools.cache(logged_eval_losses)
+        self._history_at = functools.cache(lambda found: history_at(self._output, found, logged))
         self._generations = generations
         self._journal = journal
         self._committed = list_checkpoints(self._output, generations)
@@ -39,6 +40,7 @@ class CheckpointCommitter:
         self._parts: dict[CheckpointId, dict[str, CheckpointPart]] = {}  # by the name of the index
         self._commits: list[tuple[int, Future[None]]] = []
         self._milestones: frozenset[SnapshotId] = frozenset()  # that trainers have reached
+        self._only_best: frozenset[SnapshotId] = frozenset()  # those of them that are given up if their save fails
         self._damaged: set[CheckpointId] = set()
         self._looked_at: CheckpointId | None = None
         self._thread = runtime.new_worker("committer")
@@ -63,10 +65,20 @@ class CheckpointCommitter:
     def owed_milestone(self) -> int | None:
         """Holds the step of the first milestone that is not committed. No later step is committed before it."""
         owed = (one for one in self._milestones if self._generations.counts(one.generation, one.step))
-        return min((one.step for one in owed if one.step > self.newest_step), default=None)
+        return min(
+            (one.step for one in owed if one.step > self.newest_step and not self.has_given_up(one)), default=None
+        )
 
-    def note_milestone(self, taken: SnapshotId) -> None:
+    def note_milestone(self, taken: SnapshotId, is_only_best: bool = False) -> None:
+        if is_only_best:
+            self._only_best = frozenset(one for one in (*self._only_best, taken) if one.step > self.newest_step)
         self._milestones = frozenset(one for one in (*self._milestones, taken) if one.step > self.newest_step)
+
+    def has_given_up(self, taken: SnapshotId) -> bool:
+        """No user has asked for the best step as for a milestone, so it must not hold up training."""
+        with self._lock:
+            failed = [SnapshotId(one.generation, one.step) for one in self.failures]
+        return taken in self._only_best and taken in failed
 
     def eval_history(self, checkpoint: CheckpointId) -> EvalHistory:
         """Empty if the checkpoint is damaged. May raise OSError."""
@@ -131,6 +143,8 @@ class CheckpointCommitter:
                 return
             self.failures[checkpoint] = failure.reason
         message = f"The checkpoint of step {checkpoint.step} was not written: {failure.reason}."
+        if self.has_given_up(SnapshotId(checkpoint.generation, checkpoint.step)):
+            message += " That step is the best so far, and training does not wait for it to be saved."
         self._journal.event("checkpoint_failed", checkpoint.step, message)
         if not keeps_files:  # on a full disk, the next attempt needs this one's space
             self._thread.submit(self._remove_uncommitted, checkpoint)

@@ -308,6 +308,10 @@ class Controller:
         source = self._source = self._choose_source()
         if source is None:
             return State.WAITING
+        self._has_code_succeeded = self._has_code_succeeded or self._restarts.has_ended_at(source.step)
+        if not self._restarts.store_end():
+            self._recorder.waiting("It waits for its output folder, which cannot be written.")
+            return State.WAITING
         if self._restarts.is_spent and desired is not DesiredState.SUSPEND and not self._has_code_succeeded:
             reason = self._faults.failure or self._restarts.refusal(self._placement.directives)
             return self._end(JobState.FAILED, reason)
@@ -434,7 +438,7 @@ class Controller:
             self._recorder.worker_news(message)
         elif isinstance(message, StepRecord):
             if message.must_be_saved:
-                self._committer.note_milestone(SnapshotId(message.generation, message.step))
+                self._committer.note_milestone(SnapshotId(message.generation, message.step), not message.milestone)
             if self._recorder.step(message, generation):
                 self._faults.note_progress(generation)
 
@@ -467,6 +471,8 @@ class Controller:
         generation = self._generation
         assert generation
         self._halt()
+        if generation.has_succeeded:
+            self._restarts.note_end(generation)
         if generation.step_of_break and generation.has_succeeded:
             self._recorder.step(generation.step_of_break, generation)
         if (fault := self._monitor.diagnose_ended(generation)) and fault.distrust is Distrust.UNVERIFIED:

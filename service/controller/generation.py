@@ -4,8 +4,10 @@ import collections
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from everstep.service.controller.messages import Policy
 from everstep.service.controller.meter import Meter
 from everstep.service.controller.runtime import Clock
+from everstep.service.controller.safeguards import choose_safeguards, with_replays_of
 from everstep.service.domain.job_state import Worker
 from everstep.service.health.diagnosis import WRONG_RESULTS, Signals
 from everstep.service.health.limits import RECENT_STEPS
@@ -49,7 +51,7 @@ class Generation:
         )
         self._launch_time = clock.time()
         self.protection = Protection()
-        self.milestones: list[int] = []  # that the trainers have gone past, and still keep
+        self.milestones: list[int] = []  # that the trainers have gone past or wait at, and still keep
         self.step_of_break: StepRecord | None = None
         self.under_notice: set[str] = set()
         on_gpu = plan.nodes[0].gpu_memory_bytes is not None
@@ -64,6 +66,7 @@ class Generation:
         self._places = [(node.id, device) for node in plan.nodes for device in node.devices]
         self._ranks = {place: rank for rank, place in enumerate(self._places)}
         self._rank_nodes = [node.id for node in plan.rank_nodes()]
+        self._inventories: Mapping[str, Inventory] = {}  # as they were at the launch
         self._snapshot_holders: dict[Address, str] = {}
         self._gpu_reports: list[tuple[int, GpuReport]] = []
         self._lost_nodes: dict[str, str] = {}
@@ -100,9 +103,10 @@ class Generation:
         if isinstance(message, StepRecord):
             if message.step <= self.step:  # another node has told it
                 return
-            self.step = message.step
+            self.step, self.step_of_break = message.step, None  # another `for` may take up the steps that one left
             self.is_at_milestone = message.must_be_saved
-            self.milestones += [message.step] if message.must_be_saved and self.protection.goes_past_milestones else []
+            if message.must_be_saved and (self.protection.goes_past_milestones or not message.milestone):
+                self.milestones.append(message.step)
             if self.start_seconds is None:
                 self.start_seconds = self._clock.monotonic() - self.launched_at
                 self.first_step_seconds = message.seconds
@@ -119,6 +123,11 @@ class Generation:
             self.first_error_at = self.first_error_at or self._clock.monotonic()
         elif isinstance(message, TrainersReady):
             self.is_ready = True
+
+    def protection_under(self, policy: Policy) -> Protection | None:
+        """What its trainers run with after an update. None if that needs new ones."""
+        wanted, _ = choose_safeguards(policy, self._config, self.plan, self._inventories)
+        return with_replays_of(wanted, policy.applied_to(self.protection), self._config)
 
     def hear_of_gpu(self, report: GpuReport) -> None:
         if (rank := self.rank_on(report.node_id, report.device)) is not None:
@@ -153,6 +162,7 @@ class Generation:
         norms_every_steps: int = 0,
     ) -> dict[str, list[Any]]:
         """Returns the arguments of each agent's `launch`, by node."""
+        self._inventories = dict(inventories)
         if isinstance(self.source.state, SnapshotSource):
             self._snapshot_holders = {inventory.transfer: node_id for node_id, inventory in inventories.items()}
         assignments, protection = self.plan.assignments(), self.protection

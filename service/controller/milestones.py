@@ -4,13 +4,14 @@ from everstep.service.controller.committer import CheckpointCommitter
 from everstep.service.controller.fleet import Fleet
 from everstep.service.controller.generation import Generation
 from everstep.workers.contract.link import Signal
-from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.contract.snapshots import CheckpointId, SnapshotId
 
 
 def answer_milestones(generation: Generation, committer: CheckpointCommitter, fleet: Fleet) -> bool:
     """Returns False if one has failed. The trainers must then stop, so that it is saved from their snapshot."""
     while generation.milestones and not generation.has_failed_milestone:
-        if (step := generation.milestones[0]) <= committer.newest_step:
+        step = generation.milestones[0]
+        if step <= committer.newest_step or committer.has_given_up(SnapshotId(generation.number, step)):
             del generation.milestones[0]
             fleet.signal(generation.node_ids, Signal.MILESTONE_SAVED)
         elif CheckpointId(step, generation.number) in committer.failures:

@@ -4,7 +4,9 @@ import contextlib
 import dataclasses
 from collections.abc import Iterator
 
+from everstep.service.controller.generation import Generation
 from everstep.service.controller.messages import ControllerSettings, Directives
+from everstep.service.controller.script_digest import digest_of_script
 from everstep.service.controller.status_recorder import StatusRecorder
 from everstep.service.domain.job_state import BY_THE_SERVICE, DesiredState, ScriptHistory
 from everstep.service.planner.demand import Demand
@@ -21,7 +23,7 @@ class RestartGuard:
     def __init__(self, settings: ControllerSettings, output: Output, recorder: StatusRecorder) -> None:
         self._settings, self._recorder, self._output = settings, recorder, output
         self._is_command = isinstance(settings.config, CodeConfig) and bool(settings.config.command)
-        self.history = ScriptHistory()
+        self.history, self._is_end_stored = ScriptHistory(), True
         if self._is_command:
             stored = read_history(self._output)
             # An earlier release recorded no request.
@@ -59,6 +61,7 @@ class RestartGuard:
             return
         resume_command = self._settings.resume_command if self.history.has_started else ()
         started = dataclasses.replace(self.history, devices=devices, request=self._settings.request)
+        started = dataclasses.replace(started, code=self._code(), ended_at=None, has_left_loop=False)
         write_history(self._output, started)
         yield dataclasses.replace(config, command=resume_command or config.command)
         self._note(started)
@@ -71,6 +74,38 @@ class RestartGuard:
             self._note(history)
             with contextlib.suppress(OSError):  # agents tell the next controller again, and so does the next start
                 write_history(self._output, history)
+
+    def note_end(self, generation: Generation) -> None:
+        """Call it before the step of a `break` is logged, as any later controller may then resume from that step."""
+        if self.history.uses_loop:
+            left = generation.step_of_break
+            step = left.step if left else generation.step
+            self._note(dataclasses.replace(self.history, ended_at=step, has_left_loop=left is not None))
+            self._is_end_stored = False
+            self.store_end()
+
+    def store_end(self) -> bool:
+        """Returns False while the output cannot be written."""
+        with contextlib.suppress(OSError):
+            if not self._is_end_stored and self._output.record.exists():  # or the output has been deleted
+                write_history(self._output, self.history)
+            self._is_end_stored = True
+        return self._is_end_stored
+
+    def has_ended_at(self, step: int) -> bool:
+        """A user may run a finished script again. After a `break`, that would train on unless the script is new."""
+        history = self.history
+        if history.ended_at != step:
+            return False
+        return history.request == self._settings.request or (history.has_left_loop and history.code == self._code())
+
+    def _code(self) -> str:
+        config = self._settings.config
+        assert isinstance(config, CodeConfig)
+        try:
+            return digest_of_script(config, self._settings.environment)
+        except OSError:  # the ranks say what is wrong with the workdir
+            return ""
 
     def _note(self, history: ScriptHistory) -> None:
         self.history = history

@@ -40,3 +40,18 @@ def choose_safeguards(
             for node in plan.nodes
         }
     return policy.applied_to(dataclasses.replace(protection, verification=policy.verifies_state)), nodes
+
+
+def with_replays_of(wanted: Protection, running: Protection, config: AnyConfig) -> Protection | None:
+    """For running trainers. None if they would need host memory that a copy of the frozen weights may have taken."""
+    if wanted.keeps_verified and not running.keeps_verified and isinstance(config, RunConfig):
+        shape = config.model.architecture
+        if config.teacher or not all(found.is_trained for found in shape.parameters()):
+            return None
+    return dataclasses.replace(
+        running,
+        verification=wanted.verification,
+        replay_every_steps=wanted.replay_every_steps,
+        sample_passes=wanted.sample_passes,
+        keeps_verified=wanted.keeps_verified,
+    )

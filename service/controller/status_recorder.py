@@ -1,5 +1,6 @@
 """Keeps a job's status, records what happens to it as events, and feeds its trackers."""
 
+import contextlib
 import dataclasses
 import math
 import shlex
@@ -18,9 +19,11 @@ from everstep.service.health.diagnosis import Diagnosis
 from everstep.service.health.quarantine import Strike, quarantine_message
 from everstep.service.recovery.sources import Tier
 from everstep.service.runs import operation_events
+from everstep.service.runs.summary import evaluations_of
 from everstep.service.scheduler.allocation import Devices, devices_of
 from everstep.service.spec.sections import TrackingSpec
 from everstep.workers.contract.config import RunConfig
+from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.reports import (
     REWARD_FIGURES,
     Evaluation,
@@ -88,6 +91,8 @@ class StatusRecorder:
         )
         if settings.replaces_lost_controller:  # which may have died before it told of its last one
             self.update(generation=generations.newest)
+        if not status.generation and self.furthest_step and isinstance(run.config, RunConfig):
+            self._inherit_evaluation()
         self._clock_began: float | None = None
         self._trained_layout = status.layout if status.state is JobState.RECOVERING else None
         self._trained_on: Devices = frozenset()
@@ -189,6 +194,14 @@ class StatusRecorder:
                 self._trackers.log(result.step, self._clock.time(), {f"eval/{name}": figures[name] for name in figures})
             if result.samples:
                 self._samples(result)
+
+    def _inherit_evaluation(self) -> None:
+        """For a new job in an output that has been trained."""
+        with contextlib.suppress(InputError):
+            if earlier := evaluations_of(self._output):
+                last = earlier[max(earlier)]
+                best = {name: last.get(name) for name in ("best_step", "best_eval_loss")}
+                self.update(eval_loss=last.get("loss"), **best)
 
     def best(self, history: EvalHistory, is_saved: bool) -> None:
         if history.best_step:
@@ -442,7 +455,9 @@ class StatusRecorder:
 
     def _outcome(self) -> str:
         if not isinstance(config := self._run.config, RunConfig):
-            return "Its code has ended."
+            script = self._status.script
+            left = f" It left its loop at step {script.ended_at}, and trains on only if its script or env changes."
+            return "Its code has ended." + left * script.has_left_loop
         status, sentences = self._status, [f"The model is in {self._output.model}."]
         if status.step < config.train.steps and (rule := config.train.early_stopping(status.step)):
             waited = f"held-out loss had not improved in {_count(rule.patience, 'evaluation')}"

@@ -18,6 +18,9 @@ class ScriptHistory:
     uses_loop: bool = False
     rank_state: tuple[str, ...] = ()  # the names of Loop's values that are kept for each rank
     rank_state_devices: int = 0  # the number of ranks that those belong to
+    code: str = ""  # a digest of the script and the environment of the last start
+    ended_at: int | None = None  # the step with which that start's Loop script has ended well
+    has_left_loop: bool = False  # by `break`, so the same code must not go on from that step
 
     @property
     def has_started(self) -> bool:

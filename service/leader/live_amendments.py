@@ -117,5 +117,5 @@ def _of_agents(spec: JobSpec) -> object:
 
 
 def _of_layout(spec: JobSpec) -> object:
-    """What a generation's layout and memory are planned for."""
-    return spec.parallel, spec.train.micro_batch_size, spec.largest_batch_size, spec.health.verify_every_steps
+    """What a generation's layout and its devices' memory are planned for."""
+    return spec.parallel, spec.train.micro_batch_size, spec.largest_batch_size

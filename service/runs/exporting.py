@@ -14,6 +14,7 @@ from everstep.workers.state.evaluations import history_at
 from everstep.workers.storage.hub import CONFIG
 from everstep.workers.storage.output import Output
 
+_WHEN_KEPT = "That step is kept only if checkpoint.keep_best was in force when it was made, and its save succeeded."
 ChosenStep = int | Literal["best"] | None
 Find = Callable[[int | None, str], CheckpointId]  # takes a step, and the option to blame for it
 
@@ -43,7 +44,7 @@ def _best_checkpoint(output: Output, find: Find) -> CheckpointId:
     try:
         return find(step, "the step with the lowest eval loss")
     except InputError as error:
-        raise InputError(f"{error} That step is kept only while checkpoint.keep_best is true.") from None
+        raise InputError(f"{error} {_WHEN_KEPT}") from None
 
 
 def exported_checkpoint(output: Output) -> CheckpointId | None:

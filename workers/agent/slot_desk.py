@@ -18,6 +18,7 @@ _MAX_QUEUED_CHECKPOINTS = 4
 # How long training waits for slow storage before it goes on without that checkpoint.
 _CHECKPOINT_PATIENCE_SECONDS = 1.0
 # How long the last snapshot waits for the slot of a checkpoint, on a node with no memory for another.
+# A milestone waits as long for its turn to be written.
 _FINAL_PATIENCE_SECONDS = 45.0
 
 
@@ -67,7 +68,8 @@ class SlotDesk:
         if request.for_checkpoint:
             # Short of memory, one checkpoint at a time may go beyond the budget.
             backlog = _MAX_QUEUED_CHECKPOINTS - 1 if slot else 0
-            if self._writer.wait_for_backlog(request.shard.rank, backlog, _CHECKPOINT_PATIENCE_SECONDS):
+            patience = _FINAL_PATIENCE_SECONDS if request.final and slot else _CHECKPOINT_PATIENCE_SECONDS
+            if self._writer.wait_for_backlog(request.shard.rank, backlog, patience):
                 slot = slot or self._pool.acquire(request.shard, request.size_bytes, force=True)
             else:
                 self._outbox.put(CheckpointFailure(_checkpoint(request), "earlier checkpoints are still being written"))

@@ -6,15 +6,17 @@ for step in loop.steps(1000):
     loop.report(loss=loss)
 """
 
+import atexit
 import contextlib
 import dataclasses
 import functools
 import inspect
 import os
 import signal
+import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,7 +24,15 @@ import torch.distributed as dist
 
 from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.link import Listening
-from everstep.workers.contract.reports import Group, LoopLeft, Phase, RankState, TrainerFinished, TrainersReady
+from everstep.workers.contract.reports import (
+    Group,
+    LoopLeft,
+    Phase,
+    RankState,
+    StepRecord,
+    TrainerFinished,
+    TrainersReady,
+)
 from everstep.workers.contract.snapshots import CheckpointId, SnapshotSource
 from everstep.workers.own_code import own_state
 from everstep.workers.own_code.attachment import Attachment, attach
@@ -56,7 +66,7 @@ class Loop:
         """From 1 or, after a restart, from the step that follows the state that it has loaded."""
         attachment = attach()
         return (
-            _Protected(attachment, self._state, self._reported).steps(total)
+            _Steps(_Protected(attachment, self._state, self._reported).steps(total))
             if attachment
             else iter(range(1, total + 1))
         )
@@ -82,6 +92,26 @@ def device_of_votes(state: Mapping[str, Any]) -> torch.device:
     return torch.device("cpu") if "cpu:" in dist.get_backend_config() else own_state.gpu_of(state)
 
 
+class _Steps:
+    """Each `for` gets a generator of its own. A `break` closes that one, even if a variable or tqdm holds this."""
+
+    def __init__(self, steps: Generator[int, bool | None, None]) -> None:
+        self._steps = steps
+
+    def __next__(self) -> int:
+        return next(self._steps)
+
+    def __iter__(self) -> Iterator[int]:
+        try:
+            for step in self._steps:  # noqa: UP028  # `yield from` would close them
+                yield step
+        except GeneratorExit:
+            if is_left_on_purpose(inspect.currentframe()):  # or the step may be half done, on this rank alone
+                with contextlib.suppress(StopIteration):
+                    self._steps.send(True)
+            raise
+
+
 class _Protected:
     has_begun = False
 
@@ -94,7 +124,7 @@ class _Protected:
         if self._launch.layout.devices > 1 and not dist.is_initialized():
             raise RuntimeError("call torch.distributed.init_process_group before Loop.steps.")
         check_supported(state)
-        self._pid, self._has_notice = os.getpid(), False
+        self._pid, self._has_notice, self._open_step = os.getpid(), False, 0
         self._flattened = functools.cache(self._flatten)
         self._rank_state: tuple[str, ...] | None = None  # as the controller knows it
         self._device_of_votes = functools.cache(lambda: device_of_votes(state))
@@ -102,24 +132,45 @@ class _Protected:
             self._launch, self._rank, attachment.link, HostCopier(), lambda: SlotMap(self._flattened().holdings, True)
         )
 
-    def steps(self, total: int) -> Iterator[int]:
+    def steps(self, total: int) -> Generator[int, bool | None, None]:
+        """It is sent True when the script leaves a step by `break`."""
+        progress = self._attachment.progress
+        atexit.register(self._tell_of_open_step)
+        with contextlib.ExitStack() as listening:
+            listening.enter_context(self._listening())
+            self._check_names()
+            self._load()
+            for step in range(self._launch.resume_step + 1, total + 1):
+                began, progress.step, self._open_step = time.monotonic(), step, step
+                progress.enter(Phase.COMPUTING)
+                is_left = bool((yield step))
+                record = self._finish(step, time.monotonic() - began, is_left or step == total, is_left)
+                if is_left:
+                    listening.close()
+                    while (yield step):
+                        pass
+                    # Another `for` takes the steps up, so that one was not the last.
+                    listening.enter_context(self._listening())
+                    self._snapshotter.go_on_after_final(step)
+                    if record:
+                        self._attachment.link.send(record)
+
+    def _tell_of_open_step(self) -> None:
+        if self._open_step and self._rank == 0 and os.getpid() == self._pid:
+            print(
+                f"Everstep has not saved step {self._open_step}, as it could not tell that the step was done. Leave "
+                "the loop by `break` or `return`, and keep no `enumerate` or `zip` of the steps in a variable.",
+                file=sys.stderr,
+            )
+
+    @contextlib.contextmanager
+    def _listening(self) -> Iterator[None]:
         link, progress = self._attachment.link, self._attachment.progress
         link.send(Listening(True))
         takes_notice = threading.current_thread() is threading.main_thread()
         earlier_handler = signal.signal(signal.SIGTERM, self._note_notice) if takes_notice else None
         try:
-            self._check_names()
-            self._load()
-            for step in range(self._launch.resume_step + 1, total + 1):
-                began, progress.step = time.monotonic(), step
-                progress.enter(Phase.COMPUTING)
-                try:
-                    yield step
-                except GeneratorExit:
-                    if is_left_on_purpose(inspect.currentframe()):  # or the step may be half done, on this rank alone
-                        self._finish(step, time.monotonic() - began, is_last=True, is_left=True)
-                    raise
-                self._finish(step, time.monotonic() - began, is_last=step == total)
+            yield
         finally:
             progress.enter(Phase.WORKING)
             link.send(Listening(False))
@@ -178,13 +229,12 @@ class _Protected:
         assert isinstance(source, CheckpointId)
         return CheckpointFiles(Output(self._launch.config.output), source).shards([self._rank, 0], wanted)
 
-    def _finish(self, step: int, seconds: float, is_last: bool, is_left: bool = False) -> None:
-        link, progress = self._attachment.link, self._attachment.progress
+    def _finish(self, step: int, seconds: float, is_last: bool, is_left: bool) -> StepRecord | None:
+        link, progress, self._open_step = self._attachment.link, self._attachment.progress, 0
         if self._has_notice:
             link.send(Listening(True, has_notice=True))
         votes = self._agree(self._snapshotter.vote())
-        if self._rank == 0:
-            record = self._attachment.record_of(step, seconds, self._reported)
+        if record := self._attachment.record_of(step, seconds, self._reported) if self._rank == 0 else None:
             link.send(LoopLeft(self._launch.generation, record) if is_left else record)
         self._reported.clear()
         progress.enter(Phase.SNAPSHOTTING)
@@ -195,6 +245,7 @@ class _Protected:
             progress.enter(Phase.FINISHED)
             link.send(TrainerFinished(self._launch.generation, self._rank))
             link.wait_for_the_end()
+        return record
 
     def _agree(self, votes: Votes) -> Votes:
         if not dist.is_initialized():

@@ -1,7 +1,8 @@
 """What a run's evaluations add up to. It is a piece of the state, so it follows every fault, resize and rollback."""
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -10,6 +11,7 @@ from everstep.workers.contract.config import EarlyStopping, TrainConfig
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.sharding import EVALUATIONS
+from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
 
 _EXACT_IN_FP32 = 1 << 24
@@ -58,11 +60,31 @@ def is_on_interval(train: TrainConfig, step: int) -> bool:
     return bool(train.eval_every_steps and step % train.eval_every_steps == 0)
 
 
-def history_at(output: Output, checkpoint: CheckpointId) -> EvalHistory:
-    """Empty for a checkpoint that is too old to have one. Raises DamagedStateError."""
+def history_at(
+    output: Output, checkpoint: CheckpointId, logged: Callable[[Output], Mapping[int, float]] | None = None
+) -> EvalHistory:
+    """From the log for a checkpoint that is too old to have one. Raises DamagedStateError."""
     for _, values in CheckpointFiles(output, checkpoint).read([EVALUATIONS], [EVALUATIONS]):
         return EvalHistory.from_values(values.tolist())
-    return EvalHistory()
+    return history_from((logged or logged_eval_losses)(output), checkpoint.step)
+
+
+def history_from(losses: Mapping[int, float], last_step: int) -> EvalHistory:
+    history = EvalHistory()
+    for step in sorted(step for step in losses if step <= last_step):
+        history = history.with_candidate(step, losses[step])
+    return history
+
+
+def logged_eval_losses(output: Output) -> dict[int, float]:
+    """By step. Of a step that was repeated, the last record counts."""
+    losses: dict[int, float] = {}
+    with contextlib.suppress(ValueError, KeyError):  # a spoilt log must not stop a run that has its state
+        for record in read_lines(output.steps):
+            losses.pop(record["step"], None)
+            if record.get("eval_loss") is not None:
+                losses[record["step"]] = record["eval_loss"]
+    return losses
 
 
 def _as_stored(loss: float) -> float:

@@ -7,9 +7,10 @@ import torch
 from torch import Tensor
 
 from everstep.workers.contract.config import RunConfig, TrainConfig
-from everstep.workers.contract.reports import Evaluation, Phase
+from everstep.workers.contract.reports import Evaluation, Group, Phase
 from everstep.workers.parallel.mesh import Mesh
-from everstep.workers.state.evaluations import EvalHistory, is_on_interval
+from everstep.workers.state.evaluations import EvalHistory, history_from, is_on_interval, logged_eval_losses
+from everstep.workers.storage.output import Output
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
 from everstep.workers.trainer.micro_batches import Counts
@@ -47,9 +48,14 @@ class EvalWatch:
         self._state = state
         self._history = EvalHistory()
 
-    def resume(self, config: RunConfig, step: int) -> None:
+    def resume(self, config: RunConfig, step: int, mesh: Mesh) -> None:
         if config.fork and step == config.fork.step:  # the parent's steps are not this run's to keep
             self._state.zero_()
+        elif step and config.train.eval_every_steps and not self._state.any():  # an earlier release kept no history
+            losses = logged_eval_losses(Output(config.output)) if mesh.rank == 0 else {}
+            values = torch.tensor(history_from(losses, step).values(), dtype=torch.float32, device=mesh.device)
+            with mesh.progress.waiting(Group.WORLD):
+                self._state.copy_(mesh.world.all_reduce(values))
         self._history = EvalHistory.from_values(self._state.tolist())
 
     def count(self, train: TrainConfig, result: Evaluation) -> Evaluation:

@@ -98,7 +98,7 @@ class Trainer:
     def load(self, in_memory: InMemory) -> None:
         engine = self._engine
         restore(self._launch, self._mesh, self._state, engine.shards.frozen, in_memory, engine.teacher_parts)
-        self._evaluations.resume(self._launch.run, self._launch.resume_step)
+        self._evaluations.resume(self._launch.run, self._launch.resume_step, self._mesh)
         self._guard.accept_change()
         self._replayer.note_frozen_weights()
         self._figures.resume(self._launch.resume_step)
@@ -155,11 +155,16 @@ class Trainer:
     def _keep_safe(self, step: int, votes: Votes) -> bool:
         """Returns whether the generation ends with this step."""
         is_final = votes.stop or self._is_last(step) or self._changes.end_generation_at(step)
-        if (is_milestone := self._protection.is_milestone(step) or self._is_saved_as_best(step)) and not is_final:
+        is_asked_for, goes_past = self._protection.is_milestone(step), self._protection.goes_past_milestones
+        if (is_milestone := is_asked_for or self._is_saved_as_best(step)) and not is_final:
             self._mesh.progress.enter(Phase.WAITING)
-            is_final = not self._snapshotter.may_go_past_milestone()
+            is_final = not self._snapshotter.wait_for_milestone() or (is_asked_for and not goes_past)
         self._mesh.progress.enter(Phase.SNAPSHOTTING)
         self._snapshotter.after_step(step, self._guard, votes, is_final, self._is_tested(step), is_milestone)
+        if is_milestone and not (is_final or goes_past):  # a best step, whose snapshot needs the room of the next
+            self._snapshotter.settle()
+            self._mesh.progress.enter(Phase.WAITING)
+            self._snapshotter.wait_for_milestone()
         return is_final
 
     def _skips_batch(self, step: int, votes: Votes) -> bool:
@@ -179,9 +184,11 @@ class Trainer:
             self._batches = Batches.of_run(config)
         until_step = self._protection.replays_until_step
         self._train, self._protection = config.train, dataclasses.replace(protection, replays_until_step=until_step)
-        self._launch = self._snapshotter.launch = dataclasses.replace(
+        self._launch = dataclasses.replace(
             self._launch, config=config, protection=protection, norms_every_steps=norms_every_steps
         )
+        self._snapshotter.follow(self._launch)
+        self._guard.follow(protection.verification)
         self._shares = Shares(config, self._batches, self._mesh, self._reference.table)
         self._spikes = SpikeWatch(config, self._spikes.state)
         self._engine.follow(config)

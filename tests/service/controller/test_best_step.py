@@ -22,6 +22,7 @@ from everstep.service.operations import downloads, steering
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.service.runs.waits import is_in_output
+from everstep.service.spec.loading import load_spec
 from everstep.service.spec.schema import Wait
 from everstep.workers.contract.config import EarlyStopping
 from everstep.workers.contract.errors import InputError
@@ -30,9 +31,10 @@ from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.state.evaluations import EvalHistory
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
+from tests.support import released
 from tests.support.rayless import Rayless
 from tests.support.reference import plain_loop
-from tests.support.specs import merged, tiny_spec
+from tests.support.specs import merged, tiny_spec, write_spec
 from tests.support.steering import pretend_step, recorded
 
 STOPS = {"early_stopping": {"patience": 3}}
@@ -65,7 +67,7 @@ def finish(service, spec):
 
 
 def eval_losses(output):
-    return {step["step"]: step["eval_loss"] for step in read_lines(output.steps) if "eval_loss" in step}
+    return {step["step"]: step["eval_loss"] for step in read_lines(output.steps) if step.get("eval_loss")}
 
 
 def best_until(output, last):
@@ -83,16 +85,15 @@ def export_best(output, folder):
 def kill_trainer_at_first_save_of(service, monkeypatch, steps):
     write = CheckpointFiles.write_shard
 
-    def kill_and_fail(files, *arguments):
+    def kill_and_write(files, *arguments):
         if files.id.step in steps:
             steps.remove(files.id.step)
             (job,) = service.jobs.store.active_jobs()
             for trainer in service.agent(job.id)._trainers:
                 os.kill(trainer.child.pid, signal.SIGKILL)
-            raise OSError("the disk is full")
         return write(files, *arguments)
 
-    monkeypatch.setattr(CheckpointFiles, "write_shard", kill_and_fail)
+    monkeypatch.setattr(CheckpointFiles, "write_shard", kill_and_write)
 
 
 @pytest.mark.slow
@@ -138,6 +139,9 @@ def test_early_stop_comes_at_the_same_step_whatever_is_killed_and_a_change_lifts
     assert export_best(Output(spec.output), tmp_path / "best") == calm.best_step
 
     assert is_in_output(Wait("wait_for", str(spec.output), None))
+
+    with pytest.raises(InputError, match=r"train\.lr: 0\.02, train\.early_stopping: null"):
+        validate(spec.model_copy(update={"train": spec.train.model_copy(update={"lr": 0.02})}), ())
 
     again = finish(service, spec)
     assert (service.status_of(again).step, service.records(again, EntryKind.STEP)) == (calm.step, [])
@@ -187,9 +191,46 @@ def test_best_step_and_early_stop_are_those_of_the_logged_losses(
     assert (status.state, status.best_step, status.step) == ("succeeded", best, best + 3 * spec.train.eval_every_steps)
     assert export_best(service.output, tmp_path / "best") == best
     assert status.layout.devices == 1 + (trouble is resize)
-    assert has_snapshots or {event["because"] for event in service.records(job) if event["kind"] == "restarted"} == {
-        "milestone"
-    }
+    assert trouble or status.generation == 1
+
+
+@pytest.mark.slow
+def test_training_goes_on_while_no_best_step_can_be_saved(service, tmp_path, monkeypatch):
+    write = CheckpointFiles.write_shard
+
+    def fail_until_the_end(files, *arguments):
+        if files.id.step < 40:
+            raise OSError("the disk is full")
+        return write(files, *arguments)
+
+    monkeypatch.setattr(CheckpointFiles, "write_shard", fail_until_the_end)
+    job = finish(service, spec := overfitting(tmp_path, train={"steps": 40}))
+    status, events = service.status_of(job), service.records(job)
+    assert (status.generation, status.best_step) == (1, best_until(service.output, 40))
+    assert status.best_step in [event["step"] for event in events if event["kind"] == "checkpoint_failed"]
+    assert "That step has no checkpoint" in events[-1]["message"]
+
+    again = service.status_of(finish(service, spec))
+    assert (again.eval_loss, again.best_step) == (eval_losses(service.output)[40], status.best_step)
+
+
+@pytest.mark.slow
+@pytest.mark.long
+def test_run_of_the_release_counts_its_earlier_evaluations(service, tmp_path, monkeypatch):
+    overfitting(tmp_path)
+    train = {"steps": 60, "global_batch_size": 4, "lr": 1e-2, "min_lr": 1e-2, "eval_every_steps": 2}
+    model, data = {"overrides": {"num_hidden_layers": 1}}, {"train": "train.txt", "eval": "eval.txt"}
+    path = write_spec(tmp_path, model=model, data=data, train=train, resources={"devices": 1})
+    monkeypatch.setattr(released, "_TRAINING", released._TRAINING.replace("dp=2, zero=3", ""))
+    released.stop_with_release(tmp_path / "site", [tmp_path], 50)
+    best = best_until(service.output, 50)
+    with pytest.raises(InputError, match=f"lowest eval loss is {best},.*has no checkpoint"):
+        export_best(service.output, tmp_path / "best")
+    job = finish(service, load_spec(path))
+    assert service.status_of(job).best_step == best == best_until(service.output, 60)
+    assert "That step has no checkpoint" in service.records(job)[-1]["message"]
+    with pytest.raises(InputError, match=f"lowest eval loss is {best},.*has no checkpoint"):
+        export_best(service.output, tmp_path / "best")
 
 
 @pytest.mark.slow

@@ -195,6 +195,19 @@ def test_milestones_cost_no_generation_and_a_rollback_keeps_the_agents(service):
     assert {found.step for found in list_checkpoints(service.output)} >= set(range(10, len(steps) + 1, 10))
 
 
+def test_running_trainers_take_another_interval_of_replays(service):
+    job = start(service, health={"verify_every_steps": 0})
+    firsts = {every: update(service, job, health__verify_every_steps=every)["at_step"] for every in (2, 3, 0)}
+    advance(service, job)
+    steps = service.records(job, EntryKind.STEP)
+    for every, first in firsts.items():
+        (step,) = (one for one in steps[first + 1 : first + 4] if one["step"] % 3 == 2)
+        expected = {2: step["step"] // 2 * 2, 3: step["step"] - 2, 0: step["step"]}[every]
+        assert step["verified_step"] == expected
+    assert any(one["verified_step"] < one["step"] for one in steps[firsts[2] : firsts[3] - 1])
+    assert service.status_of(job).generation == 1
+
+
 def test_rollback_to_a_state_that_is_still_in_memory_reads_no_checkpoint(service):
     job = start(service, health={"verify_every_steps": 10**5})
     needed = frozenset([service.status_of(job).step + 300])

@@ -43,6 +43,13 @@ class Snapshotter:
         self._costs: collections.deque[float] = collections.deque(maxlen=_COST_SAMPLES)
         self._taken_at = time.monotonic()
 
+    def follow(self, launch: Launch) -> None:
+        if launch.protection.keeps_verified != self.launch.protection.keeps_verified:
+            # With no replays, every step has counted as verified.
+            self._latest_is_verified = launch.protection.keeps_verified
+            self._verified = self._complete if self._latest_is_verified else None
+        self.launch = launch
+
     def settle(self) -> None:
         """Seals the slot that is being filled. The state may change only after this."""
         if self._filling:
@@ -71,15 +78,15 @@ class Snapshotter:
             copy_failed=self._copy_failed,
         )
 
-    def may_go_past_milestone(self) -> bool:
-        """Waits for the commit of the one before, so that only one is ever kept."""
+    def wait_for_milestone(self) -> bool:
+        """Waits for the commit of the last one, so that only one is ever kept. Returns False if that has failed."""
         if (
             self._milestone
             and self._link.wait_for(Signal.MILESTONE_SAVED, Signal.MILESTONE_FAILED) is Signal.MILESTONE_FAILED
         ):
             return False
         self._milestone = None
-        return self.launch.protection.goes_past_milestones
+        return True
 
     def after_step(
         self,
@@ -97,7 +104,7 @@ class Snapshotter:
         every = protection.checkpoint_every_steps
         is_held_back = protection.waits_for_copies and self._copying is not None
         is_asked, self._owes_checkpoint = votes.checkpoint or self._owes_checkpoint, False
-        if is_asked and is_held_back:
+        if is_asked and (is_held_back or final):
             is_asked, self._owes_checkpoint = False, True
         # The controller saves a generation's final state itself.
         for_checkpoint = not final and (is_asked or is_milestone or (every is not None and step % every == 0))
@@ -111,6 +118,11 @@ class Snapshotter:
             self._take(SnapshotId(self.launch.generation, step), guard, for_checkpoint, final)
         if final:
             self.settle()
+
+    def go_on_after_final(self, step: int) -> None:
+        """A final snapshot is written to no checkpoint, so the next step makes up for one that was due."""
+        every = self.launch.protection.checkpoint_every_steps
+        self._owes_checkpoint |= every is not None and step % every == 0
 
     def before_stop(self, step: int, guard: StateGuard, votes: Votes) -> None:
         """For a generation that ends without the update that would follow `step`."""

@@ -67,6 +67,11 @@ class StateGuard:
             self._checksums = checksums_of(self.state())
         return self._checksums
 
+    def follow(self, verifies: bool) -> None:
+        if verifies != self._verifies:
+            self._verifies = verifies
+            self.accept_change()
+
     def accept_change(self) -> None:
         self._checksums = checksums_of(self.state()) if self._verifies else None
 
