@@ -18,8 +18,7 @@ from benchmarks.turns import Side, note_step
 
 PAIRS, STEPS = 8, 4
 _MOST_CHARACTERS = 1700  # which fit in SEQ_LEN
-# The pairs in a pass, and whether TRL borrows the CPU kernel that Everstep multiplies with.
-SETTINGS = {"TRL": (1, False), "TRL, two pairs a pass": (2, False), "TRL with oneDNN": (1, True)}
+SETTINGS = {"TRL": False, "TRL with oneDNN": True}  # whether it borrows the CPU kernel that Everstep multiplies with
 
 
 def pairs() -> list[dict]:
@@ -58,13 +57,12 @@ def train_with_trl(folder: Path, name: str) -> None:
             note()
 
     torch.set_num_threads(1)
-    size, has_onednn = SETTINGS[name]
     kernels = torch.library.Library("aten", "IMPL")
-    if has_onednn:
+    if SETTINGS[name]:
         kernels.impl("mm", multiply, "CPU")
         kernels.impl("mm.out", lambda left, right, out: out.copy_(multiply(left, right)), "CPU")
         kernels.impl("addmm_", lambda total, left, right: total.add_(multiply(left, right)), "CPU")
-    batch = {"per_device_train_batch_size": size, "gradient_accumulation_steps": PAIRS // DEVICES // size}
+    batch = {"per_device_train_batch_size": 1, "gradient_accumulation_steps": PAIRS // DEVICES}  # the least padding
     fast = {"bf16": False, "activation_checkpointing": False, "optim": "adamw_torch_fused"}
     fast |= {"ddp_find_unused_parameters": False, "precompute_ref_log_probs": True}
     quiet = {"report_to": [], "save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}

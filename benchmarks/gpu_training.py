@@ -13,9 +13,9 @@ from unittest import mock
 import torch
 
 from benchmarks.agents import Job, share_warm_parent
-from benchmarks.plain_runs import llama, new_run
+from benchmarks.plain_runs import llama, new_run, with_preferences, with_qlora, with_teacher
 from everstep.service.health.collectives import bytes_per_second
-from everstep.workers.contract.config import Precision, RunConfig
+from everstep.workers.contract.config import Objective, Precision, RunConfig
 from everstep.workers.contract.launch import Protection
 from everstep.workers.contract.layout import Layout
 from everstep.workers.contract.link import Drill
@@ -60,13 +60,16 @@ def train(config: RunConfig, layout: Layout, device: str, protection: Protection
         return job.wait_for(StepRecord, config.train.steps)
 
 
-def same_as_on_cpu(folder: Path, device: str, shape=DENSE, precision=Precision.FP32, packs=False, **techniques) -> dict:
+def same_as_on_cpu(
+    folder: Path, device: str, shape=DENSE, precision=Precision.FP32, packs=False, changed=None, **techniques
+) -> dict:
     """Every second step is also replayed, which fails unless its kernels repeat themselves bit for bit."""
     share_warm_parent()
     new = functools.partial(
         new_run, folder, sized_for(device, shape), ROWS, SEQ_LEN, document_bytes=range(3, 60) if packs else None
     )
     plain, tried = (of_length(new(one), STEPS) for one in (Precision.FP32, precision))
+    plain, tried = map(changed, (plain, tried)) if changed else (plain, tried)
     with ThreadPoolExecutor() as pool:
         wanted = pool.submit(train, plain, ONE_DEVICE, "cpu:0", Protection())
         got = train(tried, dataclasses.replace(ONE_DEVICE, **techniques), device, PROTECTED)
@@ -196,6 +199,10 @@ PARTS = {
     "ep": part(shape=MOE, precision=Precision.BF16, dp=2, ep=2),
     "ep-pp": part(shape=MOE, precision=Precision.BF16, dp=2, ep=2, pp=2, zero=1),
     "dp-tp": part(dp=2, tp=2),
+    "dpo": part(changed=functools.partial(with_preferences, objective=Objective.DPO), cp=2),
+    "kto": part(changed=functools.partial(with_preferences, objective=Objective.KTO), dp=2),
+    "distill": part(changed=with_teacher, precision=Precision.BF16, tp=2),
+    "qlora": part(changed=with_qlora, dp=2),
     "kill": functools.partial(recovers, fault=signal.SIGKILL),
     "freeze": functools.partial(recovers, fault=signal.SIGSTOP),
     "standbys": standbys,

@@ -8,9 +8,19 @@ import uuid
 from pathlib import Path
 
 from everstep.workers.contract.architecture import Architecture, Lora, Role
-from everstep.workers.contract.config import ModelConfig, ModelSource, Precision, RunConfig, Schedule, TrainConfig
-from everstep.workers.contract.data_config import DataConfig
+from everstep.workers.contract.config import (
+    ModelConfig,
+    ModelSource,
+    Objective,
+    Precision,
+    RunConfig,
+    Schedule,
+    TrainConfig,
+)
+from everstep.workers.contract.data_config import DataConfig, DataKind, Source, TokenCounts
 from everstep.workers.data.fingerprints import fingerprint
+from everstep.workers.data.run_rows import RunRows, RunTokens
+from everstep.workers.data.timetable import completed
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.asking import describe, with_saved_names
 from everstep.workers.records.run_record import RunRecord, write_record
@@ -72,3 +82,39 @@ def new_run(
     Tokenizer.of_bytes().save(output.tokenizer)
     write_record(output, RunRecord({}, config))
     return config
+
+
+def with_preferences(config: RunConfig, objective: Objective) -> RunConfig:
+    """On pairs of random texts."""
+    draw, file = random.Random(0), Path(config.output, "pairs.jsonl")
+
+    def text() -> str:
+        return "".join(draw.choices(string.ascii_letters, k=draw.randint(2, config.data.seq_len // 2 - 1)))
+
+    pairs = ({"chosen": (prompt := text()) + text(), "rejected": prompt + text()} for _ in range(100))
+    file.write_text("\n".join(map(json.dumps, pairs)))
+    kind = DataKind.PAIRS if objective is Objective.DPO else DataKind.UNPAIRED
+    data = dataclasses.replace(completed(config), files=(fingerprint(file),))
+    source = Source("pairs", kind, 0, 1, TokenCounts(0, 0))
+    source = dataclasses.replace(source, tally=RunRows(RunTokens.of_run(config), data).cut(source).tally)
+    train = dataclasses.replace(config.train, objective=objective)
+    return dataclasses.replace(config, data=dataclasses.replace(data, sources=(source,)), train=train)
+
+
+def with_teacher(config: RunConfig) -> RunConfig:
+    """A random one, whose weights are larger than the student's."""
+    settings = config.model.settings | {"initializer_range": 0.1}
+    shape = shape_of(settings)
+    frozen = tuple(dataclasses.replace(found, is_trained=False) for found in shape.weights)
+    teacher = with_saved_names(
+        ModelConfig(ModelSource(""), False, settings, dataclasses.replace(shape, weights=frozen))
+    )
+    train = dataclasses.replace(config.train, objective=Objective.DISTILL)
+    return dataclasses.replace(config, teacher=teacher, train=train)
+
+
+def with_qlora(config: RunConfig) -> RunConfig:
+    """And with dropout."""
+    lora = Lora(4, 8, ("q_proj", "down_proj"), quantises=True, dropout=0.1)
+    shape = dataclasses.replace(config.model.architecture, lora=lora)
+    return dataclasses.replace(config, model=dataclasses.replace(config.model, architecture=shape))

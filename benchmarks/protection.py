@@ -15,6 +15,7 @@ from benchmarks.overhead import MICRO_BATCH_ROWS, job_with, rows_for_long_steps
 from benchmarks.turns import Side, note_step
 
 TURNS, STEPS_A_TURN, WARM_TURNS = 50, 5, 2  # which span a whole interval between two replays
+BLOCKS = 5
 
 
 def train(folder: Path, name: str) -> None:
@@ -45,7 +46,11 @@ def main() -> None:
         ):
             turns = [(without.step()[1], protected.step()[1]) for _ in range(WARM_TURNS + TURNS)][WARM_TURNS:]
     plain, safe = (statistics.mean(side) / STEPS_A_TURN for side in zip(*turns, strict=True))
-    error = statistics.stdev(one / other for other, one in turns) / math.sqrt(TURNS)
+    # An agent tells of a step up to a second late, which one turn loses and the next gains.
+    blocks = [
+        [*map(sum, zip(*turns[at : at + TURNS // BLOCKS], strict=True))] for at in range(0, TURNS, TURNS // BLOCKS)
+    ]
+    error = statistics.stdev(one / other for other, one in blocks) / math.sqrt(BLOCKS)
     print(f"A step of {rows} rows takes {plain:.3f} s without protection, and {safe:.3f} s with it.")
     print(f"Protection costs {safe / plain - 1:.1%} ± {error:.1%}")
 

@@ -17,6 +17,8 @@ def import_objective(source: Source, fragment: Fragment) -> None:
         _check_is_plain(source, _PLAIN_PREFERENCES, "Desirable and undesirable answers weigh the same.")
     elif (switch := source.get("kd_trainer")) and switch.flag():
         _distillation(source, fragment, switch)
+    else:  # or records that also have `chosen` and `rejected` would make it DPO
+        fragment.put("train.objective", "next_token")
     _best_step(source, fragment)
 
 

@@ -10,10 +10,12 @@ import numpy as np
 from everstep.service.spec.fields import shown
 from everstep.service.spec.schema import LoraSpec
 from everstep.workers.contract.architecture import Architecture, Parameter, adapter_names, can_adapt
-from everstep.workers.contract.config import AdapterSource
+from everstep.workers.contract.config import AdapterSource, ModelConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.fingerprints import fingerprints
 from everstep.workers.data.summary import listed
+from everstep.workers.data.tokenizer import Tokenizer
+from everstep.workers.data.tokenizer_files import find_files
 from everstep.workers.models.adapter import adapter_tensors, peft_name
 from everstep.workers.models.adapter_notes import ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from everstep.workers.models.weight_files import open_adapter_file
@@ -113,6 +115,20 @@ def open_adapter(location: str) -> Adapter:
     file = open_adapter_file(place)
     sha256 = "" if place.revision else fingerprints([str(hub.require_file(place, ADAPTER_WEIGHTS))])[0].sha256
     return Adapter(AdapterSource(place, sha256, str(settings.get("base_model_name_or_path") or "")), settings, file)
+
+
+def check_adapters_tokens(model: ModelConfig, tokenizer: Tokenizer, trusts_code: bool) -> None:
+    """If it comes with a tokenizer, and has trained rows of tokens, those must be the same tokens in this run."""
+    if not (model.adapter and find_files(place := model.adapter.place)):
+        return
+    shape, tensors = model.architecture, open_adapter_file(place).tensors
+    if any(peft_name(name) in tensors for name in (shape.embedding, shape.head)):
+        own, theirs = tokenizer.added_tokens(), Tokenizer.load(place, model.settings, trusts_code).added_tokens()
+        if others := [text for number, text in sorted(theirs.items()) if own.get(number) != text]:
+            raise InputError(
+                f"model.lora.from: {place.location} has trained tokens that this run lacks, or has at other ids: "
+                f"{listed(others)}. List them in model.new_tokens, in that order."
+            )
 
 
 def _shortest(modules: list[str], linears: list[Parameter]) -> list[str]:

@@ -121,8 +121,8 @@ class Parent:
         if objective is not theirs and (objective.is_preference or theirs.is_preference):
             raise InputError(
                 f"The objective is {objective}, and that of the run in {self.config.output} is {theirs}. A fork keeps "
-                "the reference and the optimizer's state of its parent. Remove fork_from, and name that run's model "
-                "in model.from."
+                "the reference and the optimizer's state of its parent. To go on as it did, set train.objective to "
+                f"{theirs}. Otherwise remove fork_from, and name that run's model in model.from."
             )
 
     def check_checkpoint(self) -> None:

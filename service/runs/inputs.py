@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from everstep.service.runs.adapters import check_adapters_tokens
 from everstep.service.runs.data_samples import Sample
 from everstep.service.runs.model_inputs import (
     adapter_files,
@@ -44,6 +45,7 @@ def open_inputs(spec: JobSpec) -> Inputs:
     source = tokenizer_source(spec.model, model.source)
     tokenizer = open_tokenizer(spec.model, source, model.settings)
     check_vocabulary(tokenizer, model.architecture.vocab_size)
+    check_adapters_tokens(model, tokenizer, spec.model.trust_remote_code)
     if template is not None:
         tokenizer = tokenizer.with_chat_template(template)
     sample.check_with(tokenizer, model.architecture.vocab_size)

@@ -48,7 +48,9 @@ def model_files(model: ModelSpec) -> list[StoragePath]:
 
 def adapter_files(model: ModelSpec) -> list[StoragePath]:
     names = (ADAPTER_CONFIG, ADAPTER_WEIGHTS) if model.adapter and hub.is_folder(model.adapter) else ()
-    return [file for name in names if (file := hub.find_file(ModelSource(str(model.adapter)), name))]
+    source = ModelSource(str(model.adapter))
+    files = [file for name in names if (file := hub.find_file(source, name))]
+    return [*files, *find_files(source).values()] if files else []
 
 
 def tokenizer_files(model: ModelSpec) -> list[StoragePath]:

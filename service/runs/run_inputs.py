@@ -27,7 +27,7 @@ from everstep.workers.data.summary import listed
 from everstep.workers.data.timetable import completed
 from everstep.workers.data.tokenizer import Tokenizer
 from everstep.workers.models.pretrained import needs_base_weights
-from everstep.workers.models.weight_files import current_versions, same_base
+from everstep.workers.models.weight_files import current_versions, open_adapter_file, same_base
 from everstep.workers.state.checkpoints import steps_made
 from everstep.workers.storage.output import Output
 
@@ -138,6 +138,8 @@ def _same_model(spec: JobSpec, config: RunConfig, made: int) -> ModelConfig:
     if model.adapter:
         place = replace(model.adapter.place, location=str(spec.model.adapter))
         model = replace(model, adapter=replace(model.adapter, place=place))
+    if model.adapter and config.train.objective.is_preference:
+        open_adapter_file(model.adapter.place, model.adapter.sha256)
     is_needed = needs_base_weights(model) or model.unused_tensors or not (made or config.fork)
     is_needed = is_needed or config.train.objective.is_preference  # it is the reference of any new answer
     return same_base(model) if is_needed or current_versions(model) else model

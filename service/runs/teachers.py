@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from dataclasses import replace
 
 from everstep.service.runs.model_inputs import check_seq_len, open_model, shape_of
@@ -45,7 +45,8 @@ def open_teacher(spec: JobSpec, student: Architecture, tokenizer: Tokenizer) -> 
             if find_files(teacher.source)
             else None
         )
-    _check_vocabulary(given.source, teacher.architecture, own, student, tokenizer)
+    new_tokens = spec.model.new_tokens if isinstance(spec.model.new_tokens, list) else []
+    _check_vocabulary(given.source, teacher.architecture, own, student, tokenizer, new_tokens)
     for name, shape in ((given.source, teacher.architecture), (spec.model.source, student)):
         if not shape.support.chunks_loss:
             raise InputError(
@@ -96,11 +97,18 @@ def within_teacher(student: Architecture, teacher: Architecture) -> Architecture
 
 
 def _check_vocabulary(
-    name: str, teacher: Architecture, own: Tokenizer | None, student: Architecture, tokenizer: Tokenizer
+    name: str,
+    teacher: Architecture,
+    own: Tokenizer | None,
+    student: Architecture,
+    tokenizer: Tokenizer,
+    new_tokens: Container[str],
 ) -> None:
     """Models of one family give their reserved tokens different names, and pad their embeddings differently."""
     if own:
-        reserved = own.added_tokens().keys() & tokenizer.added_tokens().keys()
+        added, of_teacher = tokenizer.added_tokens(), own.added_tokens()
+        meant = {number for number, text in added.items() if text in new_tokens or text in of_teacher.values()}
+        reserved = (added.keys() & of_teacher.keys()) - meant
         theirs = {number: text for text, number in own.vocabulary.items()}
         pairs = sorted((number, text) for text, number in tokenizer.vocabulary.items() if number not in reserved)
         if other := next(((number, text) for number, text in pairs if theirs.get(number) != text), None):

@@ -176,6 +176,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
             ["lm_head.weight", "model.layers.*.mlp.up_proj", "model.layers.*.mlp.down_proj", "model.layers.2", "h.1*"],
             [],
         ),
+        ("datasets: [{path: a, type: chat_template}]", "train.objective", "next_token", []),
         ("rl: dpo\nrl_beta: 0.3", "train.beta", 0.3, []),
         ("rl: kto\nkto_desirable_weight: 1.0", "train.objective", "kto", []),
         (

@@ -96,13 +96,19 @@ def test_plain_strings_need_no_template(tmp_path, record, data):
     assert texts(run.batches.of_step(1)) == [("It is", " blue\0"), ("It is", " green\0")]
 
 
+@pytest.mark.parametrize(("prompt", "before"), [([USER], ""), ([{"role": "system", "content": "s"}], "s:s\0|")])
+def test_prompt_goes_before_whole_conversations_unless_they_repeat_it(tmp_path, prompt, before):
+    run = run_on(tmp_path, [PAIRS["TRL, implicit prompt"] | {"prompt": prompt}])
+    assert texts(run.batches.of_step(1)) == [(f"{before}u:q\0|a:", f"{text}\0|") for text in "gb"]
+
+
 def test_only_the_answer_counts_after_earlier_turns(tmp_path):
     pair = chat("1", "2", "q") | {"chosen": "g", "rejected": "b"}
     assert trained_text(*all_batches(run_on(tmp_path, [pair]))) == "g\0|b\0|"
     assert trained_text(*all_batches(run_on(tmp_path, [chat("1", "2", "q", "g") | {"label": True}]))) == "g\0|"
 
 
-@pytest.mark.parametrize("records", [[PAIR], UNPAIRED["ShareGPT"]])
+@pytest.mark.parametrize("records", [[PAIR], [PAIR | {"rejected": ""}], UNPAIRED["ShareGPT"]])
 def test_next_token_trains_only_the_good_answers(tmp_path, records):
     run = run_on(tmp_path, records, train={"objective": "next_token", "lr": "auto"})
     assert trained_text(*all_batches(run)) == "g\0"
@@ -136,6 +142,7 @@ def test_each_prompt_gets_the_answer_before_it_as_far_as_it_fits(tmp_path):
             "line 2 has an answer that would be cut off: with its prompt it has 39",
         ),
         ([{"question": "q", "chosen": "g", "rejected": "b"}], {}, "Give the source columns: {prompt: question}"),
+        ([PAIRS["UltraFeedback"] | {"prompt": "other"}], {}, "and a `prompt` that they lack"),
         ([{"chosen": "g", "rejected": "b"}], {}, "do not begin alike"),
         ([*UNPAIRED["TRL"], chat("q", "a")], {}, "line 3 has no `label` of true or false"),
         ([chat("q", "a") | {"label": None}, *UNPAIRED["TRL"]], {}, "line 1 has no `label` of true or false"),
@@ -194,6 +201,8 @@ def test_columns_are_mapped_to_a_chat(tmp_path, suffix):
     ("record", "columns", "expected"),
     [
         ({"q": "q", "c": "c", "output": "a"}, {"prompt": "q", "input": "c"}, [("u:q\n\nc\0|a:", "a\0")]),
+        ({"q": "q", "input": "c", "output": "a"}, {"prompt": "q"}, [("u:q\n\nc\0|a:", "a\0")]),
+        (PAIRS["TRL, implicit prompt"], {"messages": "chosen"}, [("u:q\0|a:", "g\0")]),
         ({"dialog": [USER, GOOD]}, {"messages": "dialog"}, [("u:q\0|a:", "g\0")]),
         (PAIR, {"chosen": "rejected", "rejected": "chosen"}, [("u:q\0|a:", "b\0|"), ("u:q\0|a:", "g\0|")]),
         (chat("q", "g") | {"thumbs": "TRUE"}, {"label": "thumbs"}, [("u:q\0|a:", "g\0|")]),
@@ -211,6 +220,7 @@ def test_each_part_can_be_mapped(tmp_path, record, columns, expected):
         ({"columns": {"prompt": "question"}}, "has `prompt`, but no `completion`"),
         ({"columns": {"prompt": "answer", "completion": "answer"}}, "gives the column answer to 2 parts"),
         ({"columns": {"prompt": "question", "messages": "answer"}}, "does not go with columns.prompt"),
+        ({"columns": {"prompt": "question", "label": "answer"}}, "as its `answer`, which columns.label names"),
         ({"columns": {"prompt": "question"}, "text_column": "answer"}, "do not go with a text_column"),
     ],
 )

@@ -2,23 +2,28 @@
 
 import json
 
+import numpy as np
 import peft
 import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
 from everstep.service.runs.inputs import read_locations
+from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
 from everstep.workers.models.export import export_model
 from everstep.workers.models.initial_weights import initial_weights
+from everstep.workers.state.reference_table import ReferenceFiles
 from everstep.workers.state.sharding import weights_of
 from tests.support import reference
 from tests.support.local_training import LocalJob
 from tests.support.models import FAMILIES, MODERN, save_model
+from tests.support.preferences import preference_changes
+from tests.support.random_checkpoints import random_checkpoint
 from tests.support.reference import assert_same_run, plain_loop
-from tests.support.specs import TINY, start_run, tiny_spec
+from tests.support.specs import TINY, merged, start_run, tiny_spec
 
 EXPERTS = {"target_modules": ["o_proj"], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
 CASES = {
@@ -108,3 +113,25 @@ def test_adapter_is_an_input_whose_base_is_named_and_whose_change_is_noticed(tmp
     (tmp_path / "other/adapter/adapter_model.safetensors").replace(tmp_path / "adapter/adapter_model.safetensors")
     with pytest.raises(InputError, match="has changed since the run began"):
         list(initial_weights(config, [held.piece for held in weights_of(config.model.architecture, Layout(), 0)], None))
+
+
+def test_adapter_that_trained_new_tokens_needs_the_same_ones(tmp_path):
+    model = save_model(tmp_path, TINY) | {"lora": {"rank": 2}, "new_tokens": ["ab", "ca"]}
+    config = start_run(tiny_spec(tmp_path, model=model))
+    export_model(config, random_checkpoint(config, 3)[0], tmp_path / "model")
+    going_on = model | {"lora": {"from": str(tmp_path / "model/adapter")}}
+    validate(tiny_spec(tmp_path / "next", model=going_on), ())
+    for tokens in (["ca", "ab"], ["ab"]):
+        with pytest.raises(InputError, match="has trained tokens that this run lacks, or has at other ids"):
+            validate(tiny_spec(tmp_path / "next", model=going_on | {"new_tokens": tokens}), ())
+
+
+def test_reference_follows_an_adapter_that_moves_and_needs_it(tmp_path):
+    changes = preference_changes(tmp_path, "dpo", model=with_adapter(tmp_path, TINY))
+    ReferenceFiles(start_run(tiny_spec(tmp_path, **changes))).write(np.array([[1], [2]]))
+    (tmp_path / "moved").mkdir()
+    (tmp_path / "adapter").rename(tmp_path / "moved/adapter")
+    with pytest.raises(InputError, match=r"model\.lora\.from: .* has no adapter_model"):
+        validate(tiny_spec(tmp_path, **changes), (), made=2)
+    moved = tiny_spec(tmp_path, **merged(changes, {"model": {"lora": {"from": "moved/adapter"}}}))
+    assert ReferenceFiles(resolve(moved, (), made=2).config).read()[0].tolist() == [[1], [2]]

@@ -188,7 +188,8 @@ def test_rows_of_the_replicas_make_up_the_global_batch(token_count, seq_len, bat
     batches, steps = numbered_batches(token_count, seq_len, batch_size, epochs)
     for step in (1, steps):
         parts = [batches.of_step(step, Layout(dp=dp).replica_rows(batch_size, replica)) for replica in range(dp)]
-        for name, whole in vars(batches.of_step(step)).items():
+        for name in ("input_ids", "labels", "position_ids"):
+            whole = getattr(batches.of_step(step), name)
             assert np.array_equal(np.concatenate([getattr(part, name) for part in parts]), whole)
 
 

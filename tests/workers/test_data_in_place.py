@@ -45,7 +45,10 @@ def labels(batches):
 def test_rows_and_their_origins_are_those_of_a_copy(tmp_path, corpus, monkeypatch, data):
     def seen():
         run = resolved(tmp_path, "corpus", seq_len=7, **data)
-        arrays = [[array.tolist() for array in vars(batch).values()] for batch in all_batches(run)]
+        arrays = [
+            [array.tolist() for array in (batch.input_ids, batch.labels, batch.position_ids)]
+            for batch in all_batches(run)
+        ]
         return arrays, [run.batches.origins(step + 1) for step in range(len(arrays))], run.config.data.sources[0].tally
 
     where_it_lies = seen()

@@ -39,8 +39,8 @@ def teacher_in(folder, settings=TEACHER):
     return save_model(folder / "teacher", settings)["from"]
 
 
-def add_tokenizer(folder):
-    Tokenizer.of_bytes(TINY).save(Path(folder, "../tokenizer").resolve())
+def add_tokenizer(folder, new_tokens=()):
+    Tokenizer.of_bytes(TINY, new_tokens).save(Path(folder, "../tokenizer").resolve())
     shutil.copytree(Path(folder, "../tokenizer"), folder, dirs_exist_ok=True)
 
 
@@ -135,6 +135,14 @@ def test_teacher_with_other_tokens_or_no_weights_or_none_is_refused(tmp_path):
         validate(tiny_spec(tmp_path, train={"teacher": "tiny"}), ())
     with pytest.raises(InputError, match=r"train\.teacher is missing"):
         validate(tiny_spec(tmp_path, train={"objective": "distill"}), ())
+
+
+def test_teacher_must_have_the_new_tokens_at_the_same_ids(tmp_path):
+    add_tokenizer(folder := teacher_in(tmp_path, TINY), ["ab", "ca"])
+    validate(tiny_spec(tmp_path, model={"new_tokens": ["ab", "ca"]}, train={"teacher": folder}), ())
+    for tokens in (["ca", "ab"], ["ab", "zz"]):
+        with pytest.raises(InputError, match="has another vocabulary: token 25"):
+            validate(tiny_spec(tmp_path, model={"new_tokens": tokens}, train={"teacher": folder}), ())
 
 
 def test_plan_counts_the_teacher(tmp_path):

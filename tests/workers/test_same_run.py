@@ -21,7 +21,7 @@ from everstep.workers.state.reader import read_piece
 from everstep.workers.storage.output import Output
 from everstep.workers.trainer.agreement import Votes, agree
 from everstep.workers.trainer.engine import Engine
-from everstep.workers.trainer.micro_batches import Share
+from everstep.workers.trainer.micro_batches import Counts, Share
 from everstep.workers.trainer.optim.optimizer import AdamW
 from tests.support.local_training import LocalJob, ending_at, train
 from tests.support.models import short_chats
@@ -96,8 +96,8 @@ def test_batch_with_no_trained_token_has_no_loss_and_leaves_the_state_finite(tmp
         for tensor in optimizer.state().values():
             tensor.fill_(0.01)
         loss_sum = engine.forward_backward(Share(Batch.blank(2, 32), 0, 2))
-        agreed = agree(mesh, loss_sum, engine.squared_gradient_norm(), 0, Votes())
-        optimizer.update(1, 1e-3, config.train.optimizer_phase(1), agreed.tokens, agreed.grad_norm)
+        agreed = agree(mesh, loss_sum, engine.squared_gradient_norm(), Counts(), Votes())
+        optimizer.update(1, 1e-3, config.train.optimizer_phase(1), agreed.terms, agreed.grad_norm)
     finally:
         torch.distributed.destroy_process_group()
     assert (agreed.loss, agreed.grad_norm, agreed.tokens) == (0, 0, 0)

@@ -35,6 +35,6 @@ def prepare_node(config: AnyConfig) -> None:
         check_same_base(config.model)
     if (adapter := config.model.adapter) and not list_checkpoints(output):
         open_adapter_file(adapter.place, adapter.sha256)
-    if config.teacher:
+    if config.teacher and needs_base_weights(config.teacher):
         Pretrained.open(config.teacher)
         check_same_base(config.teacher)

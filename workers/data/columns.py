@@ -95,16 +95,25 @@ def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> 
     """Under the names that a source's `columns` give. Those that would compete with them are left out."""
     if not columns:
         return fields
-    found, parts = {}, dict(columns)
+    found, parts = dict[str, object](), dict(columns)
     for part, column in columns:
         if len(names := spellings(column, fields)) == 1:
-            found["instruction" if part == "prompt" and "input" in parts else part] = fields[names[0]]
+            found[part] = fields[names[0]]
         elif names or part not in ("system", "input"):
             raise BadRecordError(
                 f"has {'several fields that may be' if names else 'no field'} `{column}`, which columns.{part} names. "
                 f"It has {', '.join(fields)[:200]}."
             )
+    if "label" in found and as_verdict(found["label"]) is None:
+        raise BadRecordError(
+            f"has {shown(found['label'])} as its `{parts['label']}`, which columns.label names. Write true or false."
+        )
     taken = {*map(key_of, parts.values()), *(name for part in parts for name in _RIVALS.get(part, (part,)))}
+    if not {"chosen", "rejected"} & parts.keys() and taken & {*CHOSEN, *REJECTED}:  # one side is read as a plain chat
+        taken |= {*CHOSEN, *REJECTED}
+    has_input = "input" in found or ("input" not in taken and spellings("input", fields))
+    if has_input and isinstance(found.get("prompt"), str):  # which only Alpaca's shape reads
+        found["instruction"] = found.pop("prompt")
     return {name: value for name, value in fields.items() if key_of(name) not in taken} | found
 
 

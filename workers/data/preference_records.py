@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from everstep.workers.contract.data_config import DataKind, FileOptions, Reading
+from everstep.workers.data.chat_messages import Message
 from everstep.workers.data.chat_records import Chat, Turn, chat_of, last_turn_of, messages_in, trained_from
 from everstep.workers.data.columns import (
     ANSWERS,
@@ -20,7 +21,7 @@ from everstep.workers.data.columns import (
     shape_of,
     verdict_column,
 )
-from everstep.workers.data.fields import as_verdict, filled, parsed, value_of
+from everstep.workers.data.fields import as_verdict, filled, is_empty, parsed, value_of
 from everstep.workers.data.file_formats import FileFormat, Kind
 from everstep.workers.data.readers import read_records
 from everstep.workers.data.records import BadRecordError, DataError, Record, key_of, parse_records
@@ -69,7 +70,7 @@ def read_examples(
     def parse(record: Record) -> Chat | Preference:
         fields, where = mapped(record.fields, options.columns), str(record.position)
         if kind is DataKind.PAIRS or is_pair(fields):
-            found = _pair(fields, where, reading.only_text)
+            found = _pair(fields, where, reading.only_text, needs_both=kind.is_preference)
         elif column := verdict_column(fields):
             found = _unpaired(fields, column, where, reading.only_text)
         elif kind.is_preference:
@@ -91,17 +92,24 @@ def _with_turns(chat: Chat, reading: Reading) -> Chat:
     return trained_from(chat, last_turn_of("assistant", chat)) if reading.only_last_turn else chat
 
 
-def _pair(fields: Fields, where: str, is_plain: bool) -> Preference:
+def _pair(fields: Fields, where: str, is_plain: bool, needs_both: bool) -> Preference:
     rest = _without(fields, *CHOSEN, *REJECTED, *ANSWERS)
     if not check_record(rest, DataKind.CHAT):
         return Preference(None, None, where)
     answers = [_from_cell(value_of(fields, *filled(fields, *names))) for names in (CHOSEN, REJECTED)]
+    if not needs_both and answers[1] is None:  # which would not be trained anyway
+        answers[1] = answers[0]
     for name, answer in zip(("chosen", "rejected"), answers, strict=True):
         if answer is None:
             raise _empty(name)
     listed = [messages_in(answer) for answer in answers]
     if all(one and one[0]["role"] != "assistant" for one in listed):  # each side is the whole conversation
-        sides = [chat_of({**_without(rest, *LISTS, *QUESTIONS), "messages": one}, where) for one in answers]
+        befores = (_lacking(value_of(rest, "prompt"), one or []) for one in listed)
+        others = _without(rest, *LISTS, *QUESTIONS)
+        sides = [
+            chat_of({**others, "messages": [*before, *_as_list(one)]}, where)
+            for before, one in zip(befores, answers, strict=True)
+        ]
     elif filled(rest, *LISTS, *QUESTIONS):
         sides = [chat_of({**rest, "completion": answer}, where) for answer in answers]
     elif (other := filled(rest, *_OTHER_QUESTIONS)) or listed != [None, None]:
@@ -142,6 +150,21 @@ def _as_plain(chat: Chat) -> Chat:
     if [turn.message["role"] for turn in chat.turns] != ["user", "assistant"]:
         raise BadRecordError("has more than a prompt and an answer, so it is no plain text. Leave data.format at auto.")
     return replace(chat, is_plain=True)
+
+
+def _lacking(prompt: object, conversation: Sequence[Message]) -> list[object]:
+    """The messages of a `prompt` that goes before the conversation. Most often the conversation repeats it."""
+    if is_empty(prompt):
+        return []
+    if (messages := messages_in(prompt)) is not None:
+        return [] if conversation[: len(messages)] == messages else _as_list(prompt)
+    if not any(str(prompt).strip() in message["content"] for message in conversation):
+        raise BadRecordError("has whole conversations as its answers, and a `prompt` that they lack. Remove one.")
+    return []
+
+
+def _as_list(messages: object) -> list[object]:
+    return listed if isinstance(listed := parsed(messages), list) else [listed]
 
 
 def _from_cell(answer: object) -> object:

@@ -73,6 +73,8 @@ class Coverage:
 class ReferenceFiles:
     def __init__(self, config: RunConfig) -> None:
         model = replace(config.model, source=ModelSource("", config.model.source.revision), base_versions=())
+        if adapter := model.adapter:
+            model = replace(model, adapter=replace(adapter, place=ModelSource("", adapter.place.revision), base=""))
         seed = None if model.pretrained else config.train.seed
         self._folder = Output(config.output).reference
         self._model = _digest(repr((model, seed, config.train.precision)).encode())
@@ -80,9 +82,10 @@ class ReferenceFiles:
 
     def read(self) -> tuple[Entries, list[Coverage]]:
         """A file that is damaged or gone is left out, so what it held is computed again."""
-        self._known = [name for name in self._folder.names() if name.startswith(self._model) and name.endswith(".npy")]
+        self._known = [name for name in self._folder.names() if name.startswith(self._model)]
+        whole = [name for name in self._known if name.endswith(".npy")]  # a kill may have left a part of another
         parts, coverages = [np.empty((2, 0), np.int64)], []
-        for name, content in zip(self._known, self._folder.map(self._content, self._known), strict=True):
+        for name, content in zip(whole, self._folder.map(self._content, whole), strict=True):
             _, digest, *covered = name.removesuffix(".npy").split("-")
             if digest == _digest(content):
                 parts.append(np.load(io.BytesIO(content)))

@@ -57,9 +57,10 @@ def test_run_that_was_steered_killed_and_resized_equals_a_new_run_of_its_spec(cl
     at_step = run.wait_for_event("updated", 2)["at_step"]
     wait_for(lambda: run.job()["step"] > at_step, "the change")
 
+    generation = run.lines()[-1]["generation"]
     back = cli(cluster, "rollback", run.id, "--to-step", 8, "--skip", "10-11")
     assert back["abandoned"][-1]["step"] == back["from_step"] > at_step
-    abandoned, generation = sorted(run.output.checkpoints.glob("*/*manifest.json")), run.lines()[-1]["generation"]
+    abandoned = sorted(run.output.checkpoints.glob("*/*manifest.json"))
     wait_for(lambda: run.lines()[-1]["generation"] > generation, "a step after the rollback")
     os.kill(run.workers()[0]["pid"], signal.SIGKILL)
     assert run.wait_for_event("recovered")["step"] <= run.job()["step"]
