@@ -142,7 +142,7 @@ def test_axolotl_with_the_deepspeed_file_that_it_names(imported, tmp_path):
         "name": "config",
         "model": {"from": "Org/Name", "lora": lora},
         "data": {"train": ["Org/Chats", "a.jsonl", "b.jsonl"], **rows},
-        "train": adam | steps | {"precision": "bf16", "seed": 42},
+        "train": adam | steps | {"precision": "bf16", "seed": 42, "objective": "next_token"},
         "parallel": {"zero": 3},
         "checkpoint": {"every_steps": 50},
         "tracking": {"wandb": {"project": "tuning", "name": "1e5"}},
