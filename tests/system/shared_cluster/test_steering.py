@@ -11,6 +11,7 @@ import pytest
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.layout import Layout
+from everstep.workers.state.checkpoint_files import checkpoint_of
 from everstep.workers.state.checkpoints import list_checkpoints
 from tests.support.local_training import ending_at, train
 from tests.support.reference import assert_same_run, column, plain_loop
@@ -60,7 +61,12 @@ def test_run_that_was_steered_killed_and_resized_equals_a_new_run_of_its_spec(cl
     generation = run.lines()[-1]["generation"]
     back = cli(cluster, "rollback", run.id, "--to-step", 8, "--skip", "10-11")
     assert back["abandoned"][-1]["step"] == back["from_step"] > at_step
-    abandoned = sorted(run.output.checkpoints.glob("*/*manifest.json"))
+    # Training has gone on already, and its new checkpoints are pruned as usual.
+    manifests = run.output.checkpoints.glob("*/*manifest.json")
+    abandoned = [
+        path for path in manifests if (found := checkpoint_of(path)).generation <= generation and found.step > 8
+    ]
+    assert abandoned
     wait_for(lambda: run.lines()[-1]["generation"] > generation, "a step after the rollback")
     os.kill(run.workers()[0]["pid"], signal.SIGKILL)
     assert run.wait_for_event("recovered")["step"] <= run.job()["step"]
