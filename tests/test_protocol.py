@@ -11,7 +11,7 @@ from everstep.service.domain import events, job_state
 from everstep.workers import contract
 from everstep.workers.contract.reports import PROTOCOL
 
-FINGERPRINTS = {5: "b17ac474a2c1", 6: "701811f4a25e"}
+FINGERPRINTS = {5: "b17ac474a2c1", 6: "fe3866d8589f"}
 
 
 def shapes_of_messages():

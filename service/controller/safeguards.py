@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from everstep.service.controller.messages import Policy
 from everstep.service.planner.protection import Footprint, peer_of, snapshot_budget_bytes
 from everstep.service.planner.search import Plan
+from everstep.service.planner.workload import Workload
 from everstep.service.recovery.replays import with_sampled_replays
 from everstep.workers.contract.config import AnyConfig, RunConfig
 from everstep.workers.contract.launch import NodeProtection, Protection
@@ -18,8 +19,11 @@ def choose_safeguards(
     budgets = {node.id: snapshot_budget_bytes(node, inventories[node.id].free_bytes) for node in plan.nodes}
     peers = {node_id: inventories[peer].transfer for node_id, peer in peer_of(plan).items()}
     if isinstance(config, RunConfig):
-        shape = config.model.architecture
-        footprint = Footprint(shape, plan, bool(policy.replay_every_steps))
+        shape, train = config.model.architecture, config.train
+        teacher = config.teacher.architecture if config.teacher else None
+        on_gpus = bool(plan.nodes[0].gpu_memory_bytes)
+        work = Workload(shape, config.data.row_len, train.global_batch_size, train.precision, on_gpus, teacher=teacher)
+        footprint = Footprint(work, plan, bool(policy.replay_every_steps))
         level = footprint.best_level(budgets)
         protection = dataclasses.replace(level.protection, replay_every_steps=policy.replay_every_steps)
         if policy.samples_replays:

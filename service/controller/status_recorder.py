@@ -222,6 +222,7 @@ class StatusRecorder:
 
     def reference(self, news: ReferenceProgress) -> None:
         """A long pass gets an event for each tenth."""
+        self.update(reference_answers=news.answers)
         if (told := (news.generation, news.step, int(news.share * 10))) > self._last_reference:
             self._last_reference = told
             message = f"The reference pass is {news.share:.0%} done, with {news.answers:,} answers scored."

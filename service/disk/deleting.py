@@ -12,6 +12,7 @@ from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.store.store import Job
 from everstep.workers.state.pins import is_pinned, not_kept, pruning
+from everstep.workers.state.reference_table import reference_files
 from everstep.workers.storage.hub import CONFIG, is_folder
 from everstep.workers.storage.locations import canonical, is_within
 from everstep.workers.storage.output import Output
@@ -99,13 +100,14 @@ class _OutputDeletion:
                 (output.model / CONFIG).remove()
             for part in parts:
                 remove_tree(part)
-            output.data.remove_if_empty()
-            output.checkpoints.remove_if_empty()
+            for folder in (output.data, output.reference, output.checkpoints):
+                folder.remove_if_empty()
 
     def _parts(self) -> list[StoragePath]:
         """What Everstep wrote, with run.json last. An output may be a project's folder, with a `data/` of its own."""
         output, spec = self._output, self._job.spec
         apart = [output.record, output.lock, output.pins, output.data, output.generations, output.checkpoints]
+        apart.append(output.reference)
         # These are a script's own, if it has them.
         if spec.brings_code:
             apart += [output.model, output.tokenizer, output.tensorboard, output.wandb, output.profiles]
@@ -114,6 +116,7 @@ class _OutputDeletion:
         parts += [] if spec.brings_code else step_folders(output)
         parts += [output.results, output.scores] if spec.evaluates else []
         parts += [output.data / name for name in output.data.names() if _SPANS.fullmatch(name)]
+        parts += reference_files(output)
         parts += output.root.glob(".model.*.partial")
         inputs = [] if spec.brings_code else [place for place in inputs_of(spec) if is_folder(place)]
         inputs += [str(spec.workdir)] * spec.brings_code

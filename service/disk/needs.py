@@ -17,8 +17,6 @@ from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
 
-_PAGE = 1000
-
 
 def is_unfinished(job: Job) -> bool:
     return job.status.state not in ENDED
@@ -34,10 +32,7 @@ class Needs:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._canonical = functools.cache(canonical)
-        pages = [store.output_holders(None, _PAGE)]
-        while pages[-1].has_more:
-            pages.append(store.output_holders(pages[-1].last, _PAGE))
-        self._jobs = {job.id: job for page in pages for job in page.items}
+        self._jobs = {job.id: job for job in store.output_holders()}
         self.unfinished = {job.id: job for job in self._jobs.values() if is_unfinished(job)}
 
     def catch_up(self) -> None:

@@ -12,7 +12,7 @@ from everstep.workers.records.run_record import read_any_record
 from everstep.workers.storage.hub import is_folder
 from everstep.workers.storage.locations import is_within
 from everstep.workers.storage.output import Output
-from everstep.workers.storage.output_lock import OutputLock
+from everstep.workers.storage.output_lock import OutputLock, is_in_use
 
 
 def place_aside(spec: JobSpec) -> Path | None:
@@ -28,12 +28,18 @@ def place_aside(spec: JobSpec) -> Path | None:
     folder = Path(str(output.root)).resolve()
     # A path in the output that a command names is where it writes.
     inputs = [str(spec.workdir)] if spec.brings_code else inputs_of(spec.model_copy(update={"env": {}}))
+    inputs += [spec.fork_from.output] if spec.fork_from else []
     needed = (os.getcwd(), *filter(is_folder, inputs))
     if inside := next((place for place in needed if is_within(place, str(folder))), None):
         raise InputError(f"--restart would move {output.root}, and with it {inside}, which the job needs. Move that.")
     sources = [] if spec.brings_code else [place for _, place in data_locations(spec) if is_folder(place)]
     if around := next((place for place in sources if is_within(str(folder), place)), None):
         raise InputError(f"--restart would leave the earlier run among the data in {around}. Choose another output.")
+    inner = (Output(lock.parent) for lock in folder.glob(f"*/**/{output.lock.name}") if lock.is_file())
+    if busy := next(filter(is_in_use, inner), None):
+        raise InputError(
+            f"--restart would move {output.root}, and with it {busy.root}, where a job runs. Stop that job."
+        )
     names = (folder.with_name(f"{folder.name}.{number}") for number in itertools.count(1))
     return next(name for name in names if not os.path.lexists(name))
 

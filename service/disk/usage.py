@@ -64,7 +64,7 @@ def disk_of(jobs: Jobs, caller: User) -> Disk:
 def jobs_on_disk(jobs: Jobs, caller: User, cursor: int | None, limit: int) -> Page[JobUsage]:
     """Newest first. An output counts for the last job that had it."""
     caller.require(Role.USER, "see the disk")
-    page = jobs.store.output_holders(cursor, limit, None if caller.is_admin else caller.name)
+    page = jobs.store.page_of_output_holders(cursor, limit, None if caller.is_admin else caller.name)
     logs = jobs.store.disk.log_bytes([job.number for job in page.items])
     return Page([_usage(jobs, job, caller, logs.get(job.number, 0)) for job in page.items], page.last, page.has_more)
 

@@ -149,6 +149,7 @@ class JobStatus:
     eval_loss: float | None = None  # the last
     best_step: int | None = None  # the trained step with the lowest eval loss
     best_eval_loss: float | None = None
+    reference_answers: int | None = None  # that its latest reference pass has scored
     tokens_trained: int | None = None
     tokens_per_second: float | None = None
     step_seconds: float | None = None

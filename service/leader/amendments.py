@@ -20,6 +20,7 @@ from everstep.service.runs import operation_events
 from everstep.service.runs.exporting import remove_abandoned_model
 from everstep.service.runs.resolving import Resolved, record_run, resolve
 from everstep.service.runs.skips import taking_back_skips
+from everstep.service.runs.update_checks import is_stopped_early
 from everstep.service.spec.changes import Skips, with_skips
 from everstep.service.spec.schema import JobSpec
 from everstep.service.spec.updates import OF_THE_QUEUE, with_settings
@@ -127,7 +128,8 @@ def amendment_of(spec: JobSpec, made: int, operation: Operation, output: Output)
     last = record.operation if (record := read_record(output)) else None
     if last and last.id == operation.id:  # it is stored, and only its event is missing
         return Planned(JobSpec.model_validate(require_record(output).spec), made, last.at_step)
-    at_step = operation.step or max(made + 1, last.first_step if last else 0)
+    # It follows an earlier update that lies ahead, unless the run would never get there.
+    at_step = operation.step or max(made + 1, last.first_step if last and not is_stopped_early(spec, made) else 0)
     earlier = [found.step for found in list_checkpoints(output) if found.step < at_step]
     spec = with_settings(spec, at_step, operation.settings, Path.cwd()) if operation.settings else spec
     return Planned(spec, made if at_step > made else max(earlier, default=0), at_step, operation.unskip)

@@ -25,11 +25,13 @@ from everstep.service.domain.job_state import (
 )
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
+from everstep.service.operations.dependants import check_model_may_be_replaced
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.operations.waiting import awaited_jobs
 from everstep.service.planner.demand import Demand
 from everstep.service.planner.hardware import Node
 from everstep.service.recovery.policy import ADD_RESUME_COMMAND
+from everstep.service.runs.extending import as_extension
 from everstep.service.runs.inputs import read_locations
 from everstep.service.runs.operation_events import of_update
 from everstep.service.runs.validation import Validated, validate, validate_new
@@ -42,6 +44,7 @@ from everstep.service.store.cluster_records import ClusterView
 from everstep.service.store.store import Change, Job, Store, TakenError, wish_columns
 from everstep.service.store.tables import digest
 from everstep.workers.contract.errors import InputError
+from everstep.workers.state.checkpoints import steps_made
 from everstep.workers.storage.hub_access import token_of, using_token
 from everstep.workers.storage.locations import canonical
 from everstep.workers.storage.output import Output
@@ -137,6 +140,8 @@ class Jobs:
         self.check(spec, caller)
         try:
             self._check_output_is_free(spec)
+            if not spec.brings_code and (output := Output(str(spec.output))).model.exists():
+                check_model_may_be_replaced(self.store, as_extension(spec)[0], steps_made(output))
             job = self.store.add_job(spec, key, caller.name)
         except (TakenError, InputError) as error:
             if earlier := self._submitted_before(spec, key):

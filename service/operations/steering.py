@@ -22,10 +22,11 @@ from everstep.service.domain.job_state import (
     WrongStateError,
 )
 from everstep.service.domain.users import User
+from everstep.service.operations.dependants import check_model_may_be_abandoned, check_model_may_be_replaced
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.runs.skips import check_skips_lie_ahead
-from everstep.service.runs.update_checks import check_course
+from everstep.service.runs.update_checks import check_course, check_not_stopped_early
 from everstep.service.runs.validation import check_milestone_job
 from everstep.service.spec.changes import with_skips
 from everstep.service.spec.updates import concern_only_the_queue, split_settings, with_settings
@@ -86,6 +87,10 @@ def update(
             check_milestone_job(spec)
         check_course(spec, made, [*settings, *(field for earlier in job.acts for field in earlier.settings or ())])
         check_skips_lie_ahead(output, unskip, made)
+        if split_settings(settings)[0]:
+            check_not_stopped_early(spec, made)
+        if not job.status.state.is_active:
+            check_model_may_be_replaced(jobs.store, spec, made)
         operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))
         for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
@@ -103,6 +108,7 @@ def roll_back(
         checkpoint = find_checkpoint(output, to_step, "to_step") if to_step else None
         jobs.check(with_skips(job.spec, skip), jobs.owner_of(job), made=to_step)
         check_skips_lie_ahead(output, unskip, to_step, skip)
+        check_model_may_be_abandoned(jobs.store, output, to_step)
         operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, None, tuple(skip), tuple(unskip))
         pins.complete(output, [found for found in list_checkpoints(output) if found.step > to_step])
         if checkpoint:

@@ -7,10 +7,9 @@ from typing import Any
 
 from everstep.service.planner import choices
 from everstep.service.planner.machines import GPUS, Device, Machine
-from everstep.service.planner.memory import memory_of, state_bytes
+from everstep.service.planner.memory import memory_of, offloaded_frozen_bytes, state_bytes
 from everstep.service.planner.pins import refused_setting
 from everstep.service.planner.ranking import Estimate, Question, rank_layouts
-from everstep.service.planner.sizes import holding_of
 from everstep.workers.contract.architecture import Technique
 from everstep.workers.contract.config import Precision
 from everstep.workers.contract.layout import Layout
@@ -151,9 +150,8 @@ def _offloading(question: Question) -> str | None:
     place = "cpu" if question.work.on_gpus else "disk"
     if question.demand.offload != "none" or not _fits(_with(question, offload=place)):
         return None
-    work, held = question.work, holding_of(question.work.shape, Layout(), 0)
-    frozen = (count.frozen_bytes(work.value_bytes) for count in (held.dense, held.experts))  # which ZeRO 3 offloads
-    size_gb = (state_bytes(work.shape, Layout(), 0) + sum(frozen) * (question.demand.zero in (None, 3))) / 1e9
+    work, layout = question.work, Layout(zero=3 if question.demand.zero is None else question.demand.zero)
+    size_gb = (state_bytes(work.shape, layout, 0) + offloaded_frozen_bytes(work, layout, 0)) / 1e9
     return f"Set parallel.offload to {place}, which needs {size_gb:,.0f} GB there in all, and makes steps slower."
 
 

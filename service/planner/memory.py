@@ -125,6 +125,14 @@ def state_bytes(shape: Architecture, layout: Layout, pp_rank: int) -> int:
     return int(held.dense.state_bytes / layout.shards + held.experts.state_bytes / layout.ep / layout.expert_shards)
 
 
+def offloaded_frozen_bytes(work: Workload, layout: Layout, pp_rank: int) -> int:
+    """One rank's frozen weights and its teacher's, which only ZeRO 3 offloads."""
+    held = holding_of(work.shape, layout, pp_rank)
+    dense, experts = (count.frozen_bytes(work.value_bytes) for count in (held.dense, held.experts))
+    own = int(dense / layout.shards + experts / layout.ep / layout.expert_shards) * (layout.zero == 3)
+    return own + (offloaded_frozen_bytes(work.of_teacher, layout, pp_rank) if work.of_teacher else 0)
+
+
 def one_block_bytes(work: Workload, layout: Layout) -> int:
     """What a pass through one block takes alone: its weights, their gradients and its activations."""
     trained, whole, *_ = _block_of(work, layout)

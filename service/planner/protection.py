@@ -6,9 +6,9 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from everstep.service.planner.hardware import Node, by_rack
-from everstep.service.planner.memory import state_bytes
+from everstep.service.planner.memory import offloaded_frozen_bytes, state_bytes
 from everstep.service.planner.search import Plan
-from everstep.workers.contract.architecture import Architecture
+from everstep.service.planner.workload import Workload
 from everstep.workers.contract.launch import Protection
 
 _GPU_TRAINER_BYTES = 6 << 30  # of host memory, with its standby
@@ -65,17 +65,20 @@ def snapshot_budget_bytes(node: Node, free_bytes: int | None) -> int:
 class Footprint:
     """The host memory that each level of protection takes on each node of a plan."""
 
-    def __init__(self, shape: Architecture, plan: Plan, replays: bool) -> None:
+    def __init__(self, work: Workload, plan: Plan, replays: bool) -> None:
         layout = plan.layout
         self.copied_ranks = copied = copied_ranks(plan)
-        stage_bytes = [state_bytes(shape, layout, stage) for stage in range(layout.pp)]
+        stage_bytes = [state_bytes(work.shape, layout, stage) for stage in range(layout.pp)]
+        offloads = layout.offload == "cpu" and bool(plan.nodes[0].gpu_memory_bytes)
+        frozen_bytes = [offloaded_frozen_bytes(work, layout, stage) for stage in range(layout.pp)]
+        self._offloaded = collections.Counter[str]()
         self._own, self._incoming = collections.Counter[str](), collections.Counter[str]()
         peers = peer_of(plan)
         for rank, node in enumerate(plan.rank_nodes()):
-            self._own[node.id] += (size := stage_bytes[layout.coordinates(rank).pp])
+            self._own[node.id] += (size := stage_bytes[stage := layout.coordinates(rank).pp])
+            self._offloaded[node.id] += offloads * (size + frozen_bytes[stage])
             if rank in copied:
                 self._incoming[peers[node.id]] += size
-        self._offloaded_slots = int(layout.offload == "cpu" and bool(plan.nodes[0].gpu_memory_bytes))
         self.levels = [
             level._replace(protection=replace(level.protection, has_replicas=bool(peers and not copied)))
             for level in _LEVELS
@@ -83,8 +86,8 @@ class Footprint:
         ]
 
     def offloaded_bytes(self, node_id: str) -> int:
-        """Returns the size of the state that trainers keep in the same memory."""
-        return self._offloaded_slots * self._own[node_id]
+        """Returns the size of the state and the frozen weights that trainers keep in the same memory."""
+        return self._offloaded[node_id]
 
     def bytes_of(self, level: Level, node_id: str) -> int:
         slot_bytes = level.own_slots * self._own[node_id] + level.copy_slots * self._incoming[node_id]

@@ -114,7 +114,7 @@ def _protection_of(layout: Layout, work: Workload, cluster: Cluster, replays: bo
     each, node = cluster.machine.node_devices, cluster.node
     counts = [min(each, layout.devices - first) for first in range(0, layout.devices, each)]
     plan = Plan(layout, tuple(replace(node, id=str(at), devices=node.devices[:n]) for at, n in enumerate(counts)))
-    footprint = Footprint(work.shape, plan, replays)
+    footprint = Footprint(work, plan, replays)
     level = footprint.best_level({one.id: one.snapshot_memory_bytes for one in plan.nodes})
     better = next(iter(footprint.levels[footprint.levels.index(level) + 1 :]), None)
     standby = standby_memory(work, layout, (layout,), node.gpu_memory_bytes or node.trainer_memory_bytes)

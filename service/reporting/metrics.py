@@ -26,6 +26,10 @@ _JOB_GAUGES: dict[str, tuple[str, Callable[[Job], float | None]]] = {
     "learning_rate": ("The learning rate of the job's last step.", lambda job: job.status.lr),
     "eval_loss": ("The held-out loss of the job's last evaluation.", lambda job: job.status.eval_loss),
     "trained_tokens": ("The tokens of all the run's steps so far.", lambda job: job.status.tokens_trained),
+    "reference_answers": (
+        "The answers that its latest reference pass has scored.",
+        lambda job: job.status.reference_answers,
+    ),
     "queue_wait_seconds": (
         "The time for which the job has been queued.",
         lambda job: time.time() - _queued_since(job) if job.status.state is JobState.QUEUED else None,

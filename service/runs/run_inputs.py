@@ -140,6 +140,10 @@ def _same_model(spec: JobSpec, config: RunConfig, made: int) -> ModelConfig:
         model = replace(model, adapter=replace(model.adapter, place=place))
     if model.adapter and config.train.objective.is_preference:
         open_adapter_file(model.adapter.place, model.adapter.sha256)
-    is_needed = needs_base_weights(model) or model.unused_tensors or not (made or config.fork)
-    is_needed = is_needed or config.train.objective.is_preference  # it is the reference of any new answer
+    is_needed = rereads_model(config) or not (made or config.fork)
     return same_base(model) if is_needed or current_versions(model) else model
+
+
+def rereads_model(config: RunConfig) -> bool:
+    """After its first step: for weights that no checkpoint holds, or as the reference of any new answer."""
+    return needs_base_weights(config.model) or bool(config.model.unused_tensors) or config.train.objective.is_preference

@@ -1,13 +1,17 @@
 """Finds, with no data read, what would be wrong with the course of a run after an update."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 
-from everstep.service.runs.course import course_of, expected_steps
+from everstep.service.runs.course import course_of, expected_steps, stopping_phases
 from everstep.service.spec.changes import at_step, check_ends_after, stages
 from everstep.service.spec.schema import JobSpec
+from everstep.workers.contract.errors import InputError
 from everstep.workers.data.run_rows import RunTokens
 from everstep.workers.data.timetable import completed
 from everstep.workers.records.run_record import read_record
+from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.state.evaluations import history_at
 from everstep.workers.storage.output import Output
 
 
@@ -23,3 +27,21 @@ def check_course(spec: JobSpec, made: int, fields: Iterable[str]) -> None:
         if steps and last > made + (not spec.changes):
             with at_step(last):
                 check_ends_after(last, steps)
+
+
+def check_not_stopped_early(spec: JobSpec, made: int) -> None:
+    if is_stopped_early(spec, made):
+        raise InputError(
+            f"the run stopped early after step {made}, and would train no step with that change. "
+            "Also set train.early_stopping to null, or give it more patience."
+        )
+
+
+def is_stopped_early(spec: JobSpec, made: int) -> bool:
+    """Whether the spec's rules end its run at the step that it has made."""
+    output, phases = Output(str(spec.output)), stopping_phases(spec)
+    if not (phases and (record := read_record(output))):
+        return False
+    train = replace(record.config.train, stopping_phases=phases, steps=made + 1)
+    last = (found for found in list_checkpoints(output) if found.step == made)
+    return any(history_at(output, found).stops_after(train, made) for found in last)

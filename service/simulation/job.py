@@ -99,7 +99,7 @@ class Job:
 
     def _protection(self, chosen: Plan) -> Protection:
         demand, budgets = self.demand, {node.id: node.snapshot_memory_bytes for node in chosen.nodes}
-        level = Footprint(demand.shape, chosen, bool(self.replay_every_steps)).best_level(budgets)
+        level = Footprint(workload_of(demand, on_gpus=True), chosen, bool(self.replay_every_steps)).best_level(budgets)
         protection = replace(level.protection, replay_every_steps=self.replay_every_steps)
         if self._samples_replays and self.replay_every_steps:
             return with_sampled_replays(protection, demand.shape, chosen.layout, demand.global_batch_size)

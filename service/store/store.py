@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import secrets
 import time
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +25,7 @@ from everstep.service.store.tables import JobRow, NeededStepRow, NoteRow, StepRo
 from everstep.service.store.transactions import LeadRecord, Page, Transactions, page_of
 from everstep.workers.contract.codec import from_plain
 
+_HOLDERS_AT_ONCE = 1000
 _ACTIVE = [state for state in JobState if state.is_active]
 _CONVERTED = {"plain_spec", "wish", "status", "queued_at", "tally", "acts", "unlogged_scores", "is_deleted", "stop"}
 _NEEDED_AFTER_FAILURE_SECONDS = 7 * 86400
@@ -174,7 +175,13 @@ class Store:
             iter(self._jobs(sa.select(JobRow).where(JobRow.id == job_id, JobRow.output_key.is_not(None)))), None
         )
 
-    def output_holders(self, before: int | None, limit: int, owner: str | None = None) -> Page[Job]:
+    def output_holders(self) -> Iterator[Job]:
+        page = self.page_of_output_holders(None, _HOLDERS_AT_ONCE)
+        yield from page.items
+        while page.has_more:
+            yield from (page := self.page_of_output_holders(page.last, _HOLDERS_AT_ONCE)).items
+
+    def page_of_output_holders(self, before: int | None, limit: int, owner: str | None = None) -> Page[Job]:
         """Newest first, with the deleted jobs whose output is not."""
         return self._page(
             sa.select(JobRow).where(sa.or_(_IS_LISTED, JobRow.output_key.is_not(None))), before, limit, owner

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from playwright.sync_api import expect
 
@@ -23,9 +24,11 @@ from everstep.service.leader.preparation import Preparation
 from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.workers.contract.snapshots import CheckpointId
+from everstep.workers.records.run_record import require_config
 from everstep.workers.state import pins
 from everstep.workers.state.checkpoint_files import CheckpointFiles
 from everstep.workers.state.checkpoints import list_checkpoints
+from everstep.workers.state.reference_table import ReferenceFiles
 from everstep.workers.storage.files import cache_folder
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.json_lines import append_lines
@@ -231,6 +234,14 @@ def test_deleting_an_output_leaves_a_scripts_own_files(http, jobs, run, tmp_path
         path.touch()
     assert "did not write: checkpoints" in http.delete(f"/v1/jobs/{job.id}?output=true").json()["problems"][0]
     assert {path for path in files_in(tmp_path / "out") if path.parent.name not in ("model", "tokenizer")} == own
+
+
+def test_deleting_an_output_takes_only_eversteps_files_from_its_reference_folder(http, run, tmp_path):
+    job = run()
+    ReferenceFiles(require_config(Output(job.spec.output))).write(np.ones((2, 1), np.int64))
+    (own := tmp_path / "out/reference/answers.txt").touch()
+    assert "did not write: reference" in http.delete(f"/v1/jobs/{job.id}?output=true").json()["problems"][0]
+    assert {*files_in(tmp_path / "out")} == {own}
 
 
 def test_job_that_never_started_cannot_delete_the_run_in_its_output(http, jobs, run, tmp_path):

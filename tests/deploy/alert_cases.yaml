@@ -1,7 +1,7 @@
 # For `promtool test rules`. Job a is in trouble, and the others only look like it. Pods x and y are two replicas.
 rule_files: [../../deploy/helm/everstep/files/alerts.yaml]
 tests:
-  - name: a job stalls, while one advances and one waits in the queue
+  - name: a job stalls, while one advances, one waits in the queue and one scores its reference
     interval: 1m
     input_series:
       - {series: 'everstep_job_step{pod="x", job_id="a", job_name="tutor"}', values: 7x10 stale}
@@ -11,6 +11,10 @@ tests:
       - {series: 'everstep_job_info{job_id="b", state="running"}', values: 1x30}
       - {series: 'everstep_job_step{job_id="c"}', values: 7x30}
       - {series: 'everstep_job_info{job_id="c", state="queued"}', values: 1x30}
+      - {series: 'everstep_job_reference_answers{job_id="a", job_name="tutor"}', values: 90x30}
+      - {series: 'everstep_job_step{job_id="d"}', values: 0x30}
+      - {series: 'everstep_job_reference_answers{job_id="d"}', values: 0+50x30}
+      - {series: 'everstep_job_info{job_id="d", state="running"}', values: 1x30}
     alert_rule_test:
       - {alertname: EverstepJobStalled, eval_time: 14m}
       - alertname: EverstepJobStalled

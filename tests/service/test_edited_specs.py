@@ -11,6 +11,7 @@ from everstep.service.spec.documents import parse_document
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.storage.output import Output
+from everstep.workers.storage.output_lock import OutputLock
 from tests.support.rayless import Rayless
 from tests.support.steering import course, pretend_step, recorded, steerable_spec
 
@@ -116,3 +117,14 @@ def test_restart_does_not_move_a_folder_with_another_programs_run_json(tmp_path)
     (tmp_path / "out/run.json").write_text('{"notes": 1}')
     with pytest.raises(InputError, match="not the record of an Everstep run"):
         place_aside(steerable_spec(tmp_path))
+
+
+def test_restart_moves_neither_the_parent_of_its_fork_nor_a_job_at_work_within(tmp_path):
+    spec, inner = recorded(steerable_spec(tmp_path)).spec, Output(tmp_path / "out/runs/inner")
+    with pytest.raises(InputError, match=f"and with it {inner.root}, which the job needs"):
+        place_aside(steerable_spec(tmp_path, fork_from={"output": str(inner.root)}))
+    lock = OutputLock(inner, first=True)
+    with pytest.raises(InputError, match=f"and with it {inner.root}, where a job runs"):
+        place_aside(spec)
+    lock.release()
+    assert place_aside(spec) == tmp_path / "out.1"

@@ -8,6 +8,7 @@ from everstep.service.planner.hardware import cpu_node
 from everstep.service.planner.memory import state_bytes
 from everstep.service.planner.protection import Footprint, copied_ranks, peer_of, snapshot_budget_bytes
 from everstep.service.planner.search import Plan, plan
+from everstep.service.planner.workload import workload_of
 from everstep.service.recovery.replays import with_sampled_replays
 from everstep.workers.contract.architecture import Lora
 from everstep.workers.contract.launch import Protection
@@ -20,7 +21,7 @@ from tests.support.specs import architecture
 
 def afford_protection(shape, plan, replays=False):
     budgets = {node.id: node.snapshot_memory_bytes for node in plan.nodes}
-    return Footprint(shape, plan, replays).best_level(budgets).protection
+    return Footprint(workload_of(demand(shape), on_gpus=True), plan, replays).best_level(budgets).protection
 
 
 def plan_with_room(nodes, slots):
@@ -141,3 +142,17 @@ def test_free_memory_is_the_least_of_the_machines_and_the_containers(tmp_path, l
 def test_samples_replace_replays_only_where_they_are_cheaper(shape, layout, rows, every, passes):
     protection = with_sampled_replays(Protection(replay_every_steps=250), shape, layout, rows)
     assert (protection.replay_every_steps, protection.sample_passes) == (every, passes)
+
+
+@pytest.mark.parametrize(("zero", "frozen_bytes_a_weight"), [(2, 0), (3, 2)])
+def test_offloaded_frozen_weights_and_teachers_take_from_the_room_for_snapshots(zero, frozen_bytes_a_weight):
+    def frozen(shape, but_layer=None):
+        weights = tuple(dataclasses.replace(one, is_trained=one.layer == but_layer) for one in shape.weights)
+        return dataclasses.replace(shape, weights=weights)
+
+    student, teacher = frozen(LLAMA_8B, but_layer=31), frozen(LLAMA_70B, but_layer=-1)
+    work = dataclasses.replace(workload_of(demand(student), on_gpus=True), teacher=teacher)
+    footprint = Footprint(work, Plan(Layout(dp=2, zero=zero, offload="cpu"), tuple(gpus(1, 1))), replays=False)
+    each = [12 if one.is_trained else frozen_bytes_a_weight for one in (*student.weights, *teacher.weights)]
+    total = sum(size * one.size for size, one in zip(each, (*student.weights, *teacher.weights), strict=True))
+    assert footprint.offloaded_bytes("n0") == pytest.approx(total / 2)

@@ -128,7 +128,7 @@ def test_job_outlives_a_killed_service_and_a_stopped_one(tmp_path, warm_parent):
         run.advance()
         run.suspend()
         assert list(run.client.feed(run.id, "steps").read()) == run.steps()
-        assert [event for event in run.client.events(run.id) if event["kind"] != "starting"] == [
+        assert [event for event in run.client.events(run.id) if event["kind"] not in ("starting", "resumed")] == [
             json.loads(line) for line in run.output.events.read_text().splitlines()
         ]
         assert len(run.events("fault")) == 1

@@ -32,6 +32,27 @@ def batch_of_step(data: DataConfig, step: int) -> int:
     return batch
 
 
+def first_new_step(old: RunConfig, new: RunConfig, step: int) -> int | None:
+    """The steps from `step` up to this one take batches that `old` has too. None unless `new` differs only by further
+    skips or by its length.
+    """
+
+    def rest(config: RunConfig) -> tuple[object, ...]:
+        data = dataclasses.replace(config.data, files=(), skip=(), row_limit=None, short_steps=())
+        return data, config.train.seed, config.train.global_batch_size
+
+    changed = set(old.data.skip) - set(new.data.skip)
+    if rest(old) != rest(new) or not all(any(a <= x and y <= b for a, b in new.data.skip) for x, y in changed):
+        return None
+    # Each of these is tied to a step, so a skip moves it to another batch. The last step may be short.
+    tied = [phase.first_step for phase in old.data.sizes] + [phase.first_step for phase in old.data.mixtures]
+    ahead = [one for one in tied if one > step]
+    ahead += [short.step for short in (*old.data.short_steps, *new.data.short_steps) if short.step >= step]
+    limit = batch_of_step(old.data, min([old.train.steps, *ahead]))
+    steps = range(step, new.train.steps)
+    return step + bisect.bisect_left(steps, limit, key=lambda one: batch_of_step(new.data, one))
+
+
 def completed(config: RunConfig) -> DataConfig:
     """With the one source and batch size that a run of format 1 or 2 implies."""
     data = config.data

@@ -7,6 +7,7 @@ all that the batches of that course need from that step on.
 import contextlib
 import hashlib
 import io
+import re
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -14,11 +15,13 @@ from numpy.typing import NDArray
 
 from everstep.workers.contract.config import ModelSource, RunConfig
 from everstep.workers.storage.output import Output
+from everstep.workers.storage.path import StoragePath
 
 Keys = NDArray[np.int64]
 Entries = NDArray[np.int64]  # the keys, and the bits of their values
 
 _MOST_UNSORTED = 1 << 16
+_FILE = re.compile(r"[0-9a-f]{24}-[0-9a-f]{24}[-.]")
 
 
 class ReferenceTable:
@@ -107,6 +110,11 @@ class ReferenceFiles:
         with contextlib.suppress(FileNotFoundError):
             return (self._folder / name).read_bytes()
         return b""
+
+
+def reference_files(output: Output) -> list[StoragePath]:
+    """With those that a kill has cut short. The folder may hold a user's files too."""
+    return [output.reference / name for name in output.reference.names() if _FILE.match(name)]
 
 
 def inherit_reference(parent: RunConfig, fork: RunConfig) -> None:

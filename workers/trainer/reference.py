@@ -15,6 +15,7 @@ from everstep.workers.contract.errors import NonFiniteError
 from everstep.workers.contract.layout import ceil_div
 from everstep.workers.contract.reports import Group, Phase
 from everstep.workers.data.answers import keys_of
+from everstep.workers.data.timetable import first_new_step
 from everstep.workers.parallel.mesh import Mesh
 from everstep.workers.state.reference_table import Coverage, Entries, ReferenceFiles, ReferenceTable
 from everstep.workers.trainer.engine import Engine
@@ -46,7 +47,8 @@ class ReferencePass:
         needed, earlier = Coverage.of(config, first_step), self._complete_for
         is_covered = Coverage.of(earlier, first_step) == needed if earlier else self._load(needed)
         if not is_covered:
-            if not self._score_missing(config, shares, first_step, must_stop, on_progress):
+            new_from = first_new_step(earlier, config, first_step) if earlier else None
+            if not self._score_missing(config, shares, first_step, new_from, must_stop, on_progress):
                 return False
             self._mesh.progress.enter(Phase.WAITING)
             if self._mesh.rank == 0:
@@ -63,11 +65,19 @@ class ReferencePass:
         return bool(is_covered)
 
     def _score_missing(
-        self, config: RunConfig, shares: Shares, first_step: int, must_stop: Callable[[], bool], on_progress: OnProgress
+        self,
+        config: RunConfig,
+        shares: Shares,
+        first_step: int,
+        new_from: int | None,
+        must_stop: Callable[[], bool],
+        on_progress: OnProgress,
     ) -> bool:
-        steps, size = range(first_step, config.train.steps + 1), config.train.global_batch_size
-        total = len(steps) + sum(ceil_div(len(rows), size) for _, rows in shares.batches.held_out_sets)
-        every = itertools.chain((share for _, share in shares.held_out()), map(shares.of_step, steps))
+        """With `new_from`, the held-out rows and the steps before that one are known to have their values."""
+        steps, size = range(new_from or first_step, config.train.steps + 1), config.train.global_batch_size
+        held_out = 0 if new_from else sum(ceil_div(len(rows), size) for _, rows in shares.batches.held_out_sets)
+        evaluated = itertools.islice((share for _, share in shares.held_out()), held_out)
+        every, total = itertools.chain(evaluated, map(shares.of_step, steps)), held_out + len(steps)
         unsaved: list[Entries] = []
         scored, saved_at = 0, time.monotonic()
         with contextlib.ExitStack() as stack:

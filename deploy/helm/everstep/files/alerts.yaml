@@ -2,8 +2,11 @@
 groups:
   - name: everstep
     rules:
+      # The reference pass of DPO and KTO makes no steps, and may take hours.
       - record: everstep:job_training
-        expr: max by (namespace, job_id, job_name) (everstep_job_info{state=~"running|recovering"})
+        expr: >-
+          max by (namespace, job_id, job_name) (everstep_job_info{state=~"running|recovering"})
+          unless max by (namespace, job_id, job_name) (changes(everstep_job_reference_answers[5m])) > 0
 
       # A cause has no series before its first fault, so a job starts from 0.
       - record: everstep:job_unplanned_faults
