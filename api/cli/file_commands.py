@@ -152,7 +152,7 @@ def export(
     from everstep.service.runs.exporting import chosen_checkpoints
     from everstep.service.runs.model_card import model_card
     from everstep.workers.models.adapter_notes import notes_on_adapter
-    from everstep.workers.models.export import REPLACED, export_adapter, export_model, parse_dtype
+    from everstep.workers.models.export import REPLACED, export_adapter, export_model, parse_dtype, require_lora
     from everstep.workers.records.run_record import require_record
     from everstep.workers.state.checkpoints import find_checkpoint
     from everstep.workers.state.pins import holding
@@ -186,6 +186,8 @@ def export(
         raise InputError(f"OUTPUT {run.root} cannot be read: {error.strerror}.") from None
     try:
         with contextlib.ExitStack() as stack:
+            if adapter:
+                require_lora(config)  # before a repository is made
             if repository:
                 card = model_card(record, [one.step for one in (*earlier, found)], repository, adapter)
                 message = f"Upload step {found.step}" if average is None else f"Upload the mean of steps {average}"

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from everstep.service.disk.needs import inputs_of
 from everstep.service.runs.inputs import data_locations
+from everstep.service.runs.records import write_spec
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.errors import InputError
 from everstep.workers.records.run_record import read_any_record
@@ -50,6 +51,8 @@ def set_aside(spec: JobSpec, place: Path) -> None:
     try:
         folder.rename(place)
         folder.mkdir()  # the output may be a link to it
+        if record := read_any_record(moved := Output(place)):  # or its spec would resume the new run
+            write_spec(moved, record.spec | {"output": str(place)})
     except OSError as error:
         raise InputError(
             f"--restart cannot move {folder} to {place}: {error.strerror}. Choose another output."

@@ -96,7 +96,7 @@ class _Estimator:
             return self._of_records(sample, kind) * count_records(file, TOKEN_COLUMNS)
         if kind.has_chats:
             sample = encoder.encode(_some(read_examples(kind, file, _BYTES, reading_of(data), entry.options)))
-            columns = [*dict(entry.options.columns).values(), *CHAT_COLUMNS]
+            columns = [*entry.options.mapped_columns, *CHAT_COLUMNS]
             return self._of_records(sample, kind) * count_records(file, columns)
         column = sole_column(reading_of(data), entry.options)
         texts = list(filter(None, first_of(read_documents(file, _CHARACTERS, column), _RECORDS)))

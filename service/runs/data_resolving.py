@@ -10,7 +10,7 @@ from fractions import Fraction
 import numpy as np
 
 from everstep.service.runs.data_checks import check_apart, check_rows, check_tokens, named_held_out
-from everstep.service.runs.objectives import as_read_for, choose_objective
+from everstep.service.runs.objectives import as_read_for, choose_objective, notices_on_reading
 from everstep.service.spec.changes import all_entries, at_step, stages
 from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, entries, reading_of
 from everstep.service.spec.schema import JobSpec
@@ -56,6 +56,7 @@ class DataReader:
         self._spec, self._tokens, self._known = spec, tokens, [*known]
         self._paths = {entry.source.path for entry in all_entries(spec)}
         self._listed: dict[object, Listed] = {}
+        self.notices: dict[str, None] = {}  # on the sources that it has read
 
     def listed(self, entry: Entry) -> Listed:
         if entry.reading_key not in self._listed:
@@ -143,7 +144,8 @@ class DataReader:
     def tokenised(self, data: DataConfig, entry: Entry, listed: Listed) -> tuple[DataConfig, Source]:
         """Appends the files, and gives a source that has no rows yet."""
         files, left_out = listed
-        kind = as_read_for(self.objective, entry, self._kind(entry, listed))
+        kind = as_read_for(self.objective, entry, found := self._kind(entry, listed))
+        self.notices |= dict.fromkeys(notices_on_reading(self.objective, entry, found))
         with about(entry.field):
             source = Source(
                 entry.source.name or self._default_name(entry, listed),

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from everstep.service.runs.data_checks import LOSS_IS_TOO_LOW, check_apart, refuses_too_long, too_long, unknown_token
-from everstep.service.runs.objectives import as_read_for, choose_objective
+from everstep.service.runs.objectives import as_read_for, choose_objective, notices_on_reading
 from everstep.service.spec.changes import all_entries
 from everstep.service.spec.data_sources import EVAL, TRAIN, Entry, distinct, entries, reading_of
 from everstep.service.spec.schema import JobSpec
@@ -56,7 +56,9 @@ class Sample:
         kinds = {entry: kind for entry, (kind, _) in found.items() if entry.reading_key in first}
         self.objective = choose_objective(spec, lambda: kinds)
         self.knows_objective = bool(spec.train.objective != "auto" or spec.train.teacher or kinds)
+        self._on_reading: list[str] = []
         for entry, (kind, files) in found.items():
+            self._on_reading += notices_on_reading(self.objective, entry, kind) * self.knows_objective
             with about(entry.field):
                 self._look_at(entry, as_read_for(self.objective, entry, kind) if self.knows_objective else kind, files)
         if self._chats:
@@ -73,7 +75,7 @@ class Sample:
     @property
     def notes(self) -> list[str]:
         """Sentences on what the data has that is not trained, or that should not be."""
-        notes = notes_on(self._left_out, 0, self._unused_columns)
+        notes = notes_on(self._left_out, 0, self._unused_columns) + self._on_reading
         if self._trained_and_held_out:
             notes.append(f"Both {TRAIN} and {EVAL} have {listed(self._trained_and_held_out)}. {LOSS_IS_TOO_LOW}")
         if self._lost_answer_tokens:

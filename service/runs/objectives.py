@@ -56,6 +56,15 @@ def as_read_for(objective: Objective, entry: Entry, kind: DataKind) -> DataKind:
     return kind
 
 
+def notices_on_reading(objective: Objective, entry: Entry, kind: DataKind) -> list[str]:
+    if objective.is_preference or not kind.is_preference:
+        return []
+    return [
+        f"{entry.source.path} holds {_HOLDS[kind]}, but the run's objective is {objective}, so only the chosen or "
+        "desirable answers are trained. DPO or KTO needs a run of its own, whose model.from may be this run's model/."
+    ]
+
+
 def check_objective(spec: JobSpec) -> None:
     """Refuses each setting that the resolved objective would pass over."""
     objective, trains = choose_objective(spec), [stage.train for stage in stages(spec)]

@@ -32,17 +32,25 @@ Edit = tuple[str, Any, Any]  # a field, the run's value, and the spec's
 
 def write_run(output: Output, record: RunRecord | CodeRecord) -> None:
     write_record(output, record)
-    output.spec.overwrite((_HEADING + dump_document(record.spec, allow_unicode=True)).encode())
+    write_spec(output, record.spec)
+
+
+def write_spec(output: Output, spec: dict[str, Any]) -> None:
+    output.spec.overwrite((_HEADING + dump_document(spec, allow_unicode=True)).encode())
 
 
 def another_run(output: Output, edits: Sequence[Edit], other_way: str = "") -> str:
     """Words the refusal of a spec that differs from the run in its output."""
     told = "; ".join(f"its {field} is {shown(old)}, and this spec's is {shown(new)}" for field, old, new in edits)
-    restart = "" if output.root.is_remote else " use `everstep run --restart`, which sets that run aside, or"
     return (
         f"output {output.root} holds another run: {told}. To resume that run, set {'them' if edits[1:] else 'it'} "
-        f"back.{other_way} To start over,{restart} choose another output."
+        f"back.{other_way} {to_start_over(output)}"
     )
+
+
+def to_start_over(output: Output) -> str:
+    restart = "" if output.root.is_remote else " use `everstep run --restart`, which sets that run aside, or"
+    return f"To start over,{restart} choose another output."
 
 
 def pin_earlier_milestones(output: Output, spec: JobSpec) -> None:

@@ -111,7 +111,7 @@ def resolve(spec: JobSpec, nodes: Sequence[Node], how: Tokenising = HERE, made: 
     config = with_samples(config, spec, inputs.tokenizer)
     config = with_revisions(config, spec, inputs.tokenizer_source)
     batches, settings = Batches.of_run(config, tokens), generation_settings(model)
-    notices = *inputs.notices, *notices_on_held_out(config.data, tokens), *of_fork
+    notices = *inputs.notices, *reader.notices, *notices_on_held_out(config.data, tokens), *of_fork
     notices += tuple(notices_on_warmup(course.rates[-1]))
     return Resolved(config, inputs.tokenizer, batches, pinned(spec, config), False, parent or dcp, settings, notices)
 
@@ -247,7 +247,7 @@ def _resumed(spec: JobSpec, record: RunRecord, how: Tokenising, made: int) -> Re
         past = [phase for phase in config.train.rates if phase.first_step <= made]
         course = course_of(spec, data, config.parent_course, tokens, past)
         config = replace(config, data=course.data, train=_train_config(spec, course, config.train.precision))
-        notices += notices_on_held_out(config.data, tokens, completed(record.config))
+        notices += [*reader.notices, *notices_on_held_out(config.data, tokens, completed(record.config))]
         notices += notices_on_new_warmups(record.config.train.rates, course.rates)
     elif spec.train.eval_every_steps != record.spec["train"].get("eval_every_steps", "auto"):
         every = _eval_interval(spec, [config.train.steps], config.data)

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from everstep.service.runs.data_resolving import distinct_sources_of
+from everstep.service.runs.records import to_start_over
 from everstep.service.runs.teachers import same_teacher
 from everstep.service.spec.changes import until
 from everstep.service.spec.data_sources import TEMPLATE, Entry, read_template
@@ -54,9 +55,10 @@ class SameInputs:
 def same_inputs(spec: JobSpec, config: RunConfig, made: int) -> SameInputs:
     """Refuses any that has changed, also of those that the `changes` up to step `made` have added."""
     began = f"is not what the run in {config.output} began with"
+    start_over = to_start_over(Output(config.output))
     if spec.data.chat_template is not None and not has_same_template(spec, config):
         raise InputError(
-            f"{TEMPLATE} {began}: {spec.data.chat_template} has changed. Restore it, or choose another output."
+            f"{TEMPLATE} {began}: {spec.data.chat_template} has changed. Restore it to resume that run. {start_over}"
         )
     data, added = completed(config), list[str]()
     files = list(data.files)
@@ -64,7 +66,9 @@ def same_inputs(spec: JobSpec, config: RunConfig, made: int) -> SameInputs:
         try:
             now, more = find_again(entry, data.files_of(source), Output(str(spec.output)))
         except ChangedError as error:
-            raise InputError(f"{entry.field} {began}: {error}. Restore the data, or choose another output.") from None
+            raise InputError(
+                f"{entry.field} {began}: {error}. Restore the data to resume that run. {start_over}"
+            ) from None
         files[source.first_file : source.first_file + source.file_count] = now
         added += more
     own = {file.path for file in (*files, *data.files)}

@@ -10,7 +10,7 @@ from typing import Any
 
 from everstep.service.spec.fields import shown
 from everstep.service.spec.sections import MAX_TEMPLATE_CHARACTERS, DataSpec, SourceSpec
-from everstep.workers.contract.data_config import FileOptions, Reading
+from everstep.workers.contract.data_config import NO_COLUMN, FileOptions, Reading
 from everstep.workers.contract.errors import InputError
 from everstep.workers.data.records import about
 from everstep.workers.data.sources import SAMPLE_PREFIX, list_source
@@ -40,7 +40,8 @@ class Entry:
     @property
     def options(self) -> FileOptions:
         columns = self.source.columns.model_dump(exclude_none=True) if self.source.columns else {}
-        return FileOptions(self.source.text_column, self.source.dtype, tuple(columns.items()))
+        mapping = tuple((part, column or NO_COLUMN) for part, column in columns.items())
+        return FileOptions(self.source.text_column, self.source.dtype, mapping)
 
     @property
     def reading_key(self) -> tuple[object, ...]:
@@ -162,7 +163,7 @@ def _check_columns(entry: Entry, data: DataSpec) -> None:
         other = "a text_column" if source.text_column else "a dtype" if source.dtype else "data.format: tokens"
         raise InputError(f"{entry.field} gives columns, which do not go with {other}. Remove one.")
     for one, other in (("messages", "prompt"), ("messages", "input"), ("completion", "chosen"), ("label", "chosen")):
-        if one in parts and other in parts:
+        if parts.get(one) and parts.get(other):
             raise InputError(f"{entry.field} gives columns.{one}, which does not go with columns.{other}. Remove one.")
     for column, count in collections.Counter(parts.values()).items():
         if count > 1:

@@ -25,8 +25,8 @@ class ColumnsSpec(Section):
     """The column that holds a pair's chosen answer."""
     rejected: Text | None = None
     """The column that holds a pair's rejected answer."""
-    label: Text | None = None
-    """The column that says whether the answer is desirable, for KTO."""
+    label: Literal[False] | Text | None = None
+    """The column that says whether the answer is desirable, for KTO. With false, a column named `label` is not read."""
 
 
 class SourceSpec(Section):

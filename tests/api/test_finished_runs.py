@@ -60,9 +60,7 @@ def trains_on_after(jobs, job, settings):
     return not EXHAUSTED.stops_after(require_record(Output(job.spec.output)).config.train, 20)
 
 
-@pytest.mark.parametrize(
-    "fields", [{"train.lr": 1e-4}, {"train.steps": 99}, {"train.early_stopping": {"patience": 2}}]
-)
+@pytest.mark.parametrize("fields", [{"train.lr": 1e-4}, {"train.steps": 99}, {"train.early_stopping": {"patience": 2}}])
 def test_update_that_would_leave_a_run_stopped_early_is_refused(jobs, stopped, fields):
     with pytest.raises(InputError, match=r"stopped early after step 20.* train\.early_stopping to null"):
         steering.update(jobs, stopped.id, fields, None, ADMIN)

@@ -38,7 +38,7 @@ def exported(tmp_path):
     jobs = Jobs(Store(engine), [cpu_node("node", "127.0.0.1", 2, 1 << 34)], Settings(Roots(str(tmp_path / "users"))))
     events = [{"kind": "fault", "cause": "preempted"}, {"kind": "checkpoint", "step": 5, "time": 1, "seconds": 1}]
     figures = dict.fromkeys(["loss", "tokens_per_second", "mfu", "peak_memory_bytes", "elapsed_seconds"], 1)
-    figures |= dict.fromkeys(["grad_norm", "lr", "eval_loss", "tokens_trained"], 1)
+    figures |= dict.fromkeys(["grad_norm", "lr", "eval_loss", "tokens_trained", "reference_answers"], 1)
     workers = (Worker(0, "node", "cpu:0", 1, 0, 0, 0, 0, 64, 0.9, 71),)
     status = JobStatus(JobState.RUNNING, workers=workers, step_parts=TimeParts(), **figures)
     entries = [Entry(0, EntryKind.EVENT, event) for event in events]

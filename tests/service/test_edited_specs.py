@@ -5,11 +5,13 @@ import re
 
 import pytest
 
-from everstep.service.disk.setting_aside import place_aside
+from everstep.service.disk.setting_aside import place_aside, set_aside
+from everstep.service.runs.resolving import resolve
 from everstep.service.runs.validation import validate
 from everstep.service.spec.documents import parse_document
 from everstep.service.spec.loading import load_spec
 from everstep.workers.contract.errors import InputError
+from everstep.workers.records.run_record import require_record
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputLock
 from tests.support.rayless import Rayless
@@ -128,3 +130,18 @@ def test_restart_moves_neither_the_parent_of_its_fork_nor_a_job_at_work_within(t
         place_aside(spec)
     lock.release()
     assert place_aside(spec) == tmp_path / "out.1"
+
+
+def test_run_that_is_set_aside_resumes_by_its_own_spec(tmp_path):
+    pretend_step(spec := recorded(steerable_spec(tmp_path)).spec, 2)
+    run_id = require_record(Output(spec.output)).config.run_id
+    set_aside(spec, place := place_aside(spec))
+    recorded(spec)
+    assert resolve(load_spec(place / "spec.yaml"), ()).config.run_id == run_id
+
+
+def test_edited_data_is_refused_with_both_ways_on(tmp_path):
+    pretend_step(spec := recorded(steerable_spec(tmp_path)).spec, 2)
+    (tmp_path / "a.jsonl").write_text('{"text": "new"}')
+    with pytest.raises(InputError, match=r"Restore the data to resume.* `everstep run --restart`"):
+        resolve(spec, ())

@@ -17,6 +17,7 @@ from tests.support.preferences import TEMPLATE
 from tests.support.specs import tiny_spec
 
 USER, GOOD, BAD = ({"role": role, "content": text} for role, text in [("user", "q"), *[("assistant", t) for t in "gb"]])
+SYSTEM = {"role": "system", "content": "s"}
 PAIR = {"prompt": "q", "chosen": "g", "rejected": "b"}
 PAIRS = {
     "TRL": {"prompt": [USER], "chosen": [GOOD], "rejected": [BAD]},
@@ -29,6 +30,7 @@ PAIRS = {
         "chosen": {"from": "gpt", "value": "g"},
         "rejected": {"from": "gpt", "value": "b"},
     },
+    "one message a side": {"prompt": [USER], "chosen": GOOD, "rejected": BAD},
     "other spelling": {"Prompt": "q", "Chosen Response": "g", "rejectedResponse": "b"},
 }
 UNPAIRED = {
@@ -96,7 +98,7 @@ def test_plain_strings_need_no_template(tmp_path, record, data):
     assert texts(run.batches.of_step(1)) == [("It is", " blue\0"), ("It is", " green\0")]
 
 
-@pytest.mark.parametrize(("prompt", "before"), [([USER], ""), ([{"role": "system", "content": "s"}], "s:s\0|")])
+@pytest.mark.parametrize(("prompt", "before"), [([USER], ""), ([SYSTEM], "s:s\0|"), ([SYSTEM, USER], "s:s\0|")])
 def test_prompt_goes_before_whole_conversations_unless_they_repeat_it(tmp_path, prompt, before):
     run = run_on(tmp_path, [PAIRS["TRL, implicit prompt"] | {"prompt": prompt}])
     assert texts(run.batches.of_step(1)) == [(f"{before}u:q\0|a:", f"{text}\0|") for text in "gb"]
@@ -144,6 +146,8 @@ def test_each_prompt_gets_the_answer_before_it_as_far_as_it_fits(tmp_path):
         ([{"question": "q", "chosen": "g", "rejected": "b"}], {}, "Give the source columns: {prompt: question}"),
         ([PAIRS["UltraFeedback"] | {"prompt": "other"}], {}, "and a `prompt` that they lack"),
         ([{"chosen": "g", "rejected": "b"}], {}, "do not begin alike"),
+        ([PAIR, {"prompt": "", "chosen": "It is 6", "rejected": "It is 7"}], {}, "line 2 has an empty `prompt`"),
+        ([PAIR | {"chosen": [USER, GOOD]}], {}, "a whole conversation on one side, and only an answer on the other"),
         ([*UNPAIRED["TRL"], chat("q", "a")], {}, "line 3 has no `label` of true or false"),
         ([chat("q", "a") | {"label": None}, *UNPAIRED["TRL"]], {}, "line 1 has no `label` of true or false"),
         ([chat("q", "") | {"label": True}], {}, "at the end of its `completion`"),
@@ -182,6 +186,28 @@ def test_run_keeps_the_objective_of_its_first_start(tmp_path):
     run = resolve(tiny_spec(tmp_path, data=data, changes=changes), (), made=2)
     assert (run.resumes, run.config.train.objective) == (True, "next_token")
     assert trained_text(run.batches.of_step(3)) == "g\0" * 8
+    for notices in (run.notices, validate(tiny_spec(tmp_path, data=data, changes=changes), (), made=2).notes):
+        assert sum("only the chosen or desirable answers are trained" in notice for notice in notices) == 1
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])
+def test_label_beside_mapped_columns_is_a_class_or_a_verdict_as_the_source_says(tmp_path, suffix):
+    def run_with(**label):
+        records = [{"text": "q", "label": number, "label_text": text} for number, text in enumerate("np")]
+        columns = {"prompt": "text", "completion": "label_text"} | label
+        return run_on(tmp_path, records, f"a.{suffix}", source={"columns": columns})
+
+    with pytest.raises(InputError, match=r"may be its class.*`label: false`.*`label: label`"):
+        run_with()
+    run = run_with(label=False)
+    assert (run.config.train.objective, sorted(trained_text(*all_batches(run)))) == ("next_token", sorted("n\0p\0"))
+    assert run_with(label="label").config.train.objective == "kto"
+
+
+def test_named_label_may_say_yes_or_no(tmp_path):
+    records = [chat("q", text) | {"liked": word} for text, word in (("g", "Yes"), ("b", "no"))]
+    run = run_on(tmp_path, records, train={"objective": "next_token"}, source={"columns": {"label": "liked"}})
+    assert trained_text(*all_batches(run)) == "g\0"
 
 
 @pytest.mark.parametrize("suffix", ["jsonl", "csv", "parquet"])

@@ -27,6 +27,17 @@ from tests.support.specs import TINY, start_run, tiny_spec
 ONE_STEP = {"steps": 1, "warmup_steps": 0, "global_batch_size": 1}
 
 
+def assert_rounded(found, exact, dtype, has_adapters=True):
+    """To the nearest, or, where an adapter is merged, to either neighbour."""
+    assert found.keys() == exact.keys()
+    for name, values in exact.items():
+        nearest = values.to(dtype)
+        other = nearest.nextafter(torch.where(values > nearest, torch.inf, -torch.inf).to(dtype))
+        may_differ = (values != nearest) & (has_adapters and "_proj" in name)
+        assert found[name].dtype is dtype
+        assert ((found[name] == nearest) | (may_differ & (found[name] == other))).all(), name
+
+
 def peak_bytes(action):
     tracemalloc.start()
     try:
@@ -81,8 +92,7 @@ def test_average_is_the_mean_of_the_weights_in_the_dtype_asked_for(tmp_path, lor
     assert not (tmp_path / "mean/adapter").exists()
     for precision, dtype in ((Precision.BF16, torch.bfloat16), (Precision.FP16, torch.float16)):
         export_model(config, last, folder := tmp_path / precision, precision, earlier)
-        rounded = {name: tensor.to(dtype) for name, tensor in exact.items()}
-        torch.testing.assert_close(load_file(folder / "model.safetensors"), rounded, rtol=0, atol=0)
+        assert_rounded(load_file(folder / "model.safetensors"), exact, dtype, has_adapters=bool(lora))
         assert AutoModelForCausalLM.from_pretrained(folder).dtype is dtype
 
 
@@ -95,9 +105,31 @@ def test_merged_lora_has_its_bases_dtype_unless_another_is_asked_for(tmp_path, d
     checkpoint, _ = random_checkpoint(config, 1)
     export_model(config, checkpoint, tmp_path / "usual")
     export_model(config, checkpoint, tmp_path / "exact", Precision.FP32)
-    rounded = {name: tensor.to(dtype) for name, tensor in load_file(tmp_path / "exact/model.safetensors").items()}
-    torch.testing.assert_close(load_file(tmp_path / "usual/model.safetensors"), rounded, rtol=0, atol=0)
+    assert_rounded(*(load_file(tmp_path / name / "model.safetensors") for name in ("usual", "exact")), dtype)
     assert AutoModelForCausalLM.from_pretrained(tmp_path / "usual").dtype is dtype
+
+
+@pytest.mark.parametrize(("dtype", "scale"), [(torch.bfloat16, 1e-3), (torch.float16, 3e-4)])
+def test_merged_lora_keeps_an_update_that_is_below_its_dtypes_step(tmp_path, dtype, scale):
+    model = save_model(tmp_path, TINY | {"hidden_size": 256}) | {"lora": {"rank": 2}}
+    AutoModelForCausalLM.from_pretrained(model["from"]).to(dtype).save_pretrained(tmp_path / "base")
+    config = start_run(tiny_spec(tmp_path, model=model | {"from": "base"}))
+    checkpoint, _ = random_checkpoint(config, 1, scale)
+    for name, precision in (("usual", None), ("again", None), ("exact", Precision.FP32)):
+        export_model(config, checkpoint, tmp_path / name, precision)
+    base, usual, again, exact = (
+        torch.cat(
+            [one.double().flatten() for _, one in sorted(load_file(tmp_path / name / "model.safetensors").items())]
+        )
+        for name in ("base", "usual", "again", "exact")
+    )
+
+    def share_kept(weights):
+        return ((weights - base) @ (exact - base) / (exact - base).square().sum()).item()
+
+    assert share_kept(exact.to(dtype)) < 0.5
+    assert share_kept(usual) == pytest.approx(1, abs=0.05)
+    assert torch.equal(usual, again)
 
 
 def test_memory_of_an_average_grows_neither_with_its_checkpoints_nor_with_a_tensor(tmp_path, monkeypatch):

@@ -47,6 +47,9 @@ class DataFile:
     version: str = field(default="", compare=False)  # its size and time when it was hashed
 
 
+NO_COLUMN = ""  # for a part that the records lack, whatever their columns are called
+
+
 @dataclass(frozen=True)
 class FileOptions:
     """What the spec says about one source's files."""
@@ -54,6 +57,10 @@ class FileOptions:
     text_column: str | None = None
     dtype: str | None = None
     columns: tuple[tuple[str, str], ...] = ()  # each part of a chat that the spec maps, and the column that holds it
+
+    @property
+    def mapped_columns(self) -> list[str]:
+        return [column for _, column in self.columns if column != NO_COLUMN]
 
 
 def contents_key(files: Iterable[DataFile], options: FileOptions = FileOptions()) -> str:

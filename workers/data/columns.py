@@ -4,7 +4,7 @@ import functools
 import re
 from collections.abc import Mapping, Sequence
 
-from everstep.workers.contract.data_config import DataKind
+from everstep.workers.contract.data_config import NO_COLUMN, DataKind
 from everstep.workers.data.fields import as_flag, as_verdict, filled, first_with_text, parsed, shown, value_of
 from everstep.workers.data.records import BadRecordError, key_of, spellings
 
@@ -58,6 +58,8 @@ _RIVALS = {
     "rejected": REJECTED,
     "label": VERDICTS,
 }
+# These are as often classes, so they count only in a column that the spec names.
+_NAMED_VERDICTS = {"yes": True, "positive": True, "no": False, "negative": False}
 _NAME_OF_A_MASK = re.compile(r"mask|label|target|weight|loss")
 _OR_TEXT = " Or set data.format to text, to train on `text` alone."
 
@@ -96,7 +98,7 @@ def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> 
     if not columns:
         return fields
     found, parts = dict[str, object](), dict(columns)
-    for part, column in columns:
+    for part, column in (one for one in columns if one[1] != NO_COLUMN):
         if len(names := spellings(column, fields)) == 1:
             found[part] = fields[names[0]]
         elif names or part not in ("system", "input"):
@@ -104,17 +106,28 @@ def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> 
                 f"has {'several fields that may be' if names else 'no field'} `{column}`, which columns.{part} names. "
                 f"It has {', '.join(fields)[:200]}."
             )
-    if "label" in found and as_verdict(found["label"]) is None:
-        raise BadRecordError(
-            f"has {shown(found['label'])} as its `{parts['label']}`, which columns.label names. Write true or false."
-        )
+    if "label" in found:
+        found["label"] = _as_label(found["label"], parts["label"])
     taken = {*map(key_of, parts.values()), *(name for part in parts for name in _RIVALS.get(part, (part,)))}
     if not {"chosen", "rejected"} & parts.keys() and taken & {*CHOSEN, *REJECTED}:  # one side is read as a plain chat
         taken |= {*CHOSEN, *REJECTED}
+    rest = {name: value for name, value in fields.items() if key_of(name) not in taken}
+    if "completion" in parts and (unclear := verdict_column(rest)) in _LABELS:
+        raise BadRecordError(
+            f"has `{unclear}`, which may be its class, or may say whether its answer is good. Add to the source's "
+            f"columns `label: false` to train every answer, or `label: {unclear}` to use it, as KTO does."
+        )
     has_input = "input" in found or ("input" not in taken and spellings("input", fields))
     if has_input and isinstance(found.get("prompt"), str):  # which only Alpaca's shape reads
         found["instruction"] = found.pop("prompt")
-    return {name: value for name, value in fields.items() if key_of(name) not in taken} | found
+    return rest | found
+
+
+def _as_label(value: object, column: str) -> bool:
+    verdict = _NAMED_VERDICTS.get(key_of(str(value)), as_verdict(value))
+    if verdict is None:
+        raise BadRecordError(f"has {shown(value)} as its `{column}`, which columns.label names. Write true or false.")
+    return verdict
 
 
 def has_labels(fields: Mapping[str, object]) -> bool:

@@ -66,7 +66,7 @@ def find_unused_columns(files: Iterable[StoragePath], kind: DataKind, options: F
 
 
 def _columns(options: FileOptions) -> list[str]:
-    return [*dict(options.columns).values(), *TEXT_COLUMNS]
+    return [*options.mapped_columns, *TEXT_COLUMNS]
 
 
 def _first_kind(

@@ -30,6 +30,7 @@ from everstep.workers.storage.path import StoragePath
 
 Fields = Mapping[str, object]
 _OTHER_QUESTIONS = ("question", "query", "input", "problem")
+_MESSAGES = ({"from", "value"}, {"role", "content"})
 
 
 @dataclass(frozen=True)
@@ -55,7 +56,7 @@ def read_chat_records(path: StoragePath, sample_bytes: int | None, options: File
             f"{path} is plain text by its name, so it holds no chats. "
             "Name it .jsonl, .json, .csv or .parquet, or make it a source of its own with data.format at auto."
         )
-    yield from read_records(path, [*dict(options.columns).values(), *CHAT_COLUMNS], sample_bytes)
+    yield from read_records(path, [*options.mapped_columns, *CHAT_COLUMNS], sample_bytes)
 
 
 def read_examples(
@@ -110,11 +111,15 @@ def _pair(fields: Fields, where: str, is_plain: bool, needs_both: bool) -> Prefe
             chat_of({**others, "messages": [*before, *_as_list(one)]}, where)
             for before, one in zip(befores, answers, strict=True)
         ]
+    elif any(one and one[0]["role"] != "assistant" for one in listed):
+        raise BadRecordError("has a whole conversation on one side, and only an answer on the other. Write both alike.")
     elif filled(rest, *LISTS, *QUESTIONS):
         sides = [chat_of({**rest, "completion": answer}, where) for answer in answers]
     elif (other := filled(rest, *_OTHER_QUESTIONS)) or listed != [None, None]:
         fix = f"Give the source columns: {{prompt: {other[0]}}}." if other else "Add one."
         raise BadRecordError(f"has `chosen` and `rejected`, but no `prompt`. {fix}")
+    elif blank := shape_of(rest):
+        raise BadRecordError(f"has an empty `{blank}`. Fill it in, or remove the pair.")
     else:  # each text begins with the prompt
         texts = list(map(str, answers))
         if not (prompt := texts[0][: _shared_length(*texts)].removesuffix(" ")):
@@ -157,7 +162,8 @@ def _lacking(prompt: object, conversation: Sequence[Message]) -> list[object]:
     if is_empty(prompt):
         return []
     if (messages := messages_in(prompt)) is not None:
-        return [] if conversation[: len(messages)] == messages else _as_list(prompt)
+        lacking = next(at for at in range(len(messages) + 1) if conversation[: len(messages) - at] == messages[at:])
+        return _as_list(prompt)[:lacking]
     if not any(str(prompt).strip() in message["content"] for message in conversation):
         raise BadRecordError("has whole conversations as its answers, and a `prompt` that they lack. Remove one.")
     return []
@@ -168,9 +174,9 @@ def _as_list(messages: object) -> list[object]:
 
 
 def _from_cell(answer: object) -> object:
-    """ShareGPT's answer is one message, which a table holds as text."""
+    """An answer may be one message, which a table holds as text."""
     message = parsed(answer) if isinstance(answer, str) and answer.startswith("{") else None
-    return message if isinstance(message, dict) and message.keys() == {"from", "value"} else answer
+    return message if isinstance(message, dict) and set(message) in _MESSAGES else answer
 
 
 def _shared_length(one: Sequence[object], other: Sequence[object]) -> int:

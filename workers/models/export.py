@@ -8,6 +8,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from everstep.workers.contract.architecture import Lora
 from everstep.workers.contract.config import Precision, RunConfig
 from everstep.workers.contract.errors import InputError
 from everstep.workers.contract.snapshots import CheckpointId
@@ -114,16 +115,20 @@ def model_files(
 
 def adapter_files(config: RunConfig, checkpoint: CheckpointId) -> list[ModelFile]:
     """What PEFT loads, with the tokenizer. They need none of the base model's files."""
-    shape = config.model.architecture
-    if not shape.lora:
-        raise InputError("--adapter is given, but the run does not use model.lora, so it has none. Remove it.")
+    shape, lora = config.model.architecture, require_lora(config)
     weights = functools.partial(TrainedWeights, config, [checkpoint], lambda: Pretrained.open(config.model))
     tensors = [ExportedTensor(one.entry, (), one.parameter, one.arrange) for one in adapter_tensors(shape)]
     return [
         _tensor_file(ADAPTER_WEIGHTS, tensors, weights),
         *(_small_file(name, content) for name, content in Tokenizer.of_run(config).files.items()),
-        _json_file(ADAPTER_CONFIG, adapter_settings(config.model, shape.lora)),
+        _json_file(ADAPTER_CONFIG, adapter_settings(config.model, lora)),
     ]
+
+
+def require_lora(config: RunConfig) -> Lora:
+    if not (lora := config.model.architecture.lora):
+        raise InputError("--adapter is given, but the run does not use model.lora, so it has none. Remove it.")
+    return lora
 
 
 def _usual_dtype(config: RunConfig, open_base: Callable[[], Pretrained]) -> Precision:

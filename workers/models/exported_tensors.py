@@ -1,5 +1,6 @@
 """The tensors of an export, which have the names and the form of those that the run started from. No torch."""
 
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -26,6 +27,7 @@ from everstep.workers.state.reader import Values
 from everstep.workers.state.tensor_files import STORED_AS, TensorEntry, to_bf16_bits
 
 _CONVERTED_VALUES = 1 << 20  # at a time, since rounding takes several times their memory
+_DROPPED_BITS = {"BF16": 16, "F16": 13}  # of an fp32 value
 
 
 @dataclass(frozen=True)
@@ -36,15 +38,19 @@ class ExportedTensor:
     parts: Sequence[StoredPart] = ()
     parameter: Piece | None = None  # whose values it has
     arrange: Callable[[Values], Values] | None = None  # if it has them in another order
+    is_merged: bool = False  # with an adapter
 
     def read(self, weights: TrainedWeights) -> Iterator[memoryview]:
         if not (self.parts or self.parameter):
             yield from weights.open_base().read_bytes(self.entry.name)
             return
+        noise = np.random.PCG64(zlib.crc32(self.entry.name.encode()))
         for tile in self._tiles(weights):
             flat = tile.reshape(-1)
             for start in range(0, len(flat), _CONVERTED_VALUES):
                 values = np.ascontiguousarray(flat[start : start + _CONVERTED_VALUES])
+                if self.is_merged and (dropped := _DROPPED_BITS.get(self.entry.dtype)):
+                    values = _rounded_stochastically(values, dropped, noise)
                 yield self._converted(values).data.cast("B")
 
     def _converted(self, values: Values) -> NDArray[Any]:
@@ -91,14 +97,22 @@ def model_tensors(
     tensors = []
     for name in [*by_tensor, *model.unused_tensors]:
         parts = by_tensor.get(name, [])
-        if base and all(cast.isdisjoint([part.parameter, *adapter_names(part.parameter)]) for part in parts):
+        is_merged = any(not cast.isdisjoint(adapter_names(part.parameter)) for part in parts)
+        if base and not is_merged and cast.isdisjoint(part.parameter for part in parts):
             tensors.append(ExportedTensor(replace(base.entry(name), name=name)))
         else:
             entry = TensorEntry.of_floats(
                 name, "F32" if parts[0].parameter in in_fp32 else dtype, parts[0].tensor_shape
             )
-            tensors.append(ExportedTensor(entry, parts))
+            tensors.append(ExportedTensor(entry, parts, is_merged=is_merged))
     return tensors
+
+
+def _rounded_stochastically(values: Values, dropped_bits: int, noise: np.random.BitGenerator) -> Values:
+    """An adapter's update is often below half of a bf16 step, and rounding to the nearest would give the base back."""
+    low = np.uint32((1 << dropped_bits) - 1)
+    bits = (values.view(np.uint32) + (noise.random_raw(len(values)).astype(np.uint32) & low)) & ~low
+    return np.where(np.isfinite(values), bits.view(np.float32), values)
 
 
 def _values_of(part: StoredPart, weights: TrainedWeights) -> Values:

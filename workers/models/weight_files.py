@@ -87,7 +87,7 @@ def same_base(model: ModelConfig) -> ModelConfig:
     if model.base_sha256 not in ((), now.base_sha256):
         raise InputError(
             f"model.from: the weights in {model.source.location} have changed since the run began. "
-            "Restore them, or choose another output to start a new run."
+            "Restore them, or resume with their new place, such as OUTPUT.1/model after --restart. Or start a new run."
         )
     return now
 
