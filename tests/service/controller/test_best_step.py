@@ -32,6 +32,8 @@ from everstep.workers.state.evaluations import EvalHistory
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
 from tests.support import released
+from tests.support.data import write_lines
+from tests.support.preferences import preference_changes, records_for
 from tests.support.rayless import Rayless
 from tests.support.reference import plain_loop
 from tests.support.specs import merged, tiny_spec, write_spec
@@ -119,6 +121,26 @@ def test_after_a_rollback_the_best_of_the_remaining_steps_is_still_there(service
     service.jobs.suspend(job)
     service.wait_for_end(job)
     assert export_best(service.output, tmp_path / "best") == 3
+
+
+@pytest.mark.slow
+def test_dpo_in_bf16_has_the_same_samples_best_step_and_early_stop_after_a_kill(service, tmp_path, monkeypatch):
+    def outcome(name):
+        swapped = [one | {"chosen": one["rejected"], "rejected": one["chosen"]} for one in records_for("dpo", 8, 1)]
+        train = {"steps": 40, "eval_every_steps": 2, "precision": "bf16", **STOPS}
+        train["samples"] = {"prompts": ["xy"], "max_tokens": 4}
+        own = {"data": {"eval": write_lines(tmp_path / "held.jsonl", swapped)}, "train": train, "output": name}
+        own |= {"model": {"overrides": {"num_hidden_layers": 1}}, "resources": {"devices": 1}}
+        job = finish(service, tiny_spec(tmp_path, **preference_changes(tmp_path, "dpo", **own)))
+        samples = {event["step"]: event["samples"] for event in service.records(job) if event["kind"] == "samples"}
+        status = service.status_of(job)
+        return status.generation, status.step, status.best_step, status.best_eval_loss, samples
+
+    generation, *unbroken = outcome("unbroken")
+    assert (generation, *unbroken[:2]) == (1, 8, 2)
+    assert {2, 4, 6, 8} <= unbroken[-1].keys()
+    kill_trainer_at_first_save_of(service, monkeypatch, {2})
+    assert outcome("killed") == (2, *unbroken)
 
 
 @pytest.mark.slow
