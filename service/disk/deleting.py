@@ -4,7 +4,7 @@ import contextlib
 import re
 
 from everstep.service.disk.needs import Needs, has_taken_output, inputs_of, is_unfinished
-from everstep.service.disk.outputs import checkpoint_files, remove_checkpoints, step_folders
+from everstep.service.disk.outputs import checkpoint_files, remove_checkpoints, staged_exports, step_folders
 from everstep.service.disk.removals import Cleaning, Kind, Removal
 from everstep.service.domain.job_state import WrongStateError
 from everstep.service.domain.users import Role, User
@@ -117,7 +117,7 @@ class _OutputDeletion:
         parts += [output.results, output.scores] if spec.evaluates else []
         parts += [output.data / name for name in output.data.names() if _SPANS.fullmatch(name)]
         parts += reference_files(output)
-        parts += output.root.glob(".model.*.partial")
+        parts += staged_exports(output)
         inputs = [] if spec.brings_code else [place for place in inputs_of(spec) if is_folder(place)]
         inputs += [str(spec.workdir)] * spec.brings_code
         unread = (part for part in parts if not any(is_within(place, str(part)) for place in inputs))

@@ -2,6 +2,7 @@
 
 import collections
 import contextlib
+import fnmatch
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
@@ -16,12 +17,11 @@ from everstep.workers.state.pins import not_kept, pruning
 from everstep.workers.storage.generations import Generations
 from everstep.workers.storage.hub import CONFIG
 from everstep.workers.storage.json_lines import read_last_line
+from everstep.workers.storage.local_path import staged_folders
 from everstep.workers.storage.output import Output
 from everstep.workers.storage.output_lock import OutputInUseError, OutputLock
 from everstep.workers.storage.path import StoragePath
 from everstep.workers.storage.trees import remove_tree, sizes_within, total_bytes
-
-_STAGED_EXPORT = re.compile(r"\.model\.\w+\.partial")
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,10 @@ def measure(output: Output) -> OutputSizes:
         sizes.pop(part.name, 0) for part in (output.checkpoints, output.model, output.logs, output.milestones)
     )
     return OutputSizes(max(0, checkpoints - abandoned), abandoned, export, log, sizes.total())
+
+
+def staged_exports(output: Output) -> list[StoragePath]:
+    return [output.root / name for name in fnmatch.filter(output.root.names(), staged_folders(output.model.name))]
 
 
 def step_folders(output: Output) -> list[StoragePath]:
@@ -86,7 +90,7 @@ class OutputCleaner:
                 for found, own in files.items()
                 if found not in set_aside and CheckpointFiles(output, found).manifest not in own
             }
-            return saves, [output.root / name for name in output.root.names() if _STAGED_EXPORT.fullmatch(name)]
+            return saves, staged_exports(output)
 
         if any(find()):
             with contextlib.suppress(OutputInUseError), self._alone():

@@ -92,7 +92,7 @@ class LocalPath(PosixPath):
     def replacing_folder(self) -> Iterator[StoragePath]:
         """The new folder appears only once it is whole."""
         staged = self.with_name(f".{self.name}.{uuid.uuid4().hex[:8]}.partial")
-        for abandoned in self.parent.glob(f".{glob.escape(self.name)}.*.partial"):
+        for abandoned in self.parent.glob(staged_folders(self.name)):
             shutil.rmtree(abandoned, ignore_errors=True)
         staged.mkdir(parents=True)
         try:
@@ -127,3 +127,8 @@ class LocalPath(PosixPath):
                 os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
                 return True
         return False
+
+
+def staged_folders(name: str) -> str:
+    """A glob for what a kill may leave beside a folder of that name, while it is replaced."""
+    return f".{glob.escape(name)}.*.partial"
