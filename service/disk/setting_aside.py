@@ -51,11 +51,11 @@ def set_aside(spec: JobSpec, place: Path) -> None:
     try:
         folder.rename(place)
         folder.mkdir()  # the output may be a link to it
-        if record := read_any_record(moved := Output(place)):  # or its spec would resume the new run
-            write_spec(moved, record.spec | {"output": str(place)})
     except OSError as error:
         raise InputError(
             f"--restart cannot move {folder} to {place}: {error.strerror}. Choose another output."
         ) from None
     finally:
         lock.release()
+    if record := read_any_record(moved := Output(place)):  # or its spec would resume the new run
+        write_spec(moved, record.spec | {"output": str(place)})

@@ -176,7 +176,7 @@ def _columns(source: Source, entry: str) -> dict[str, Any]:
             column.is_carried = True
             is_usual = column.text() in (_USUAL["field_messages"] if part == "messages" else [part])
             columns |= {} if is_usual else {part: column.text()}
-    if "completion" in columns and (rl := source.get("rl")) and rl.word() == "kto":
+    if columns and (rl := source.get("rl")) and rl.word() == "kto":
         columns.setdefault("label", "label")
     return {"columns": columns} if columns else {}
 

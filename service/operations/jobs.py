@@ -25,7 +25,7 @@ from everstep.service.domain.job_state import (
 )
 from everstep.service.domain.settings import Settings
 from everstep.service.domain.users import ADMIN, ForbiddenError, User
-from everstep.service.operations.dependants import check_model_may_be_replaced
+from everstep.service.operations.dependants import check_base_stays, check_model_may_change
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.operations.waiting import awaited_jobs
 from everstep.service.planner.demand import Demand
@@ -137,11 +137,12 @@ class Jobs:
         )
         if earlier := self._submitted_before(spec, key):
             return earlier
-        self.check(spec, caller)
+        validated = self.check(spec, caller)
+        if not spec.brings_code:
+            check_base_stays(self.store, spec, validated.demand.objective)
         try:
             self._check_output_is_free(spec)
-            if not spec.brings_code and (output := Output(str(spec.output))).model.exists():
-                check_model_may_be_replaced(self.store, as_extension(spec)[0], steps_made(output))
+            self._check_no_model_is_lost(spec)
             job = self.store.add_job(spec, key, caller.name)
         except (TakenError, InputError) as error:
             if earlier := self._submitted_before(spec, key):
@@ -196,6 +197,7 @@ class Jobs:
                 self.require_output(job)
                 self.check(job.spec, self.owner_of(job), nodes=(), has_begun=not job.is_waiting)
                 self._check_output_is_free(job.spec)
+                self._check_no_model_is_lost(job.spec)
             except (InputError, WrongStateError):
                 if not _is_to_run(self.get(job_id)):  # or another request has just resumed it, and it is in its own way
                     raise
@@ -255,6 +257,10 @@ class Jobs:
         self.check_no_job_is_active_in(spec)
         # `everstep run`, or another database's service, may be at work there.
         OutputLock(Output(str(spec.output)), first=True).release()
+
+    def _check_no_model_is_lost(self, spec: JobSpec) -> None:
+        if not spec.brings_code and (output := Output(str(spec.output))).model.exists():
+            check_model_may_change(self.store, as_extension(spec)[0], steps_made(output))
 
     def _in_use(self, spec: JobSpec) -> InputError:
         holder = self.store.job_active_in(str(spec.output))

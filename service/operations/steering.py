@@ -22,7 +22,7 @@ from everstep.service.domain.job_state import (
     WrongStateError,
 )
 from everstep.service.domain.users import User
-from everstep.service.operations.dependants import check_model_may_be_abandoned, check_model_may_be_replaced
+from everstep.service.operations.dependants import check_model_may_change
 from everstep.service.operations.jobs import Jobs
 from everstep.service.operations.provenance import OwnResults
 from everstep.service.runs.skips import check_skips_lie_ahead
@@ -79,6 +79,7 @@ def update(
         spec = job.spec
         for earlier in (operation for operation in job.acts if operation.settings):
             spec = with_settings(spec, max(earlier.step or 0, made + 1), earlier.settings or {}, Path.cwd())
+        before = spec
         if settings or not unskip:
             spec = with_settings(spec, at_step or made + 1, settings, Path.cwd())
         jobs.check_can_run(job, spec, jobs.check(spec, jobs.owner_of(job), made=made).demand)
@@ -87,10 +88,10 @@ def update(
             check_milestone_job(spec)
         check_course(spec, made, [*settings, *(field for earlier in job.acts for field in earlier.settings or ())])
         check_skips_lie_ahead(output, unskip, made)
-        if split_settings(settings)[0]:
+        if unskip or (spec.changes, spec.data.skip) != (before.changes, before.data.skip):
             check_not_stopped_early(spec, made)
         if not job.status.state.is_active:
-            check_model_may_be_replaced(jobs.store, spec, made)
+            check_model_may_change(jobs.store, spec, made)
         operation = Operation(_new_id(), OperationKind.UPDATE, caller.name, at_step, dict(settings), (), tuple(unskip))
         for checkpoint in list_checkpoints(output)[-1:] if at_step else ():  # in case the job runs past that step
             pins.hold(output, checkpoint, operation.id, _HOLD_SECONDS)
@@ -108,7 +109,7 @@ def roll_back(
         checkpoint = find_checkpoint(output, to_step, "to_step") if to_step else None
         jobs.check(with_skips(job.spec, skip), jobs.owner_of(job), made=to_step)
         check_skips_lie_ahead(output, unskip, to_step, skip)
-        check_model_may_be_abandoned(jobs.store, output, to_step)
+        check_model_may_change(jobs.store, job.spec, to_step)
         operation = Operation(_new_id(), OperationKind.ROLLBACK, caller.name, to_step, None, tuple(skip), tuple(unskip))
         pins.complete(output, [found for found in list_checkpoints(output) if found.step > to_step])
         if checkpoint:

@@ -57,14 +57,9 @@ def exported_checkpoint(output: Output) -> CheckpointId | None:
     return found if run_id == require_config(output).run_id else None
 
 
-def is_model_after(output: Output, step: int) -> bool:
-    """One that does not say which step it holds may be."""
-    export = exported_checkpoint(output)
-    return export is None or export.step > step
-
-
 def remove_abandoned_model(output: Output, back_to: int) -> None:
-    """The run's end writes another."""
-    if is_model_after(output, back_to) and (files := output.model.files()):
+    """One that does not say which step it holds goes too. The run's end writes another."""
+    export = exported_checkpoint(output)
+    if (export is None or export.step > back_to) and (files := output.model.files()):
         remove_files(sorted(files, key=lambda file: file.name != CONFIG))  # nothing loads it once that has gone
         output.model.remove_if_empty()

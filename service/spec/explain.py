@@ -144,7 +144,8 @@ def describe(schema: Schema) -> str:
 
 def _describe_one(schema: Schema) -> str:
     if "const" in schema or "enum" in schema:
-        return " or ".join(map(str, schema.get("enum") or [schema["const"]]))
+        values = schema.get("enum") or [schema["const"]]
+        return " or ".join(str(value).lower() if isinstance(value, bool) else str(value) for value in values)
     if "properties" in schema:
         return f"a mapping with {', '.join(schema['properties'])}"
     if schema.get("format") == "percentage":

@@ -1,6 +1,7 @@
 """What may be asked of a run that has ended: one that stopped early, and one whose model other runs read."""
 
 import dataclasses
+import json
 import shutil
 
 import numpy as np
@@ -60,7 +61,10 @@ def trains_on_after(jobs, job, settings):
     return not EXHAUSTED.stops_after(require_record(Output(job.spec.output)).config.train, 20)
 
 
-@pytest.mark.parametrize("fields", [{"train.lr": 1e-4}, {"train.steps": 99}, {"train.early_stopping": {"patience": 2}}])
+@pytest.mark.parametrize(
+    "fields",
+    [{"train.lr": 1e-4}, {"train.steps": 99}, {"train.early_stopping": {"patience": 2}}, {"data.skip": [[30, 31]]}],
+)
 def test_update_that_would_leave_a_run_stopped_early_is_refused(jobs, stopped, fields):
     with pytest.raises(InputError, match=r"stopped early after step 20.* train\.early_stopping to null"):
         steering.update(jobs, stopped.id, fields, None, ADMIN)
@@ -75,12 +79,44 @@ def test_stop_is_lifted_before_an_update_that_the_run_never_reached(jobs, stoppe
     assert trains_on_after(jobs, stopped, {"train.early_stopping": None})
 
 
-@pytest.mark.parametrize("use", ["dpo", "teacher", "lora", "unfinished", "only at first"])
-def test_model_is_neither_replaced_nor_removed_while_another_run_reads_it(jobs, tmp_path, use):
-    parent = ended(jobs, tiny_spec(tmp_path, train={"steps": 4}), 4)
+def with_model(jobs, tmp_path, steps, made, state=JobState.SUCCEEDED):
+    """A job whose output has a model of step 4, that model, and a folder for its reader."""
+    parent = ended(jobs, tiny_spec(tmp_path, train={"steps": steps}), made, state)
     save_model(tmp_path, TINY)
     model = shutil.copytree(tmp_path / "pretrained", tmp_path / "out/model")
+    run_id = require_record(Output(parent.spec.output)).config.run_id
+    (model / "everstep.json").write_text(json.dumps({"run_id": run_id, "step": 4, "generation": 1}))
     (folder := tmp_path / "reader").mkdir()
+    return parent, model, folder
+
+
+def test_run_that_is_part_way_beyond_its_model_does_not_go_on_under_a_reader(jobs, tmp_path):
+    parent, model, folder = with_model(jobs, tmp_path, steps=20, made=8, state=JobState.SUSPENDED)
+    reader = ended(jobs, tiny_spec(folder, model={"from": str(model), "init": "pretrained", "lora": {"rank": 2}}), 2)
+    for spoil in (lambda record: record, lambda record: record.write_text("{"), lambda record: record.unlink()):
+        spoil(folder / "out/run.json")
+        for act in (lambda: jobs.resume(parent.id), lambda: steering.roll_back(jobs, parent.id, 8, [], ADMIN)):
+            with pytest.raises(WrongStateError, match=f"the run of job {reader.id} needs"):
+                act()
+
+
+def test_new_reader_must_wait_for_the_job_that_will_replace_its_model(jobs, tmp_path):
+    parent, model, folder = with_model(jobs, tmp_path, steps=20, made=8, state=JobState.RUNNING)
+    lora = {"from": str(model), "init": "pretrained", "lora": {"rank": 2}}
+    with pytest.raises(WrongStateError, match=f"job {parent.id} is going to replace {model}"):
+        jobs.submit(tiny_spec(folder, model=lora))
+    assert jobs.submit(tiny_spec(folder, model=lora, wait_for=str(parent.spec.output))).is_waiting
+
+
+def test_damaged_checkpoint_stops_no_update(jobs, stopped):
+    for path in Output(stopped.spec.output).checkpoints.glob("*/*.safetensors"):
+        path.write_bytes(b"")
+    assert steering.update(jobs, stopped.id, {"train.lr": 1e-4}, None, ADMIN).status.state is JobState.QUEUED
+
+
+@pytest.mark.parametrize("use", ["dpo", "teacher", "lora", "unfinished", "only at first"])
+def test_model_is_neither_replaced_nor_removed_while_another_run_reads_it(jobs, tmp_path, use):
+    parent, model, folder = with_model(jobs, tmp_path, steps=4, made=4)
     based = {"model": {"from": str(model), "init": "pretrained"}}
     changes = {
         "dpo": preference_changes(folder, "dpo", **based),

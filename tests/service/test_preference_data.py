@@ -204,6 +204,12 @@ def test_label_beside_mapped_columns_is_a_class_or_a_verdict_as_the_source_says(
     assert run_with(label="label").config.train.objective == "kto"
 
 
+def test_label_that_is_left_unread_hides_no_other_verdict(tmp_path):
+    records = [chat("q", text) | {"label": 1, "kto_tag": text == "g"} for text in "gb"]
+    run = run_on(tmp_path, records, train={"objective": "next_token"}, source={"columns": {"label": False}})
+    assert trained_text(*all_batches(run)) == "g\0"
+
+
 def test_named_label_may_say_yes_or_no(tmp_path):
     records = [chat("q", text) | {"liked": word} for text, word in (("g", "Yes"), ("b", "no"))]
     run = run_on(tmp_path, records, train={"objective": "next_token"}, source={"columns": {"label": "liked"}})

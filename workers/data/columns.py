@@ -38,6 +38,7 @@ FLAGS = {
 _LABELS = (LABELS, "label_ids", "label")
 CHOSEN, REJECTED = ("chosen", "chosen_response"), ("rejected", "rejected_response")
 VERDICTS = ("label", LABELS, "kto_tag", "is_chosen", "desirable", "is_desirable")
+_CLASSES = VERDICTS[:2]  # which may as well hold a record's class
 _PREFERENCES = (
     *(*CHOSEN, *REJECTED, *VERDICTS[2:]),
     *("rejected_messages", "preferred_output", "non_preferred_output", "is_rejected"),
@@ -108,11 +109,12 @@ def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> 
             )
     if "label" in found:
         found["label"] = _as_label(found["label"], parts["label"])
-    taken = {*map(key_of, parts.values()), *(name for part in parts for name in _RIVALS.get(part, (part,)))}
+    rivals = _RIVALS | ({"label": _CLASSES} if parts.get("label") == NO_COLUMN else {})
+    taken = {*map(key_of, parts.values()), *(name for part in parts for name in rivals.get(part, (part,)))}
     if not {"chosen", "rejected"} & parts.keys() and taken & {*CHOSEN, *REJECTED}:  # one side is read as a plain chat
         taken |= {*CHOSEN, *REJECTED}
     rest = {name: value for name, value in fields.items() if key_of(name) not in taken}
-    if "completion" in parts and (unclear := verdict_column(rest)) in _LABELS:
+    if not is_pair({**rest, **found}) and (unclear := verdict_column(rest)) in _CLASSES:
         raise BadRecordError(
             f"has `{unclear}`, which may be its class, or may say whether its answer is good. Add to the source's "
             f"columns `label: false` to train every answer, or `label: {unclear}` to use it, as KTO does."
