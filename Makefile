@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/installed
-TRAINING := tests/system tests/workers/test_techniques.py tests/workers/test_families.py
+TRAINING := tests/system tests/service/controller tests/workers/test_techniques.py tests/workers/test_families.py
 
 # Modules are compiled at their first import, which is minutes quicker than compiling all that is installed.
 unexport PYTHONDONTWRITEBYTECODE

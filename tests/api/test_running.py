@@ -44,6 +44,7 @@ def test_restart_moves_the_whole_run_aside_but_not_for_a_bad_spec_or_a_requeue(t
     assert "among the data" in restart(spec, "--set", "data=.").stderr
     assert files_in(tmp_path / "out") == before
     assert f"now in {tmp_path}/out.2" in restart(spec, "--set", "train.seed=1").stderr
+    before[Path("spec.yaml")] = before[Path("spec.yaml")].replace(b"/out\n", b"/out.2\n")
     assert (files_in(tmp_path / "out.2"), files_in(tmp_path / "out")) == (before, {})
     assert validate(load_spec(spec, ["output=out.2"]), ()).resumes
 
