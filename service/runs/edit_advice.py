@@ -10,10 +10,8 @@ from everstep.service.runs.records import Edit
 from everstep.service.spec.changes import EARLY_STOPPING, LENGTHS, STEERABLE, stages
 from everstep.service.spec.schema import JobSpec
 from everstep.workers.contract.config import RunConfig
-from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.records.run_record import RunRecord
-from everstep.workers.state.checkpoints import list_checkpoints
-from everstep.workers.state.evaluations import history_at
+from everstep.workers.state.evaluations import history_of_step
 from everstep.workers.storage.output import Output
 
 
@@ -61,9 +59,7 @@ def _in_steps(length: Length, last: Length, last_steps: int) -> float:
 
 
 def _has_stopped_early(config: RunConfig, made: int) -> bool:
-    with contextlib.suppress(OSError, DamagedStateError):
+    with contextlib.suppress(OSError):
         if config.train.early_stopping(made):
-            output = Output(config.output)
-            saved = (found for found in list_checkpoints(output) if found.step == made)
-            return any(history_at(output, found).exhausts(config.train.early_stopping(made + 1)) for found in saved)
+            return history_of_step(Output(config.output), made).exhausts(config.train.early_stopping(made + 1))
     return False

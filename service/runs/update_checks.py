@@ -1,18 +1,16 @@
 """Finds, with no data read, what would be wrong with the course of a run after an update."""
 
-import contextlib
 from collections.abc import Iterable
 from dataclasses import replace
 
 from everstep.service.runs.course import course_of, expected_steps, stopping_phases
 from everstep.service.spec.changes import at_step, check_ends_after, stages
 from everstep.service.spec.schema import JobSpec
-from everstep.workers.contract.errors import DamagedStateError, InputError
+from everstep.workers.contract.errors import InputError
 from everstep.workers.data.run_rows import RunTokens
 from everstep.workers.data.timetable import completed
 from everstep.workers.records.run_record import read_record
-from everstep.workers.state.checkpoints import list_checkpoints
-from everstep.workers.state.evaluations import history_at
+from everstep.workers.state.evaluations import history_of_step
 from everstep.workers.storage.output import Output
 
 
@@ -44,7 +42,4 @@ def is_stopped_early(spec: JobSpec, made: int) -> bool:
     if not (phases and (record := read_record(output))):
         return False
     train = replace(record.config.train, stopping_phases=phases, steps=made + 1)
-    last = (found for found in list_checkpoints(output) if found.step == made)
-    with contextlib.suppress(DamagedStateError, FileNotFoundError):  # the run then goes on from an earlier one
-        return any(history_at(output, found).stops_after(train, made) for found in last)
-    return False
+    return history_of_step(output, made).stops_after(train, made)

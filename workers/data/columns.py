@@ -109,12 +109,12 @@ def mapped(fields: Mapping[str, object], columns: Sequence[tuple[str, str]]) -> 
             )
     if "label" in found:
         found["label"] = _as_label(found["label"], parts["label"])
-    rivals = _RIVALS | ({"label": _CLASSES} if parts.get("label") == NO_COLUMN else {})
+    rivals = _RIVALS | {"label": _CLASSES} if parts.get("label") == NO_COLUMN else _RIVALS
     taken = {*map(key_of, parts.values()), *(name for part in parts for name in rivals.get(part, (part,)))}
     if not {"chosen", "rejected"} & parts.keys() and taken & {*CHOSEN, *REJECTED}:  # one side is read as a plain chat
         taken |= {*CHOSEN, *REJECTED}
     rest = {name: value for name, value in fields.items() if key_of(name) not in taken}
-    if not is_pair({**rest, **found}) and (unclear := verdict_column(rest)) in _CLASSES:
+    if (unclear := verdict_column(rest)) in _CLASSES and not is_pair(rest | found):
         raise BadRecordError(
             f"has `{unclear}`, which may be its class, or may say whether its answer is good. Add to the source's "
             f"columns `label: false` to train every answer, or `label: {unclear}` to use it, as KTO does."

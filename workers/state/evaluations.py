@@ -8,8 +8,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from everstep.workers.contract.config import EarlyStopping, TrainConfig
+from everstep.workers.contract.errors import DamagedStateError
 from everstep.workers.contract.snapshots import CheckpointId
 from everstep.workers.state.checkpoint_files import CheckpointFiles
+from everstep.workers.state.checkpoints import list_checkpoints
 from everstep.workers.state.sharding import EVALUATIONS
 from everstep.workers.storage.json_lines import read_lines
 from everstep.workers.storage.output import Output
@@ -67,6 +69,14 @@ def history_at(
     for _, values in CheckpointFiles(output, checkpoint).read([EVALUATIONS], [EVALUATIONS]):
         return EvalHistory.from_values(values.tolist())
     return history_from((logged or logged_eval_losses)(output), checkpoint.step)
+
+
+def history_of_step(output: Output, step: int) -> EvalHistory:
+    """Empty unless that step has a sound checkpoint, since the run then goes on from an earlier one."""
+    for found in (found for found in list_checkpoints(output) if found.step == step):
+        with contextlib.suppress(DamagedStateError, FileNotFoundError):
+            return history_at(output, found)
+    return EvalHistory()
 
 
 def history_from(losses: Mapping[int, float], last_step: int) -> EvalHistory:
